@@ -1,0 +1,53 @@
+# Each target sets up what it needs: uv, then Python 3.12 and the pinned dependencies in .venv.
+PYTHON ?= python3
+UV := .uv/bin/uv
+BIN := .venv/bin
+PYTEST := -m pytest --numprocesses 2 --dist worksteal -rs
+
+.PHONY: install demo lint test test-all test-gpu test-te pins
+
+install: .venv/.installed
+
+demo: install
+	$(BIN)/vlmkit train recipe=demo
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: install
+	$(BIN)/python $(PYTEST) -m "not exhaustive and not gpu and not te" $(ARGS)
+
+test-all: install
+	$(BIN)/python $(PYTEST) -m "not gpu and not te" $(ARGS)
+
+test-gpu: install
+	$(BIN)/python -m pytest -rs -m gpu $(ARGS)
+
+test-te: .venv-te/.installed
+	.venv-te/bin/python -m pytest -rs -m te $(ARGS)
+
+# Keeps the versions that are pinned already; ARGS=--upgrade moves them.
+pins: $(UV)
+	$(UV) pip compile --quiet --no-header --no-annotate --extra dev pyproject.toml --output-file requirements/dev.txt $(ARGS)
+
+# Debian's python3 comes without venv's pip, so fall back on the system's.
+$(UV):
+	$(PYTHON) -m venv .uv && .uv/bin/pip install --quiet uv || $(PYTHON) -m pip install --quiet --upgrade --target .uv uv
+
+define make_environment
+	$(UV) venv --quiet --allow-existing $(@D)
+	$(UV) pip sync --quiet --compile-bytecode --python $(@D) requirements/dev.txt
+	$(UV) pip install --quiet --no-deps --python $(@D) --editable .
+endef
+
+.venv/.installed: pyproject.toml requirements/dev.txt | $(UV)
+	$(make_environment)
+	touch $@
+
+.venv-te/.installed: pyproject.toml requirements/dev.txt requirements/te.txt tools/install-te | $(UV)
+	$(make_environment)
+	tools/install-te $(UV) $(@D)
+	touch $@

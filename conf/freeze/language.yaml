@@ -1,0 +1,4 @@
+# Train the tower and the projector.
+language: true
+vision: false
+projector: false

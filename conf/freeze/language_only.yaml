@@ -1,0 +1,4 @@
+# Train only the language model.
+language: false
+vision: true
+projector: true

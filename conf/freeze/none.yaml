@@ -1,0 +1,4 @@
+# Train everything.
+language: false
+vision: false
+projector: false

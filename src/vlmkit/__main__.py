@@ -1,0 +1,5 @@
+import sys
+
+from vlmkit.cli.main import main
+
+sys.exit(main())

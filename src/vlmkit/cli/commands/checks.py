@@ -1,0 +1,27 @@
+"""`vlmkit eval` and `vlmkit verify`."""
+
+import argparse
+import json
+import sys
+from typing import Any
+
+from vlmkit.cli.commands import add_command
+from vlmkit.errors import RunError
+from vlmkit.launch.start import start
+from vlmkit.planning.job import Task
+from vlmkit.planning.resolve import resolve
+
+
+def register(subparsers: Any) -> None:
+    for name, purpose in (
+        ("eval", "Loss on data.val of the latest checkpoint, or of model.pretrained."),
+        ("verify", "Compare a layout and backend with one rank and with transformers."),
+    ):
+        add_command(subparsers, name, check, purpose, overrides=True, json=True)
+
+
+def check(arguments: argparse.Namespace) -> int:
+    result = start(resolve(arguments.overrides, Task(arguments.command)), sys.stderr if arguments.json else sys.stdout)
+    if arguments.json:
+        print(json.dumps(result))
+    return 0 if result.get("passed", True) else RunError.exit_status

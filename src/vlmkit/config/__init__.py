@@ -1,0 +1,1 @@
+"""The typed schema and its composition. Imports no torch."""

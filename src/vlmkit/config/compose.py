@@ -1,0 +1,135 @@
+"""Compose a recipe, presets and typed keys over the schema, with Hydra."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from vlmkit.config import files
+from vlmkit.config.keys import check_value, flatten, kind_of
+from vlmkit.config.overrides import Overrides
+from vlmkit.config.schema import CONFIG_FORMAT, Config
+from vlmkit.errors import InputError, alternatives
+
+# What picking a preset puts back to the default, where that is not its whole group.
+_RESET_BY_PRESET = {"data": ("train", "val", "media_root"), "model": ("pretrained", "processor", "architecture")}
+
+Layer = dict[str, Any]
+
+
+def compose(overrides: Overrides) -> Config:
+    """Later layers win: the schema, the recipe's defaults, the recipe, typed presets, typed keys."""
+    if overrides.recipe is None:
+        raise InputError("no recipe was given; add recipe=NAME (`vlmkit recipes` lists them) or recipe=FILE.yaml")
+    recipe, layers = overrides.recipe, recipe_layers(overrides.recipe)
+    for group, name in overrides.presets.items():
+        layers += _preset_layers(group, files.find(group, name), ())
+
+    # A flat defaults list, because in Hydra's own order a recipe's keys would beat a preset typed after it.
+    store = ConfigStore.instance()
+    names = [f"vlmkit_layer_{index}" for index in range(len(layers) + 1)]
+    try:
+        for name, layer in zip(names, [Config, *layers], strict=True):
+            store.store(name=name, node=layer)
+        store.store(name="vlmkit", node={"defaults": [*names, "_self_"]})
+        with hydra.initialize(version_base=None):
+            composed = hydra.compose("vlmkit")
+        config = _with_keys(composed, overrides.keys)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise InputError(f"{recipe}: {' '.join(str(error).splitlines()[:2])}") from None
+    if (config.resolved_format or 0) > CONFIG_FORMAT:
+        raise InputError(f"{recipe} was written by a newer vlmkit; upgrade to read it")
+    for key, value in flatten(dataclasses.asdict(config)):
+        check_value(key, value)
+    return config
+
+
+def recipe_layers(name: str) -> list[Layer]:
+    recipe = files.find("recipe", name)
+    return [{"name": files.as_literal(recipe.stem)}, *_layers("recipe", recipe, ())]
+
+
+def with_keys(config: Config, keys: dict[str, Any]) -> Config:
+    """Return a copy of the config with dotted keys set."""
+    literal = OmegaConf.merge(OmegaConf.structured(Config), files.as_literal(dataclasses.asdict(config)))
+    return _with_keys(cast(DictConfig, literal), keys)
+
+
+def _with_keys(config: DictConfig, keys: dict[str, Any]) -> Config:
+    for key, value in (_displaced_length(keys) | keys).items():
+        OmegaConf.update(config, key, files.as_literal(value), force_add=kind_of(key) in (None, dict))
+    return cast(Config, OmegaConf.to_object(config))
+
+
+def _displaced_length(keys: dict[str, Any]) -> dict[str, None]:
+    """A run's length is steps or epochs, so setting one unsets the other in the layers below."""
+    steps, epochs = keys.get("train.steps"), keys.get("train.epochs")
+    if steps and epochs:
+        raise InputError("train.steps and train.epochs are both set; keep one")
+    return {"train.epochs": None} if steps else {"train.steps": None} if epochs else {}
+
+
+def _preset_layers(group: str, path: Path, parents: tuple[Path, ...]) -> list[Layer]:
+    defaults = dataclasses.asdict(getattr(Config(), group))
+    return [
+        {group: {key: defaults[key] for key in _RESET_BY_PRESET.get(group, defaults)}},
+        *_layers(group, path, parents),
+    ]
+
+
+def _layers(group: str, path: Path, parents: tuple[Path, ...]) -> list[Layer]:
+    """Return a file and all that its `defaults:` names, in the order in which they apply."""
+    if path.resolve() in parents:
+        raise InputError(f"{path} includes itself through defaults:; remove that entry")
+    parents = (*parents, path.resolve())
+    content = files.read(path)
+    entries = content.pop("defaults", None) or []
+    own = content if group == "recipe" else {group: content}
+    layers: list[Layer] = []
+    try:
+        _check_layer(own)
+        if not isinstance(entries, list):
+            raise InputError("defaults: must be a list, such as [qwen3_vl_8b, _self_]")
+        for entry in entries if "_self_" in entries else [*entries, "_self_"]:
+            if entry == "_self_":
+                layers.append(own)
+                continue
+            picked, name = _default_entry(entry, group)
+            expand = _layers if picked == group else _preset_layers
+            layers += expand(picked, files.find(picked, name, beside=path), parents)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return layers
+
+
+def _check_layer(layer: Layer) -> None:
+    keys = dict(flatten(layer))
+    for key, value in keys.items():
+        if key in ("recipe", *files.PRESET_GROUPS) and isinstance(value, str):
+            raise InputError(f"`{key}: {value}` picks a file, so it belongs under defaults:, as `- {key}: {value}`")
+        if "." in key and key in layer:
+            raise InputError(f"write {key} nested, with its group on a line of its own")
+        kind_of(key)
+        if "${" not in str(value):  # An interpolation is checked once it has a value.
+            check_value(key, value)
+    for key in _displaced_length(keys):
+        layer["train"][key.removeprefix("train.")] = None
+
+
+def _default_entry(entry: Any, own_group: str) -> tuple[str, str]:
+    """Read `name`, `group/name`, `group: name` or `override /group: name`."""
+    groups = ("recipe", *files.PRESET_GROUPS)
+    if isinstance(entry, str):
+        group, _, name = entry.lstrip("/").partition("/")
+        return (group, name) if name and group in groups else (own_group, entry)
+    if isinstance(entry, dict) and len(entry) == 1:
+        ((key, name),) = entry.items()
+        group = str(key).removeprefix("override ").strip().lstrip("/")
+        if group in groups and isinstance(name, str):
+            return group, name
+    raise InputError(f"cannot read {entry} in defaults:; write NAME, or GROUP: NAME with {alternatives(groups)}")

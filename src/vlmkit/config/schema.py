@@ -1,0 +1,29 @@
+"""The whole config. docs/configuration.md says what each key does."""
+
+from dataclasses import dataclass, field
+
+from vlmkit.config.sections.data import DataConfig
+from vlmkit.config.sections.launcher import ClusterConfig, LauncherConfig, RunConfig
+from vlmkit.config.sections.limits import one_of
+from vlmkit.config.sections.model import FreezeConfig, ModelConfig, ParallelConfig
+from vlmkit.config.sections.training import CheckpointConfig, EvalConfig, OptimConfig, TrainConfig
+
+CONFIG_FORMAT = 1
+
+
+@dataclass
+class Config:
+    name: str = ""
+    resolved_format: int | None = None  # Set in a run's config.yaml, where `scale` has already been applied.
+    scale: str = one_of("full", "full", "tiny")
+    sized_for: ClusterConfig = field(default_factory=ClusterConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    freeze: FreezeConfig = field(default_factory=FreezeConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    launcher: LauncherConfig = field(default_factory=LauncherConfig)
+    run: RunConfig = field(default_factory=RunConfig)

@@ -1,0 +1,1 @@
+"""The groups of keys, with their types and defaults."""

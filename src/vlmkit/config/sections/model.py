@@ -1,0 +1,42 @@
+"""What is trained, and how it is laid out."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from vlmkit.config.sections.limits import at_least, one_of
+
+
+@dataclass
+class ModelConfig:
+    pretrained: str | None = None
+    processor: str | None = None
+    architecture: dict[str, Any] | None = None  # In the form of a Hugging Face config.json.
+    overrides: dict[str, Any] | None = None
+    backend: str = one_of("auto", "auto", "torch", "te")
+    router_loss: float | None = at_least(0, None)
+    capacity_factor: float | None = at_least(0.01, None)
+    pad_to_capacity: bool = False
+
+
+@dataclass
+class ParallelConfig:
+    tp: int = at_least(1, 1)
+    sp: bool = True
+    pp: int = at_least(1, 1)
+    vpp: int = at_least(1, 1)
+    pp_layers: list[int] | None = None
+    cp: int = at_least(1, 1)
+    ep: int = at_least(1, 1)
+    etp: int | None = at_least(1, None)
+    encoder_pp: int = at_least(0, 0)
+    encoder_tp: int | None = at_least(1, None)
+    overlap: bool = True
+
+
+@dataclass
+class FreezeConfig:
+    language: bool = False
+    vision: bool = False
+    projector: bool = False
+    patterns: list[str] = field(default_factory=list)
+    except_patterns: list[str] = field(default_factory=list)

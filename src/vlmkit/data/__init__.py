@@ -1,0 +1,1 @@
+"""Reader, then conversation, then encoded sample, then packed batch."""

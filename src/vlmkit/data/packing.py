@@ -1,0 +1,75 @@
+"""Which samples make up each row and step. It depends on the lengths and the seed, never on ranks or workers.
+
+A checkpoint stores a cursor into this order, so changing the order needs a new checkpoint format.
+"""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+_WINDOW = 4096  # Samples that are packed together.
+
+Row = list[int]
+
+
+class Cursor(NamedTuple):
+    epoch: int = 0
+    window: int = 0
+    row: int = 0
+
+
+@dataclass(frozen=True)
+class RowPlan:
+    lengths: np.ndarray
+    capacity: int | None  # Tokens per row; None puts each sample in a row of its own.
+    seed: int | None  # None keeps the file's order.
+    epochs: int | None  # None goes on for ever.
+
+    def rows(self, start: Cursor) -> Iterator[tuple[Row, Cursor]]:
+        """Yield each row from `start` on, with the cursor that follows it."""
+        for epoch in itertools.count(start.epoch) if self.epochs is None else range(start.epoch, self.epochs):
+            order = self._order(len(self.lengths), epoch)
+            for window in range(start.window if epoch == start.epoch else 0, -(-len(order) // _WINDOW)):
+                rows = self._pack(order[window * _WINDOW : (window + 1) * _WINDOW])
+                first = start.row if (epoch, window) == start[:2] else 0
+                for place, row in enumerate(self._order(len(rows), epoch, window + 1)[first:], start=first):
+                    yield rows[row], Cursor(epoch, window, place + 1)
+
+    def steps(self, start: Cursor, global_batch: int) -> Iterator[tuple[list[Row], Cursor]]:
+        """Steps run on across epochs, so only the very last can be short."""
+        for step in itertools.batched(self.rows(start), global_batch):
+            yield [row for row, _ in step], step[-1][1]
+
+    def _order(self, count: int, *stream: int) -> np.ndarray:
+        # RandomState, because NumPy promises never to change its stream.
+        return np.arange(count) if self.seed is None else np.random.RandomState([self.seed, *stream]).permutation(count)
+
+    def _pack(self, samples: np.ndarray) -> list[Row]:
+        """Best fit, longest first."""
+        if self.capacity is None:
+            return [[sample] for sample in samples.tolist()]
+        rows: list[Row] = []
+        room: list[tuple[int, int]] = []  # Free tokens and row, rising.
+        longest_first = samples[np.argsort(-self.lengths[samples], kind="stable")]
+        for sample, length in zip(longest_first.tolist(), self.lengths[longest_first].tolist(), strict=True):
+            tightest = bisect.bisect_left(room, (length, 0))
+            free, row = room.pop(tightest) if tightest < len(room) else (self.capacity, len(rows))
+            if row == len(rows):
+                rows.append([])
+            rows[row].append(sample)
+            bisect.insort(room, (free - length, row))
+        return sorted(sorted(row) for row in rows)
+
+
+def deal(rows: Sequence[Row], lengths: np.ndarray, ranks: int) -> list[list[Row]]:
+    """Share out a step's rows, heaviest first and back and forth, so that ranks get like counts and like work."""
+    heaviest_first = sorted(rows, key=lambda row: -int(lengths[row].sum()))
+    hands: list[list[Row]] = [[] for _ in range(ranks)]
+    for place, row in enumerate(heaviest_first):
+        lap, seat = divmod(place, ranks)
+        hands[-1 - seat if lap % 2 else seat].append(row)
+    return hands

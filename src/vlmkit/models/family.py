@@ -1,0 +1,129 @@
+"""What a family supplies, and the lookup from a config's `model_type` to its family. Imports no torch."""
+
+import importlib
+import math
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from vlmkit.config.sections.model import ParallelConfig
+from vlmkit.config.shapes import DecoderShape, TowerShape
+from vlmkit.errors import InputError, alternatives
+from vlmkit.models.settings import Settings, merged
+from vlmkit.weights.table import Weight
+
+if TYPE_CHECKING:
+    from vlmkit.data.task_encoder import ChatTaskEncoder
+    from vlmkit.models.vision_language import VisionLanguageModel
+
+
+@dataclass(frozen=True)
+class SmallSizes:
+    """The least that a layout can divide, for `scale=tiny` and `verify`."""
+
+    layers: int
+    kv_heads: int
+    ffn: int
+    experts: int
+    tower_heads: int
+
+    @classmethod
+    def for_layout(cls, parallel: ParallelConfig) -> Self:
+        return cls(
+            layers=sum(parallel.pp_layers or []) or max(4, parallel.pp * parallel.vpp),
+            kv_heads=math.lcm(2, parallel.tp),
+            ffn=48 * math.lcm(2, parallel.tp, parallel.etp or 1),
+            experts=math.lcm(8, parallel.ep),
+            tower_heads=math.lcm(4, parallel.encoder_tp or parallel.tp),
+        )
+
+    def text_settings(self) -> dict[str, int]:
+        return {
+            "vocab_size": 256 * self.kv_heads,
+            "num_hidden_layers": self.layers,
+            "hidden_size": 64,
+            "num_attention_heads": 2 * self.kv_heads,
+            "num_key_value_heads": self.kv_heads,
+            "head_dim": 32,
+            "intermediate_size": self.ffn,
+        }
+
+
+@dataclass(frozen=True)
+class Architecture(ABC):
+    """A family's reading of one config. Subclass it in the `config` module of a folder beside this file."""
+
+    model_types: ClassVar[tuple[str, ...]]
+    title: ClassVar[str]
+    token_settings: ClassVar[dict[str, str]]  # The config's keys for token ids, with each token's spelling.
+
+    decoder: DecoderShape
+    tower: TowerShape
+    image_token_id: int
+
+    @classmethod
+    @abstractmethod
+    def read(cls, settings: Settings) -> Self: ...
+
+    @abstractmethod
+    def small_settings(self, sizes: SmallSizes, config: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the changes to `config` that make it small and keep each of its features."""
+
+    @abstractmethod
+    def list_weights(self) -> Iterator[Weight]: ...
+
+    @abstractmethod
+    def tower_split_sizes(self) -> dict[str, int]:
+        """Return the sizes outside the tower's layers that `encoder_tp` must divide, by what a message calls them."""
+
+    @abstractmethod
+    def model_class(self) -> "type[VisionLanguageModel]": ...
+
+    @abstractmethod
+    def task_encoder_class(self) -> "type[ChatTaskEncoder]": ...
+
+    @property
+    def beyond_transformers(self) -> str | None:
+        """The feature, if any, that transformers' model of this family lacks."""
+        return None
+
+    @cached_property
+    def weights(self) -> dict[str, Weight]:
+        return {weight.key: weight for weight in self.list_weights()}
+
+    @property
+    def parameters(self) -> int:
+        return sum(weight.size for weight in self.weights.values())
+
+
+@cache
+def _families() -> dict[str, type[Architecture]]:
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        if module.ispkg:
+            importlib.import_module(f"{__package__}.{module.name}.config")
+    families: list[Any] = Architecture.__subclasses__()
+    return {model_type: family for family in families for model_type in family.model_types}
+
+
+def read_architecture(config: Mapping[str, Any], origin: str = "model.architecture") -> Architecture:
+    """`origin` is the file or key that messages name."""
+    model_type = str(config.get("model_type"))
+    if model_type not in _families():
+        raise InputError(f"{origin}: model_type is {model_type}; vlmkit trains {alternatives(sorted(_families()))}")
+    try:
+        settings = Settings(config)
+        architecture = _families()[model_type].read(settings)
+        settings.finish()
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from None
+    return architecture
+
+
+def shrunk(config: Mapping[str, Any], parallel: ParallelConfig) -> dict[str, Any]:
+    small = merged(config, read_architecture(config).small_settings(SmallSizes.for_layout(parallel), config))
+    small.pop("_name_or_path", None)
+    return small

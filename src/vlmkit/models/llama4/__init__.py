@@ -1,0 +1,1 @@
+"""Llama 4 Omni: Scout, Maverick and shapes of our own."""

@@ -1,0 +1,1 @@
+"""The layers that Megatron-Core's blocks are built from."""

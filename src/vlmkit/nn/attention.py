@@ -1,0 +1,99 @@
+"""Attention over a packed sequence, as the `core_attention` of Megatron's SelfAttention. No mask is ever built."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.transformer import TransformerConfig
+from torch.nn.attention import varlen
+
+from vlmkit.data.batch import Segments
+from vlmkit.nn.context import DecoderContext, SequenceContext
+from vlmkit.parallel.sequence import exchanged_heads, heads_to_tokens, tokens_to_heads
+
+# Takes query, key and value as [length, heads, size], and returns the same shape as the query.
+Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Segments], torch.Tensor]
+KernelBuilder = Callable[[TransformerConfig, int, int, bool], Kernel]  # Config, heads, key-value heads, causal.
+
+_VARLEN_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+
+
+@dataclass(frozen=True)
+class AttentionKind:
+    causal: bool
+    rotary: bool = True
+    chunked: bool = False
+    weightless_qk_norm: bool = False
+
+
+class PackedAttention(torch.nn.Module):
+    """Positions apply after the context ranks have traded tokens for heads, so they are never split."""
+
+    def __init__(
+        self, kind: AttentionKind, kernel: KernelBuilder, *, config: TransformerConfig, pg_collection: Any, **_: Any
+    ) -> None:
+        super().__init__()
+        self.kind, self.eps, self.context_group = kind, config.layernorm_epsilon, pg_collection.cp
+        heads, kv_heads = (
+            count // pg_collection.tp.size() for count in (config.num_attention_heads, config.num_query_groups)
+        )
+        self.kernel = kernel(config, *exchanged_heads(heads, kv_heads, pg_collection.cp.size()), kind.causal)
+
+    def forward(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        *_: Any,
+        packed_seq_params: SequenceContext,
+        **__: Any,
+    ) -> torch.Tensor:
+        context, heads = packed_seq_params, query.shape[1]
+        query, key, value = tokens_to_heads(query, key, value, self.context_group)
+        segments = context.segments
+        if self.kind.rotary:
+            query, key = context.rotation(query), context.rotation(key)
+        if self.kind.weightless_qk_norm:
+            query, key = (F.rms_norm(each, each.shape[-1:], eps=self.eps) for each in (query, key))
+        if isinstance(context, DecoderContext):
+            if not self.kind.rotary and context.query_scale is not None:
+                query = (query * context.query_scale).to(query.dtype)
+            if self.kind.chunked and context.chunks:
+                segments = context.chunks
+        return heads_to_tokens(self.kernel(query, key, value, segments), heads, self.context_group)
+
+
+def torch_kernel(config: TransformerConfig, heads: int, kv_heads: int, causal: bool) -> Kernel:
+    return functools.partial(attend, causal=causal)
+
+
+def attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, causal: bool
+) -> torch.Tensor:
+    flash = query.is_cuda and query.dtype != torch.float32 and query.shape[-1] % 8 == 0
+    groups = query.shape[1] // key.shape[1]
+    # CUDA's fp32 kernel takes no grouped heads, and SDPA would fall back to a dense matrix.
+    if groups > 1 and query.is_cuda and not (flash and _VARLEN_TAKES_GROUPS):
+        key, value, groups = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1), 1
+    options: dict[str, Any] = {"enable_gqa": True} if groups > 1 else {}
+    if flash:
+        bounds, longest = segments.boundaries, max(segments.lengths)
+        options["window_size"] = (-1, 0) if causal else (-1, -1)
+        output: Any = varlen.varlen_attn(query, key, value.contiguous(), bounds, bounds, longest, longest, **options)
+        return output
+
+    # Neighbours of one length, such as tiles, go through as a batch.
+    runs = [(len(list(run)), length) for length, run in itertools.groupby(segments.lengths)]
+    sizes = [count * length for count, length in runs]
+    outputs = []
+    for shape, *parts in zip(runs, query.split(sizes), key.split(sizes), value.split(sizes), strict=True):
+        q, k, v = (part.unflatten(0, shape).transpose(1, 2) for part in parts)
+        outputs.append(
+            F.scaled_dot_product_attention(q, k, v, is_causal=causal, **options).transpose(1, 2).flatten(0, 1)
+        )
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]

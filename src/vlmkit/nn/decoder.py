@@ -1,0 +1,119 @@
+"""The language model: Megatron's embedding and block, and our output layer. One instance is one pipeline chunk."""
+
+from typing import Any
+
+import torch
+from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
+
+from vlmkit.config.shapes import DecoderShape
+from vlmkit.data.batch import PackedBatch
+from vlmkit.nn.attention import AttentionKind
+from vlmkit.nn.backend import Backend
+from vlmkit.nn.context import DecoderContext
+from vlmkit.nn.layers import block_input, layer_spec
+from vlmkit.nn.loss import Loss, OutputLayer
+from vlmkit.nn.rotary import text_rotation
+from vlmkit.nn.settings import BuildOptions
+from vlmkit.parallel.replicas import tag
+from vlmkit.parallel.sequence import context_shards, decoder_shards, own_shard, select_for_output_layer, take
+
+
+class LanguageModel(MegatronModule):
+    def __init__(self, config: TransformerConfig, shape: DecoderShape, options: BuildOptions, chunk: int) -> None:
+        super().__init__(config)
+        self.shape, self.grid = shape, options.grid
+        layout, groups = self.grid.layout, self.grid.decoder
+        self.is_first, self.is_last = chunk == 0, chunk == len(layout.stage_layers) - 1
+        self.layers = layout.layers_of(chunk)
+        self.vp_stage = chunk // layout.stages if layout.vpp > 1 else None
+        if self.is_first:
+            self.embedding = LanguageModelEmbedding(config, shape.vocab, 0, "none", tp_group=groups.tp)
+        specs = [_decoder_layer(shape, options.backend, layer) for layer in self.layers]
+        self.decoder = TransformerBlock(
+            config,
+            TransformerBlockSubmodules(specs, options.backend.norm),
+            post_process=self.is_last,
+            pg_collection=groups,
+            vp_stage=self.vp_stage,
+        )
+        if self.is_last:
+            self.output_layer = OutputLayer(
+                shape.hidden,
+                shape.vocab,
+                config=config,
+                init_method=config.init_method,
+                bias=False,
+                skip_weight_param_allocation=shape.tied and self.is_first,
+                tp_group=groups.tp,
+            )
+        if shape.tied and self.is_first != self.is_last:
+            # Each end of the pipeline holds a copy. Megatron adds up their gradients, and counts the first.
+            tag(self.tied_weight(), shared_embedding=True, shared=self.is_last)
+
+        # The engine sets the scale to 1 / the step's tokens, and reads the sum after the step.
+        self.router_loss_scale: torch.Tensor | float = 1.0
+        self.router_loss_sum: torch.Tensor | float = 0.0
+
+    def tied_weight(self) -> torch.Tensor:
+        return self.embedding.word_embeddings.weight if self.is_first else self.output_layer.weight
+
+    def embed(self, batch: PackedBatch) -> torch.Tensor:
+        """Return [this rank's tokens, 1, hidden]."""
+        return self.embedding(take(batch.tokens, context_shards(self.grid), self.grid).unsqueeze(0), position_ids=None)
+
+    def forward(self, hidden: torch.Tensor, deepstack: torch.Tensor | None, batch: PackedBatch) -> torch.Tensor:
+        """`deepstack` is [this rank's image tokens, levels, hidden], from this chunk's first layer on."""
+        context = self._context(batch)
+        hidden = self.decoder(block_input(hidden, self.decoder), None, context=deepstack, packed_seq_params=context)
+        self.router_loss_sum = sum(context.router_losses.values(), self.router_loss_sum)
+        return hidden
+
+    def loss(self, hidden: torch.Tensor, batch: PackedBatch, labels: torch.Tensor) -> Loss:
+        shards = context_shards(self.grid)
+        return self._output(hidden, batch.supervised.rows(shards), labels[batch.supervised.span(shards)])
+
+    def logits(self, hidden: torch.Tensor, batch: PackedBatch) -> torch.Tensor:
+        """Return [tokens, vocabulary], whole on every rank."""
+        rows = torch.arange(len(batch.tokens) // self.grid.layout.cp, device=hidden.device)
+        logits = self._output(hidden, rows, None)
+        whole = gather_from_sequence_parallel_region(
+            logits, tensor_parallel_output_grad=False, group=self.grid.decoder.cp
+        )
+        return whole[: batch.token_count]
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
+        state = super().sharded_state_dict(prefix, sharded_offsets, metadata)
+        if self.shape.tied and (copy := state.get(f"{prefix}output_layer.weight")):
+            copy.key, copy.replica_id = f"{prefix}embedding.word_embeddings.weight", (1, *copy.replica_id[1:])
+        return state
+
+    def _output(self, hidden: torch.Tensor, rows: torch.Tensor, labels: torch.Tensor | None) -> Any:
+        selected = select_for_output_layer(hidden.squeeze(1), rows, self.grid)
+        return self.output_layer(selected, labels, self.tied_weight() if self.shape.tied else None)
+
+    def _context(self, batch: PackedBatch) -> DecoderContext:
+        query_scale = None
+        if tuning := self.shape.temperature:
+            query_scale = 1 + tuning.scale * torch.log1p((batch.positions[:, :1, None] + 1) // tuning.floor)
+        return DecoderContext(
+            segments=batch.samples,
+            rotation=text_rotation(self.shape.rotary, self.shape.head_dim, batch.positions),
+            chunks=batch.chunks,
+            query_scale=query_scale,
+            image_rows=batch.image_slots.rows(decoder_shards(self.grid)),
+            routed_tokens=take(batch.tokens, own_shard(self.grid), self.grid),
+            routed_row_ids=take(batch.row_ids, own_shard(self.grid), self.grid),
+            row_tokens=batch.row_tokens,
+            router_loss_scale=self.router_loss_scale,
+        )
+
+
+def _decoder_layer(shape: DecoderShape, backend: Backend, layer: int) -> ModuleSpec:
+    rotary = layer not in shape.nope_layers
+    kind = AttentionKind(True, rotary, layer in shape.chunked_layers, rotary and shape.qk_norm == "weightless")
+    deepstack = layer < shape.deepstack_levels
+    return layer_spec(backend, kind, qk_norm=shape.qk_norm == "learned", moe=shape.is_moe(layer), deepstack=deepstack)

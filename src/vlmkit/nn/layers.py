@@ -1,0 +1,99 @@
+"""Layer specs for Megatron's TransformerBlock, under either backend."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.moe.moe_layer import MoESubmodules
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_block import TransformerBlock
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+
+from vlmkit.nn.attention import AttentionKind, PackedAttention
+from vlmkit.nn.backend import Backend
+from vlmkit.nn.moe import RowBalancedRouter, ShardedMoELayer
+
+
+class DeepStackLayer(TransformerLayer):
+    """Adds the first level of image features in `context` to its output, and passes on the other levels.
+
+    They travel as `context` because Megatron's recompute keeps the gradient of that argument.
+    """
+
+    def forward(self, hidden_states: torch.Tensor, **inputs: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+        hidden_states, levels = super().forward(hidden_states, **inputs)
+        if levels is None:  # A micro-batch without images.
+            return hidden_states, None
+        hidden_states = hidden_states.index_add(0, inputs["packed_seq_params"].image_rows, levels[:, :1])
+        return hidden_states, levels[:, 1:] if levels.shape[1] > 1 else None
+
+
+def layer_spec(
+    backend: Backend, kind: AttentionKind, *, qk_norm: bool = False, moe: bool = False, deepstack: bool = False
+) -> ModuleSpec:
+    fused = backend.norm_and_column_linear
+    attention = SelfAttentionSubmodules(
+        linear_qkv=fused or backend.column_linear,
+        core_attention=functools.partial(PackedAttention, kind, backend.attention_kernel),
+        linear_proj=backend.row_linear,
+        q_layernorm=backend.norm if qk_norm else None,
+        k_layernorm=backend.norm if qk_norm else None,
+    )
+    if moe:
+        shared = functools.partial(SharedExpertMLP, submodules=MLPSubmodules(backend.column_linear, backend.row_linear))
+        mlp = functools.partial(ShardedMoELayer, submodules=MoESubmodules(backend.experts, shared, RowBalancedRouter))
+    else:
+        linears = MLPSubmodules(fused or backend.column_linear, backend.row_linear)
+        mlp = functools.partial(MLP.as_mlp_submodule, submodules=linears)
+    # Checkpoints name a norm as Transformer Engine does, which fuses it with the next linear except before a router.
+    keys = {"input_layernorm.": "self_attention.linear_qkv.layer_norm_"}
+    if not moe:
+        keys["pre_mlp_layernorm."] = "mlp.linear_fc1.layer_norm_"
+    submodules = TransformerLayerSubmodules(
+        input_layernorm=IdentityOp if fused else backend.norm,
+        self_attention=ModuleSpec(SelfAttention, submodules=attention),
+        self_attn_bda=get_bias_dropout_add,
+        pre_mlp_layernorm=IdentityOp if fused and not moe else backend.norm,
+        mlp=mlp,
+        mlp_bda=get_bias_dropout_add,
+        sharded_state_dict_keys_map=keys,
+    )
+    return ModuleSpec(DeepStackLayer if deepstack else TransformerLayer, submodules=submodules)
+
+
+def block_input(hidden: torch.Tensor, block: TransformerBlock) -> torch.Tensor:
+    """Megatron's recompute gives a block no gradients unless its input needs one, as after a frozen embedding."""
+    if block.config.recompute_granularity and torch.is_grad_enabled() and not hidden.requires_grad and trains(block):
+        return hidden.detach().requires_grad_()
+    return hidden
+
+
+def trains(module: torch.nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
+class GeluMLP(MLP):
+    """Two linears with an exact GELU between, split like the tower that feeds it."""
+
+    def __init__(
+        self, tower: TransformerConfig, backend: Backend, groups: Any, widths: tuple[int, int, int], bias: bool
+    ) -> None:
+        config = copy.copy(tower)
+        inputs, config.ffn_hidden_size, config.hidden_size = widths
+        config.activation_func, config.add_bias_linear = torch.nn.functional.gelu, bias
+        linears = MLPSubmodules(backend.column_linear, backend.row_linear)
+        super().__init__(
+            config, linears, input_size=inputs, ffn_hidden_size=widths[1], tp_group=groups.tp, pg_collection=groups
+        )
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        """[rows, inputs] to [rows, outputs]."""
+        output, bias = super().forward(inputs.unsqueeze(1))
+        return (output if bias is None else output + bias).squeeze(1)

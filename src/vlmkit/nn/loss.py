@@ -1,0 +1,82 @@
+"""The output layer and cross-entropy in one, a chunk of supervised tokens at a time."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from megatron.core.tensor_parallel import ColumnParallelLinear, gather_from_tensor_model_parallel_region
+
+# Logits held at a time. Each chunk adds into the whole weight gradient, so GPUs want few chunks.
+_CHUNK_ENTRIES = {"cuda": 1 << 28, "cpu": 1 << 25}
+
+
+class Loss(NamedTuple):
+    total: torch.Tensor  # Cross-entropy summed over this context rank's supervised tokens.
+    is_top: torch.Tensor  # [those tokens]: whether greedy decoding would pick the label.
+
+
+class OutputLayer(ColumnParallelLinear):
+    def forward(
+        self, hidden: torch.Tensor, labels: torch.Tensor | None, weight: torch.Tensor | None
+    ) -> torch.Tensor | Loss:
+        """`weight` is the embedding's, where that is tied and lives on this rank."""
+        weight = self.weight if weight is None else weight
+        if labels is None:
+            return gather_from_tensor_model_parallel_region(hidden @ weight.T, group=self.tp_group)
+        return Loss(*_CrossEntropy.apply(hidden, weight, labels, self.tp_group, torch.is_grad_enabled()))
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Makes each chunk's gradients while its logits are at hand, so that none is stored or computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        labels: torch.Tensor,
+        group: dist.ProcessGroup,
+        training: bool,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        hidden_gradient = torch.empty_like(hidden) if training and ctx.needs_input_grad[0] else None
+        weight_gradient = None
+        total = torch.zeros((), device=hidden.device)
+        is_top = torch.empty_like(labels, dtype=torch.bool)
+        step = max(1, _CHUNK_ENTRIES[hidden.device.type] // len(weight))
+        for start in range(0, max(1, len(hidden)), step):
+            chunk = slice(start, start + step)
+            losses, is_top[chunk], gradient = _chunk_loss((hidden[chunk] @ weight.T).float(), labels[chunk], group)
+            total += losses.sum()
+            gradient = gradient.to(hidden.dtype)
+            if hidden_gradient is not None:
+                hidden_gradient[chunk] = gradient @ weight
+            if weight_gradient is not None:
+                weight_gradient.addmm_(gradient.T, hidden[chunk])
+            elif training and ctx.needs_input_grad[1]:
+                weight_gradient = gradient.T @ hidden[chunk]
+        ctx.gradients = hidden_gradient, weight_gradient
+        ctx.mark_non_differentiable(is_top)
+        return total, is_top
+
+    @staticmethod
+    def backward(ctx: Any, scale: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        gradients = ctx.gradients
+        del ctx.gradients  # They are scaled in place, so a second backward pass must fail.
+        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None, None
+
+
+def _chunk_loss(logits: torch.Tensor, labels: torch.Tensor, group: dist.ProcessGroup) -> tuple[torch.Tensor, ...]:
+    """Return each token's loss, whether its label is on top, and the gradient, which overwrites `logits`."""
+    local = labels.unsqueeze(1) - group.rank() * logits.shape[1]
+    is_local = (local >= 0) & (local < logits.shape[1])
+    local = local * is_local
+    top = logits.amax(dim=1, keepdim=True)
+    if group.size() > 1:
+        dist.all_reduce(top, dist.ReduceOp.MAX, group=group)
+    below_top = logits.sub_(top).gather(1, local) * is_local
+    sums = torch.stack([below_top, logits.exp_().sum(dim=1, keepdim=True)])
+    if group.size() > 1:
+        dist.all_reduce(sums, group=group)
+    below_top, normalizer = sums
+    gradient = logits.div_(normalizer).scatter_add_(1, local, -is_local.float())
+    return (normalizer.log() - below_top).squeeze(1), below_top.squeeze(1) == 0, gradient

@@ -1,0 +1,85 @@
+"""Rotary position embeddings: plain, scaled, interleaved M-RoPE and 2D."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+
+from vlmkit.config.shapes import Llama3Scaling, Rotary, YarnScaling
+
+
+@dataclass(frozen=True)
+class Rotation:
+    cos: torch.Tensor  # [length, 1, head size], fp32
+    signed_sin: torch.Tensor  # The same, negated on the first channel of each pair.
+    adjacent_pairs: bool
+
+    def __call__(self, heads: torch.Tensor) -> torch.Tensor:
+        """Rotate [length, heads, head size]."""
+        if self.adjacent_pairs:
+            partners = heads.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+        else:
+            partners = heads.roll(heads.shape[-1] // 2, dims=-1)
+        return torch.addcmul(heads * self.cos, partners, self.signed_sin).to(heads.dtype)
+
+
+def text_rotation(rotary: Rotary, head_dim: int, positions: torch.Tensor) -> Rotation:
+    """`positions` is [length, 1], or [length, 3] for M-RoPE."""
+    return _rotation(rotary, positions, *_text_frequencies(rotary, head_dim, positions.device))
+
+
+def image_rotation(rotary: Rotary, head_dim: int, coordinates: torch.Tensor) -> Rotation:
+    """The first half of the pairs turns with the first coordinate, and the rest with the second."""
+    return _rotation(rotary, coordinates, *_image_frequencies(rotary, head_dim, coordinates.device))
+
+
+def _rotation(rotary: Rotary, positions: torch.Tensor, frequencies: torch.Tensor, axes: torch.Tensor) -> Rotation:
+    angles = (positions.index_select(1, axes).float() * frequencies).unsqueeze(1)
+    gain = rotary.scaling.attention_factor if isinstance(rotary.scaling, YarnScaling) else 1.0
+    cos, sin = angles.cos() * gain, angles.sin() * gain
+    axis = -1 if rotary.adjacent_pairs else -2
+    doubled = (torch.stack(pair, dim=axis).flatten(-2) for pair in ((cos, cos), (-sin, sin)))
+    return Rotation(next(doubled), next(doubled), rotary.adjacent_pairs)
+
+
+def _plain_frequencies(theta: float, channels: int) -> torch.Tensor:
+    return 1.0 / theta ** (torch.arange(0, channels, 2, dtype=torch.float32, device="cpu") / channels)
+
+
+@functools.cache
+def _image_frequencies(rotary: Rotary, head_dim: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    per_axis = _plain_frequencies(rotary.theta, head_dim // 2)
+    return per_axis.repeat(2).to(device), torch.arange(head_dim // 2, device=device) // len(per_axis)
+
+
+@functools.cache
+def _text_frequencies(rotary: Rotary, head_dim: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return each pair's frequency, and the position axis that it turns with."""
+    frequencies = _plain_frequencies(rotary.theta, head_dim)
+    if rotary.scaling:
+        slowed = _slowed_share(rotary.scaling, rotary.theta, frequencies)
+        frequencies = frequencies / rotary.scaling.factor * slowed + frequencies * (1 - slowed)
+    axes = torch.zeros(head_dim // 2, dtype=torch.int64, device="cpu")
+    if rotary.sections:  # Time, height, width, time, ... until height and width have their share.
+        for axis in (1, 2):
+            axes[axis : 3 * rotary.sections[axis] : 3] = axis
+    return frequencies.to(device), axes.to(device)
+
+
+def _slowed_share(scaling: Llama3Scaling | YarnScaling, theta: float, frequencies: torch.Tensor) -> torch.Tensor:
+    """Return how far, from 0 to 1, each frequency moves towards being divided by the factor."""
+    if isinstance(scaling, Llama3Scaling):
+        turns = scaling.original_length * frequencies / (2 * math.pi)
+        low, high = scaling.low_frequency_factor, scaling.high_frequency_factor
+        # Scout has low = high: a step, with no ramp between.
+        return (turns < low).float() if low == high else ((high - turns) / (high - low)).clamp(0, 1)
+
+    def pair_with(turns: float) -> float:
+        return len(frequencies) * math.log(scaling.original_length / (turns * 2 * math.pi)) / math.log(theta)
+
+    first, last = pair_with(scaling.beta_fast), pair_with(scaling.beta_slow)
+    if scaling.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(frequencies) - 1)
+    return ((torch.arange(len(frequencies), device="cpu") - first) / (last - first or 0.001)).clamp(0, 1)

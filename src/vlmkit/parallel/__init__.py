@@ -1,0 +1,1 @@
+"""Process groups, sequence splits and the CPU adapter."""

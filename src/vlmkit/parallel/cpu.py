@@ -1,0 +1,112 @@
+"""Lets unmodified Megatron-Core run on CPU over gloo. Nothing here is active in a CUDA run.
+
+Megatron's modules get a stand-in for `torch` in which "cuda" means the CPU, so other libraries see the real thing.
+"""
+
+import contextlib
+import functools
+import importlib
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+_CPU = torch.device("cpu")
+# Megatron imports these on first use, which would be too late to adapt them.
+_LATE_IMPORTS = ("optimizer", "distributed", "pipeline_parallel.schedules", "transformer.moe.moe_layer")
+
+
+class _NoStream(contextlib.nullcontext[None]):
+    """A stream, an event and a stream's context, for work that is already done when its call returns."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+    def record_event(self) -> "_NoStream":
+        return self
+
+    def synchronize(self, *args: Any) -> None: ...
+
+    wait_stream = wait_event = record = wait = synchronize
+
+
+def _module_like(original: types.ModuleType, **changes: Any) -> types.ModuleType:
+    module = types.ModuleType(original.__name__)
+    vars(module).update(vars(original), __getattr__=functools.partial(getattr, original), **changes)
+    return module
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def create(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if kwargs.get("device") == "cuda":
+            kwargs["device"] = _CPU
+        return factory(*args, **kwargs)
+
+    return create
+
+
+def _uneven_all_gather(outputs: list[torch.Tensor], tensor: torch.Tensor, group: dist.ProcessGroup) -> None:
+    outputs[group.rank()].copy_(tensor)
+    for rank, output in enumerate(outputs):
+        dist.broadcast(output, group=group, group_src=rank)
+
+
+def _uneven_reduce_scatter(output: torch.Tensor, inputs: list[torch.Tensor], group: dist.ProcessGroup) -> None:
+    total = torch.cat(inputs)
+    dist.all_reduce(total, group=group)
+    output.copy_(total.split([len(part) for part in inputs])[group.rank()])
+
+
+@functools.cache
+def adapt_megatron() -> None:
+    for name in _LATE_IMPORTS:
+        importlib.import_module(f"megatron.core.{name}")
+    # The CUDA generator gets a CPU generator of its own, as Megatron takes the two to be independent.
+    generator = torch.Generator()
+    rng: dict[str, Any] = {
+        "get_rng_state": lambda device=None: generator.get_state(),
+        "manual_seed": generator.manual_seed,
+    }
+    cuda = _module_like(
+        torch.cuda,
+        current_device=lambda: _CPU,
+        is_current_stream_capturing=lambda: False,
+        random=_module_like(torch.cuda.random, **rng),
+        **rng,
+        **dict.fromkeys(("Stream", "Event", "stream", "current_stream", "synchronize"), _NoStream),
+    )
+    stand_in = _module_like(
+        torch,
+        cuda=cuda,
+        distributed=_module_like(dist, all_gather=_uneven_all_gather, reduce_scatter=_uneven_reduce_scatter),
+        **{name: _on_cpu(getattr(torch, name)) for name in ("zeros", "ones", "empty", "full", "tensor", "arange")},
+    )
+    replacements: dict[str, Any] = {
+        "_set_cuda_rng_state": lambda state, **_: generator.set_state(state),
+        "maybe_move_tensor_to_cpu": lambda value, as_numpy=False, **_: (
+            value.numpy() if as_numpy and torch.is_tensor(value) else value
+        ),
+    }
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.core") and module is not None:
+            names = vars(module)
+            names.update({key: value for key, value in replacements.items() if key in names})
+            if names.get("torch") is torch:
+                names["torch"] = stand_in
+
+
+@contextlib.contextmanager
+def tensors_pass_as_cuda() -> Iterator[None]:
+    """Megatron's optimizers sort parameters by `Tensor.type()`, and know only the CUDA names."""
+    real = torch.Tensor.type
+
+    def cuda_name(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = real(tensor, *args, **kwargs)
+        return f"torch.cuda.{result.rsplit('.', 1)[1]}" if isinstance(result, str) else result
+
+    with mock.patch.object(torch.Tensor, "type", cuda_name):
+        yield

@@ -1,0 +1,86 @@
+"""Start and end this process's part in a job, and name the groups that it belongs to."""
+
+import copy
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.process_groups_config import ProcessGroupCollection
+
+from vlmkit.config.layout import Layout
+from vlmkit.parallel.cpu import adapt_megatron
+
+
+@dataclass(frozen=True)
+class Grid:
+    """This rank's place in a layout."""
+
+    layout: Layout
+    device: torch.device
+    decoder: ProcessGroupCollection
+    # Its `tp` has encoder_tp ranks, and its `cp` all other ranks that see the same rows, so the tower uses them all.
+    tower: ProcessGroupCollection
+    tower_copies: dist.ProcessGroup  # The decoder's tensor-parallel ranks that hold the same slice of the tower.
+
+    @property
+    def stage(self) -> int:
+        return self.decoder.pp.rank()
+
+    @property
+    def chunks(self) -> range:
+        """The model chunks that live here."""
+        return range(self.stage, len(self.layout.stage_layers), self.layout.stages)
+
+
+def local_device(accelerator: str) -> torch.device:
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if accelerator == "cuda" else torch.device("cpu")
+
+
+def join(layout: Layout, device: torch.device, seed: int) -> Grid:
+    """Join the ranks that the launcher started. A lone rank opens no port."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    else:
+        adapt_megatron()
+    if not dist.is_initialized():
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        if layout.world == 1:
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        else:
+            dist.init_process_group(backend)
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.stages,
+        virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
+        context_parallel_size=layout.cp,
+        expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=layout.etp,
+        create_gloo_process_groups=False,
+    )
+    torch.manual_seed(seed)
+    tensor_parallel.model_parallel_cuda_manual_seed(seed)
+
+    decoder = ProcessGroupCollection.use_mpu_process_groups()
+    tower = copy.copy(decoder)
+    tower.tp = _strided_group(layout.world, span=layout.encoder_tp, stride=1)
+    tower.cp = _strided_group(layout.world, span=layout.sequence_shards, stride=layout.encoder_tp)
+    copies = _strided_group(layout.world, span=layout.tp, stride=layout.encoder_tp)
+    return Grid(layout, device, decoder, tower, copies)
+
+
+def _strided_group(world: int, span: int, stride: int) -> dist.ProcessGroup:
+    """Group every `stride`-th of each `span` consecutive ranks. Megatron numbers ranks by tp first, then cp."""
+    members = [
+        list(range(base + first, base + span, stride)) for base in range(0, world, span) for first in range(stride)
+    ]
+    group: Any = dist.new_subgroups_by_enumeration(members)[0]
+    return group
+
+
+def leave() -> None:
+    parallel_state.destroy_model_parallel()
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,105 @@
+"""Moving a packed sequence between the ranks that share it.
+
+A sequence is padded to tp x cp equal, contiguous shards. Context rank c owns shards [c * tp, (c + 1) * tp), and under
+sequence parallelism each of its tensor ranks keeps one. For attention, the context ranks trade their tokens for a share
+of the heads, so each sees whole samples and does the same causal work, however the row is packed.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core.tensor_parallel import (
+    all_to_all,
+    copy_to_tensor_model_parallel_region,
+    gather_from_sequence_parallel_region,
+)
+
+from vlmkit.parallel.groups import Grid
+
+
+def own_shard(grid: Grid) -> range:
+    """The one shard that is this rank's alone."""
+    rank = grid.decoder.tp_cp.rank()
+    return range(rank, rank + 1)
+
+
+def context_shards(grid: Grid) -> range:
+    first = grid.decoder.cp.rank() * grid.layout.tp
+    return range(first, first + grid.layout.tp)
+
+
+def decoder_shards(grid: Grid) -> range:
+    """The shards whose hidden states this rank holds between decoder layers."""
+    return own_shard(grid) if grid.layout.sp else context_shards(grid)
+
+
+def take(sequence: torch.Tensor, shards: range, grid: Grid) -> torch.Tensor:
+    length = len(sequence) // grid.layout.sequence_shards
+    return sequence[shards.start * length : shards.stop * length]
+
+
+def gather_shards(shard: torch.Tensor, grid: Grid) -> torch.Tensor:
+    """Return the whole sequence. Gradients from all ranks add up."""
+    return gather_from_sequence_parallel_region(shard, group=grid.decoder.tp_cp)
+
+
+def gather_for_decoder(shard: torch.Tensor, grid: Grid) -> torch.Tensor:
+    """Return the whole of a sequence that each rank will add to its decoder shards."""
+    whole = gather_shards(shard, grid)
+    repeats = len(decoder_shards(grid))  # Without sequence parallelism, each tensor rank sends back the same gradient.
+    return _ScaleGradient.apply(whole, 1 / repeats) if repeats > 1 else whole
+
+
+def select_for_output_layer(hidden: torch.Tensor, rows: torch.Tensor, grid: Grid) -> torch.Tensor:
+    """Return rows of this context rank's hidden states on each tensor rank, for its slice of the vocabulary."""
+    if grid.layout.sp:
+        return gather_from_sequence_parallel_region(hidden, group=grid.decoder.tp).index_select(0, rows)
+    return copy_to_tensor_model_parallel_region(hidden.index_select(0, rows), group=grid.decoder.tp)
+
+
+def exchanged_heads(heads: int, kv_heads: int, ranks: int) -> tuple[int, int]:
+    """Return the query and key-value heads that `tokens_to_heads` leaves on each rank."""
+    if heads % ranks:
+        return math.ceil(heads / ranks), math.ceil(heads / ranks)
+    return heads // ranks, math.lcm(kv_heads, ranks) // ranks
+
+
+def tokens_to_heads(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, group: dist.ProcessGroup
+) -> tuple[torch.Tensor, ...]:
+    """[local tokens, heads, size] to [all tokens, local heads, size], in one exchange."""
+    ranks = group.size()
+    if ranks == 1:
+        return query, key, value
+    heads, kv_heads = query.shape[1], key.shape[1]
+    kept, kept_kv = exchanged_heads(heads, kv_heads, ranks)
+    # Key-value heads are repeated until the ranks divide them. Failing that, zero heads make up the number.
+    repeats = min(kept_kv * ranks, heads) // kv_heads
+    if repeats > 1:
+        key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
+    parts = [query, key, value]
+    if missing := kept * ranks - heads:
+        parts = [F.pad(part, (0, 0, 0, missing)) for part in parts]
+    by_rank = torch.cat([part.unflatten(1, (ranks, -1)).transpose(0, 1) for part in parts], dim=2)
+    return all_to_all(group, by_rank.flatten(0, 1)).split([kept, kept_kv, kept_kv], dim=1)
+
+
+def heads_to_tokens(output: torch.Tensor, heads: int, group: dist.ProcessGroup) -> torch.Tensor:
+    if group.size() == 1:
+        return output
+    by_rank = all_to_all(group, output).unflatten(0, (group.size(), -1))
+    return by_rank.transpose(0, 1).flatten(1, 2)[:, :heads]
+
+
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, scale: float) -> torch.Tensor:
+        ctx.scale = scale
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient * ctx.scale, None

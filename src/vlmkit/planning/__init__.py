@@ -1,0 +1,1 @@
+"""Everything that can be settled before a process starts. Imports no torch."""

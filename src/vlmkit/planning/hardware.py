@@ -1,0 +1,45 @@
+"""What this machine has, found without importing torch."""
+
+import os
+import subprocess
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory: int
+
+
+@cache
+def visible_gpus() -> tuple[Gpu, ...]:
+    query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total", "--format=csv,noheader,nounits"]
+    try:
+        lines = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout.splitlines()
+    except (OSError, subprocess.SubprocessError):
+        return ()
+    rows = [[cell.strip() for cell in line.split(",")] for line in lines if line.count(",") == 3]
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        wanted = [name.strip() for name in visible.split(",") if name.strip()]
+        if any(name.startswith("MIG-") for name in wanted):  # CUDA shows a process one slice, whose size we cannot see.
+            rows = rows[:1]
+        else:
+            rows = [row for name in wanted for row in rows if name == row[0] or row[1].startswith(name)]
+    # A GPU that shares the host's memory reports no size.
+    return tuple(Gpu(name, int(mib) << 20 if mib.isdigit() else host_memory()) for _, _, name, mib in rows)
+
+
+def host_memory() -> int:
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for path in map(Path, _CGROUP_LIMITS):
+        if path.is_file() and (limit := path.read_text().strip()).isdigit():
+            limits.append(int(limit))
+    return min(limits)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

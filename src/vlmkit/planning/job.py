@@ -1,0 +1,33 @@
+"""A checked config with all that follows from it."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+from vlmkit.config.layout import Layout
+from vlmkit.config.run_folder import RunFolder
+from vlmkit.config.schema import Config
+from vlmkit.models.family import Architecture
+
+
+class Task(StrEnum):
+    TRAIN = "train"
+    EVAL = "eval"
+    VERIFY = "verify"
+
+
+@dataclass(frozen=True)
+class Job:
+    task: Task
+    config: Config
+    architecture: Architecture
+    layout: Layout
+    frozen: frozenset[str]  # Keys of the weight table.
+
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(Path(str(self.config.run.dir)))
+
+    @property
+    def trainable_parameters(self) -> int:
+        return sum(weight.size for key, weight in self.architecture.weights.items() if key not in self.frozen)

@@ -1,0 +1,130 @@
+"""Settle a layout, or say which numbers clash and which values work."""
+
+import math
+
+from vlmkit.config.layout import Layout
+from vlmkit.config.sections.model import ParallelConfig
+from vlmkit.config.sections.training import TrainConfig
+from vlmkit.errors import InputError, alternatives
+from vlmkit.models.family import Architecture
+
+_EXPERT_ALIGNMENT = 8  # Grouped matrix products need rows of a multiple of 16 bytes.
+_MOST_SUGGESTED = 128
+
+
+def _divisors(number: int) -> list[int]:
+    return [value for value in range(1, min(number, _MOST_SUGGESTED) + 1) if number % value == 0]
+
+
+def _check_divides(key: str, degree: int, sizes: dict[str, int], model: str, also: int = 0) -> None:
+    for what, size in sizes.items():
+        if size % degree:
+            working = alternatives(_divisors(math.gcd(also, *sizes.values())))
+            raise InputError(f"{key}={degree} does not divide the {size:,} {what} of {model}; use {working}")
+
+
+def check_degrees(parallel: ParallelConfig, architecture: Architecture, model: str) -> None:
+    decoder, tower, experts = architecture.decoder, architecture.tower, architecture.decoder.experts
+    sizes = {"KV heads": decoder.kv_heads, "vocabulary entries": decoder.vocab}
+    if not experts or len(experts.layers) < decoder.layers:
+        sizes["feed-forward channels"] = decoder.ffn
+    if experts and experts.shared_ffn:
+        sizes["shared expert channels"] = experts.shared_ffn
+    _check_divides("parallel.tp", parallel.tp, sizes, model)
+
+    encoder_tp = parallel.encoder_tp or parallel.tp
+    if parallel.tp % encoder_tp:
+        working = alternatives(_divisors(parallel.tp))
+        raise InputError(f"parallel.encoder_tp={encoder_tp} does not divide parallel.tp={parallel.tp}; use {working}")
+    sizes = {"vision heads": tower.heads, "vision channels": tower.ffn, **architecture.tower_split_sizes()}
+    _check_divides("parallel.encoder_tp", encoder_tp, sizes, model, also=parallel.tp)
+
+    if experts:
+        _check_divides("parallel.ep", parallel.ep, {"experts": experts.count}, model)
+        if experts.ffn % _EXPERT_ALIGNMENT or decoder.hidden % _EXPERT_ALIGNMENT:
+            raise InputError(f"the experts of {model} are {decoder.hidden} x {experts.ffn}; make both multiples of 8")
+        sizes = {"groups of 8 channels in each expert": experts.ffn // _EXPERT_ALIGNMENT}
+        _check_divides("parallel.etp", parallel.etp or parallel.tp, sizes, model)
+    elif parallel.ep > 1 or (parallel.etp or 1) > 1:
+        key, degree = ("ep", parallel.ep) if parallel.ep > 1 else ("etp", parallel.etp)
+        raise InputError(f"parallel.{key}={degree} splits experts, and {model} has none; use 1")
+
+    if parallel.encoder_pp > 1:
+        raise InputError(f"parallel.encoder_pp={parallel.encoder_pp}: the tower takes one stage at most; use 0 or 1")
+    if parallel.vpp > 1 and parallel.pp == 1:
+        raise InputError(
+            f"parallel.vpp={parallel.vpp} interleaves pipeline stages; set parallel.pp to 2 or more, or use 1"
+        )
+    if parallel.pp * parallel.vpp > decoder.layers:
+        raise InputError(
+            f"parallel.pp={parallel.pp} x parallel.vpp={parallel.vpp} is more than the {decoder.layers} layers of "
+            f"{model}; keep the product to {decoder.layers} or less"
+        )
+
+
+def _expert_tp(parallel: ParallelConfig, architecture: Architecture) -> int:
+    return (parallel.etp if architecture.decoder.experts else None) or parallel.tp
+
+
+def fewest_ranks(parallel: ParallelConfig, architecture: Architecture) -> int:
+    """A stage's ranks are divided one way for attention, and another way for the experts."""
+    per_stage = math.lcm(parallel.tp * parallel.cp, parallel.ep * _expert_tp(parallel, architecture))
+    return per_stage * (parallel.pp + parallel.encoder_pp)
+
+
+def settle_layout(parallel: ParallelConfig, architecture: Architecture, ranks: int) -> Layout:
+    """The degrees must have passed `check_degrees`."""
+    fewest, etp = fewest_ranks(parallel, architecture), _expert_tp(parallel, architecture)
+    if ranks % fewest:
+        degrees = {"tp": parallel.tp, "cp": parallel.cp, "pp": parallel.pp, "ep": parallel.ep}
+        degrees["etp"] = etp if architecture.decoder.experts else 1
+        words = [f"parallel.{key}={degree}" for key, degree in degrees.items() if degree > 1]
+        words += ["parallel.encoder_pp=1"] * parallel.encoder_pp
+        raise InputError(
+            f"{' '.join(words)} needs a multiple of {fewest} ranks, and launcher.devices is {ranks}; use "
+            f"launcher.devices={math.ceil(ranks / fewest) * fewest}, lower degrees, or parallel=single"
+        )
+    return Layout(
+        stage_layers=_stage_layers(parallel, architecture.decoder.layers),
+        dp=ranks // (parallel.tp * parallel.cp * (parallel.pp + parallel.encoder_pp)),
+        tp=parallel.tp,
+        sp=parallel.sp and parallel.tp > 1,
+        pp=parallel.pp,
+        vpp=parallel.vpp,
+        cp=parallel.cp,
+        ep=parallel.ep,
+        etp=etp,
+        encoder_pp=parallel.encoder_pp,
+        encoder_tp=parallel.encoder_tp or parallel.tp,
+    )
+
+
+def _stage_layers(parallel: ParallelConfig, layers: int) -> tuple[int, ...]:
+    chunks = parallel.pp * parallel.vpp
+    # The first chunk also has the tower and the last the loss, so those in between get the odd layers.
+    even = [layers // chunks + (0 < chunk <= layers % chunks) for chunk in range(chunks)]
+    split = parallel.pp_layers or even
+    if len(split) != chunks or sum(split) != layers or min(split) < 1:
+        raise InputError(
+            f"parallel.pp_layers={split} must share the {layers} layers among pp x vpp = {chunks} chunks, "
+            f"one or more each; use, for example, [{','.join(map(str, even))}]"
+        )
+    # A tower's own stage has no decoder layers, and only passes on the later rounds of an interleaved pipeline.
+    rounds = (split[start : start + parallel.pp] for start in range(0, chunks, parallel.pp))
+    return tuple(count for counts in rounds for count in [0] * parallel.encoder_pp + counts)
+
+
+def micro_batch_multiple(layout: Layout) -> int:
+    """The interleaved schedule takes micro-batches in rounds of one per stage."""
+    return layout.stages if layout.vpp > 1 else 1
+
+
+def check_batch(train: TrainConfig, layout: Layout) -> None:
+    rows = layout.dp * train.micro_batch * micro_batch_multiple(layout)
+    if train.global_batch % rows:
+        stages = f" x {layout.stages} interleaved stages" * (layout.vpp > 1)
+        nearest = sorted({max(1, rounded(train.global_batch / rows)) * rows for rounded in (math.floor, math.ceil)})
+        raise InputError(
+            f"train.global_batch={train.global_batch} is not a multiple of {layout.dp} data-parallel ranks x "
+            f"train.micro_batch={train.micro_batch}{stages}; use {alternatives(nearest)}"
+        )

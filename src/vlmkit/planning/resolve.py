@@ -1,0 +1,140 @@
+"""From a command line's words to a checked job. Every config error surfaces here, before a process starts."""
+
+import functools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from vlmkit.config.compose import compose, with_keys
+from vlmkit.config.overrides import Overrides, parse_overrides
+from vlmkit.config.schema import CONFIG_FORMAT, Config
+from vlmkit.errors import InputError
+from vlmkit.models.family import Architecture, read_architecture, shrunk
+from vlmkit.models.settings import merged
+from vlmkit.planning.data import settle_data
+from vlmkit.planning.fit import check_fit
+from vlmkit.planning.freeze import frozen_keys
+from vlmkit.planning.job import Job, Task
+from vlmkit.planning.layout import check_batch, check_degrees, micro_batch_multiple, settle_layout
+from vlmkit.planning.machine import rank_count, settle_machine
+from vlmkit.planning.sources import checked_source, pretrained_config
+from vlmkit.planning.tiny import tiny_keys
+
+
+def resolve(words: Sequence[str], task: Task = Task.TRAIN, download: bool = True) -> Job:
+    """A shipped recipe knows its model's shape, so one that cannot run here is refused with no download."""
+    job = settle(words, task)
+    check_fit(job, words, functools.partial(settle, task=task))
+    on_hub = not Path(job.config.model.pretrained or "/").is_absolute()
+    return settle(words, task, download=True) if download and on_hub else job
+
+
+def settle(words: Sequence[str], task: Task = Task.TRAIN, download: bool = False) -> Job:
+    """Compose and check, without asking whether this machine can hold the job."""
+    overrides = parse_overrides(words)
+    config, typed = compose(overrides), overrides.keys
+    config.run.dir = config.run.dir or f"runs/{config.name}"
+    already_tiny = config.resolved_format and compose(Overrides(overrides.recipe)).scale == "tiny"
+    if already_tiny and config.scale == "full":
+        raise InputError(f"{overrides.recipe} holds a model that is already shrunk; use recipe={config.name}")
+    shrink = config.scale == "tiny" and not already_tiny
+
+    architecture = _settle_architecture(config, typed, download)
+    check_degrees(config.parallel, architecture, config.name)
+    if shrink:
+        config = with_keys(config, tiny_keys(config, architecture, typed))
+    if task == Task.VERIFY:
+        config.model.pretrained = config.model.processor = None
+    if task == Task.VERIFY or (shrink and not config.model.pretrained):
+        config.model.architecture = _small_architecture(config, typed)
+        architecture = read_architecture(config.model.architecture)
+        check_degrees(config.parallel, architecture, f"{config.name} at small width")
+
+    settle_machine(config, architecture)
+    layout = settle_layout(config.parallel, architecture, rank_count(config))
+    rows_per_round = layout.dp * config.train.micro_batch * micro_batch_multiple(layout)
+    if task == Task.VERIFY:  # Several micro-batches on each rank, so that accumulation and the schedule are tried.
+        config.train.global_batch = math.lcm(4, layout.dp * config.train.micro_batch * max(2, layout.stages))
+    elif shrink and "train.global_batch" not in typed:
+        config.train.global_batch = math.lcm(config.train.global_batch, rows_per_round)
+    if task == Task.TRAIN:
+        check_batch(config.train, layout)
+    settle_data(config.data, task)
+    _settle_paths(config)
+    _check_together(config, architecture)
+    frozen = frozen_keys(config.freeze, architecture.weights)
+    if task != Task.EVAL and len(frozen) == len(architecture.weights):
+        raise InputError("the freeze keys leave nothing to train; use, for example, freeze=projector_only")
+    config.resolved_format = CONFIG_FORMAT
+    return Job(task, config, architecture, layout, frozen)
+
+
+def reopen(resolved: Path, task: Task) -> Job:
+    """Return the job whose resolved config a launcher wrote."""
+    return job_of(compose(Overrides(str(resolved))), task)
+
+
+def job_of(config: Config, task: Task) -> Job:
+    architecture = read_architecture(config.model.architecture or {})
+    layout = settle_layout(config.parallel, architecture, rank_count(config))
+    return Job(task, config, architecture, layout, frozen_keys(config.freeze, architecture.weights))
+
+
+def _settle_architecture(config: Config, typed: dict[str, Any], download: bool) -> Architecture:
+    model, origin = config.model, "model.architecture"
+    if model.pretrained:
+        model.pretrained = checked_source("model.pretrained", model.pretrained)
+        keeps_weights = config.scale == "full" or "model.pretrained" in typed
+        if keeps_weights and any(key.startswith("model.architecture") for key in typed):
+            raise InputError("model.pretrained sets the architecture; change a setting with model.overrides.NAME")
+        known = (model.architecture or {}).get("_name_or_path") == model.pretrained
+        if not known or (download and not config.resolved_format):
+            settings, origin = pretrained_config(model.pretrained)
+            model.architecture = settings | {"_name_or_path": model.pretrained}
+    if not model.architecture:
+        raise InputError(
+            "the recipe names no model; add model.pretrained=FOLDER, or pick one such as model=qwen3_vl_2b"
+        )
+    model.architecture, model.overrides = merged(model.architecture, model.overrides or {}), None
+    return read_architecture(model.architecture, origin)
+
+
+def _small_architecture(config: Config, typed: dict[str, Any]) -> dict[str, Any]:
+    """Typed settings of the architecture win here too."""
+    small = Config()
+    small.model.architecture = shrunk(config.model.architecture or {}, config.parallel)
+    model = with_keys(small, {key: value for key, value in typed.items() if key.startswith("model.")}).model
+    return merged(model.architecture or {}, model.overrides or {})
+
+
+def _settle_paths(config: Config) -> None:
+    model = config.model
+    if model.processor:
+        model.processor = checked_source("model.processor", model.processor)
+    config.run.dir = str(Path(str(config.run.dir)).expanduser().absolute())
+
+
+def _check_together(config: Config, architecture: Architecture) -> None:
+    model, optim, experts = config.model, config.optim, architecture.decoder.experts
+    if not (config.train.steps or config.train.epochs):
+        raise InputError("train.steps and train.epochs are both null; set one")
+    if config.train.seed >= 2**32:
+        raise InputError(f"train.seed={config.train.seed} must be below 2**32")
+    if (optim.min_lr or 0) > optim.lr:
+        raise InputError(f"optim.min_lr={optim.min_lr} is above optim.lr={optim.lr}; lower it")
+    if max(optim.beta1, optim.beta2) >= 1:
+        raise InputError(f"optim.beta1={optim.beta1} and optim.beta2={optim.beta2} must be below 1")
+    if optim.warmup > 1 and optim.warmup % 1:
+        raise InputError(f"optim.warmup={optim.warmup} must be a share below 1, or a whole number of steps")
+    if config.train.precision == "fp8" and model.backend == "torch":
+        raise InputError("train.precision=fp8 needs model.backend=te")
+    if model.capacity_factor and not experts:
+        raise InputError(f"model.capacity_factor limits experts, and {config.name} has none; unset it")
+    if model.capacity_factor and experts and model.capacity_factor > experts.count / experts.top_k:
+        most = experts.count / experts.top_k
+        raise InputError(
+            f"model.capacity_factor={model.capacity_factor} is room for more tokens than exist; use {most:g} or less"
+        )
+    if model.pad_to_capacity and not model.capacity_factor:
+        raise InputError("model.pad_to_capacity=true needs a capacity; set model.capacity_factor, such as 1.25")

@@ -1,0 +1,36 @@
+"""Build this rank's chunks of a job's model."""
+
+import torch
+
+from vlmkit.models.vision_language import VisionLanguageModel
+from vlmkit.nn.backend import load_backend
+from vlmkit.nn.settings import BuildOptions, decoder_config
+from vlmkit.parallel.groups import Grid
+from vlmkit.planning.job import Job
+from vlmkit.training.inputs import parameter_dtype
+from vlmkit.training.starting_weights import Fill
+from vlmkit.weights.placement import placed_parameters
+
+
+def build_chunks(job: Job, grid: Grid, fill: Fill | None) -> list[VisionLanguageModel]:
+    """With no `fill` the weights are left empty, for a checkpoint."""
+    config = job.config
+    options = BuildOptions(
+        grid=grid,
+        backend=load_backend(config.model.backend),
+        dtype=parameter_dtype(job),
+        fp8=config.train.precision == "fp8",
+        recompute=config.train.recompute,
+        router_loss=config.model.router_loss,
+        capacity_factor=config.model.capacity_factor,
+        pad_to_capacity=config.model.pad_to_capacity,
+    )
+    megatron_config, model_class = decoder_config(job.architecture.decoder, options), job.architecture.model_class()
+    with torch.device(grid.device):
+        chunks = [model_class(megatron_config, job.architecture, options, chunk) for chunk in grid.chunks]
+    parameters = placed_parameters(chunks)
+    for placed in parameters:
+        placed.local.requires_grad_(placed.key not in job.frozen)
+    if fill:
+        fill(parameters)
+    return chunks

@@ -1,0 +1,160 @@
+"""One rank's model, and how a step's micro-batches go through Megatron's schedule and DDP."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.pipeline_parallel import get_forward_backward_func
+
+from vlmkit.data.batch import PackedBatch
+from vlmkit.nn.loss import Loss
+from vlmkit.parallel.cpu_bf16 import fast_products
+from vlmkit.parallel.groups import Grid
+from vlmkit.parallel.replicas import sum_tower_slices
+from vlmkit.parallel.sequence import context_shards
+from vlmkit.planning.job import Job
+from vlmkit.training.build import build_chunks
+from vlmkit.training.inputs import parameter_dtype
+from vlmkit.training.optimizer import ShardedAdamW
+from vlmkit.training.starting_weights import Fill
+from vlmkit.training.steps import StepFunctions
+from vlmkit.weights.placement import placed_parameters
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Sums over all ranks."""
+
+    samples: int = 0
+    tokens: int = 0
+    supervised_tokens: int = 0
+    skipped: int = 0
+    loss_sum: float = 0.0
+    router_loss: float = 0.0  # Summed over layers.
+    exact_samples: int = 0
+
+    @property
+    def loss(self) -> float:
+        return self.loss_sum / max(1, self.supervised_tokens)
+
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+
+class Engine:
+    def __init__(self, job: Job, grid: Grid, fill: Fill | None, functions: StepFunctions) -> None:
+        self.job, self.grid, self.functions = job, grid, functions
+        self.chunks = build_chunks(job, grid, fill)
+        if functions.model_transform:
+            for chunk in self.chunks:
+                functions.model_transform(chunk)
+        self.parameters = placed_parameters(self.chunks)
+        self.wrapped: list[Any] = list(self.chunks)
+        self._overlap = False
+
+    def prepare_training(self) -> ShardedAdamW:
+        """Allocate gradients and optimizer state, for the parameters that train and no others."""
+        config, layout = self.chunks[0].config, self.job.layout
+        self._overlap = self.job.config.parallel.overlap and layout.dp * layout.cp > 1
+        ddp = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True,
+            use_distributed_optimizer=True,
+            overlap_grad_reduce=self._overlap,
+            overlap_param_gather=self._overlap,
+        )
+        self.wrapped = [DistributedDataParallel(config, ddp, chunk) for chunk in self.chunks]
+        no_sync = [chunk.no_sync for chunk in self.wrapped]
+        config.no_sync_func = no_sync if layout.vpp > 1 else no_sync[0]
+        config.finalize_model_grads_func = self._finalize_gradients
+        return ShardedAdamW(self.wrapped, self.parameters, self.job.architecture.weights, self.job.config.optim)
+
+    def accumulate_gradients(self, batches: Sequence[PackedBatch], skipped: int = 0) -> Totals:
+        """Leave the gradient of the step's mean loss in DDP's buffers."""
+        counts = self._counts(batches, skipped)
+        _, per_token, per_supervised_token, _ = counts.clamp(min=1).reciprocal().float()
+        for chunk, wrapped in zip(self.chunks, self.wrapped, strict=True):
+            wrapped.zero_grad_buffer()
+            chunk.train()
+            chunk.language_model.router_loss_scale, chunk.language_model.router_loss_sum = per_token, 0.0
+        losses = self._run_schedule(batches, per_supervised_token)
+        router_loss = sum(chunk.language_model.router_loss_sum for chunk in self.chunks)
+        return self._totals(counts, losses, router_loss, exact_samples=0)
+
+    @torch.no_grad()
+    def evaluate(self, batches: Sequence[PackedBatch], skipped: int = 0) -> Totals:
+        """Between training steps, call this inside `whole_parameters`."""
+        for chunk in self.chunks:
+            chunk.eval()
+        losses = self._run_schedule(batches, loss_scale=None)
+        exact = sum(self._exact_samples(batch, loss) for batch, loss in zip(batches, losses, strict=False))
+        return self._totals(self._counts(batches, skipped), losses, 0.0, exact)
+
+    @contextlib.contextmanager
+    def whole_parameters(self) -> Iterator[None]:
+        """With overlap, a step leaves each rank's new values to be gathered by the next forward pass. Do it now."""
+        hooked = [chunk for chunk in self.wrapped if self._overlap and chunk.remove_forward_pre_hook_handles]
+        for chunk in hooked:
+            chunk.disable_forward_pre_hook(param_sync=True)
+        yield
+        for chunk in hooked:
+            chunk.enable_forward_pre_hook()
+
+    def _run_schedule(self, batches: Sequence[PackedBatch], loss_scale: torch.Tensor | None) -> list[Loss]:
+        """Return a loss for each micro-batch on the last stage, and none elsewhere."""
+        device = self.grid.device
+        iterators = [(self.functions.data_step(batch, device) for batch in batches) for _ in self.wrapped]
+
+        def scaled(loss: Loss) -> tuple[torch.Tensor, int, Loss]:
+            # The scale is known before the step, which saves Megatron's pass over the gradients after it.
+            total = loss.total if loss_scale is None else loss.total * loss_scale
+            return total, 0, Loss(loss.total.detach(), loss.is_top)
+
+        def forward(iterator: Iterator[PackedBatch], model: torch.nn.Module) -> tuple[Any, Any]:
+            return self.functions.forward_step(model, next(iterator)), scaled
+
+        with fast_products(device, parameter_dtype(self.job)):
+            return get_forward_backward_func()(
+                forward_step_func=forward,
+                data_iterator=iterators,
+                model=self.wrapped,
+                num_microbatches=len(batches),
+                seq_length=1,  # Pipeline stages tell each other their shapes.
+                micro_batch_size=1,
+                forward_only=loss_scale is None,
+            )
+
+    def _finalize_gradients(self, chunks: list[Any], tokens: torch.Tensor, **options: Any) -> None:
+        finalize_model_grads(chunks, None, **options)
+        sum_tower_slices((placed.local for placed in self.parameters), self.grid)
+
+    def _counts(self, batches: Sequence[PackedBatch], skipped: int) -> torch.Tensor:
+        own = [(batch.sample_count, batch.token_count, len(batch.supervised)) for batch in batches]
+        counts = torch.tensor([*map(sum, zip(*own, strict=True)), skipped], dtype=torch.float64)
+        counts = counts.to(self.grid.device, non_blocking=True)
+        dist.all_reduce(counts, group=self.grid.decoder.dp)
+        return counts
+
+    def _exact_samples(self, batch: PackedBatch, loss: Loss) -> torch.Tensor:
+        """Greedy decoding reproduces a sample's answers exactly when each label is the top choice after the last."""
+        places = batch.supervised.index[batch.supervised.span(context_shards(self.grid))]
+        samples = torch.bucketize(places, batch.samples.boundaries[1:], right=True).to(self.grid.device)
+        misses = torch.zeros(batch.sample_count, device=self.grid.device).index_add_(0, samples, (~loss.is_top).float())
+        dist.all_reduce(misses, group=self.grid.decoder.cp)
+        return (misses == 0).sum()
+
+    def _totals(self, counts: torch.Tensor, losses: list[Loss], router_loss: Any, exact_samples: Any) -> Totals:
+        as_tensor = functools.partial(torch.as_tensor, dtype=torch.float64, device=self.grid.device)
+        layout = self.job.layout  # The ranks that share a value each give their part of it.
+        loss_sum = sum(loss.total.double() for loss in losses) / layout.tp
+        sums = torch.stack(
+            [as_tensor(loss_sum), as_tensor(router_loss), as_tensor(exact_samples) / layout.sequence_shards]
+        )
+        dist.all_reduce(sums)
+        *whole_counts, loss_sum, router_loss, exact_samples = torch.cat([counts, sums]).tolist()
+        samples, tokens, supervised, skipped = map(round, whole_counts)
+        return Totals(samples, tokens, supervised, skipped, loss_sum, router_loss, round(exact_samples))

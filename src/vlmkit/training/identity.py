@@ -1,0 +1,48 @@
+"""What must stay the same for a checkpoint to be continued, and the difference where it has not."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from vlmkit.errors import InputError
+from vlmkit.planning.job import Job
+from vlmkit.weights.checkpoint import read_state
+
+_DIFFERENCES_SHOWN = 6
+
+
+def model_identity(job: Job) -> dict[str, Any]:
+    model = job.config.model
+    return {"model.pretrained": model.pretrained, "model.processor": model.processor} | dict(
+        _leaves(model.architecture, "model.architecture")
+    )
+
+
+def training_identity(job: Job) -> dict[str, Any]:
+    """The optimizer has state only for what trained."""
+    return model_identity(job) | {
+        f"freeze.{key}": value for key, value in dataclasses.asdict(job.config.freeze).items()
+    }
+
+
+def _leaves(value: Any, key: str) -> list[tuple[str, Any]]:
+    if not isinstance(value, dict):
+        return [(key, value)]
+    return [
+        leaf for name, item in value.items() if not str(name).startswith("_") for leaf in _leaves(item, f"{key}.{name}")
+    ]
+
+
+def check_same(checkpoint: Path, identity: dict[str, Any], prefix: str = "") -> None:
+    """Compare the keys that start with `prefix`."""
+    saved, now = read_state(checkpoint)["identity"], json.loads(json.dumps(identity))
+    keys = [key for key in saved | now if key.startswith(prefix) and saved.get(key) != now.get(key)]
+    if keys:
+        lines = [f"  {key}: was {json.dumps(saved.get(key))}, now {json.dumps(now.get(key))}" for key in keys]
+        more = [f"  ... and {len(keys) - _DIFFERENCES_SHOWN} more"] * (len(keys) > _DIFFERENCES_SHOWN)
+        run = checkpoint.parents[1]
+        advice = f"Choose another run.dir for a new run, or repeat this one with recipe={run / 'config.yaml'}"
+        raise InputError(
+            "\n".join([f"{run} holds a run with other settings:", *lines[:_DIFFERENCES_SHOWN], *more, advice])
+        )

@@ -1,0 +1,104 @@
+"""The Lightning module."""
+
+import contextlib
+import math
+import time
+from typing import Any, cast
+
+from lightning.pytorch import LightningModule
+
+from vlmkit.data.loader import StepBatch
+from vlmkit.errors import RunError
+from vlmkit.planning.job import Job
+from vlmkit.training.data_module import ChatDataModule
+from vlmkit.training.engine import Engine, Totals
+from vlmkit.training.optimizer import ShardedAdamW
+from vlmkit.training.schedule import rate_factor
+from vlmkit.training.starting_weights import Fill
+from vlmkit.training.steps import StepFunctions
+from vlmkit.training.strategy import MegatronStrategy
+
+
+class VisionLanguageModule(LightningModule):
+    engine: Engine
+    optimizer: ShardedAdamW
+
+    def __init__(self, job: Job, data: ChatDataModule, fill: Fill | None, functions: StepFunctions) -> None:
+        super().__init__()
+        self.automatic_optimization = False  # Megatron's schedule runs the backward passes.
+        self.job, self.data, self.fill, self.functions = job, data, fill, functions
+        self.validation = Totals()
+        self._validating = contextlib.ExitStack()
+        self._step_began = 0.0
+
+    def configure_model(self) -> None:
+        self.engine = Engine(self.job, cast(MegatronStrategy, self.trainer.strategy).grid, self.fill, self.functions)
+        for number, chunk in enumerate(self.engine.chunks):
+            self.add_module(f"chunk_{number}", chunk)
+
+    def configure_optimizers(self) -> ShardedAdamW:
+        self.optimizer = self.engine.prepare_training()
+        return self.optimizer
+
+    def on_train_start(self) -> None:
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        """A step's time runs from the end of the last, so it counts waiting for data but not validating or saving."""
+        self._step_began = time.perf_counter()
+
+    def training_step(self, batch: StepBatch, batch_idx: int) -> dict[str, Any]:
+        step, optim = self.global_step + 1, self.job.config.optim
+        factor = rate_factor(optim, step, self.data.total_steps)
+        self.optimizer.scale_rates(factor)
+        self.optimizer.zero_grad()
+        totals = self.engine.accumulate_gradients(batch.micro_batches, len(batch.problems))
+        cast(Any, self.optimizers()).step()  # Through Lightning's wrapper, which counts the step.
+        if not math.isfinite(totals.loss + self.optimizer.grad_norm):
+            raise RunError(
+                f"step {step} has loss {totals.loss} and gradient norm {self.optimizer.grad_norm}. Checkpoints from "
+                "before it are sound; go on from there with a lower optim.lr"
+            )
+        self.data.cursor, self.data.steps_taken = batch.cursor, step
+        self.trainer.should_stop = step == self.data.total_steps  # Which makes Lightning validate once more.
+
+        seconds = time.perf_counter() - self._step_began
+        self.restart_clock()
+        metrics = {
+            "step": step,
+            "loss": totals.loss,
+            "grad_norm": self.optimizer.grad_norm,
+            "lr": optim.lr * factor,
+            "samples": totals.samples,
+            "tokens": totals.tokens,
+            "supervised_tokens": totals.supervised_tokens,
+            "step_seconds": seconds,
+            "tokens_per_second": totals.tokens / seconds,
+        }
+        if experts := self.job.architecture.decoder.experts:
+            metrics["aux_loss"] = totals.router_loss / len(experts.layers)
+        if totals.skipped:
+            metrics["skipped_samples"] = totals.skipped
+        return {"metrics": metrics}
+
+    def on_validation_start(self) -> None:
+        self.validation = Totals()
+        self._validating.enter_context(self.engine.whole_parameters())
+
+    def validation_step(self, batch: StepBatch, batch_idx: int) -> None:
+        self.validation += self.engine.evaluate(batch.micro_batches, len(batch.problems))
+
+    def on_validation_end(self) -> None:
+        self._validating.close()
+        self.restart_clock()
+
+    def validation_results(self) -> dict[str, float]:
+        totals = self.validation
+        if not totals.samples:
+            raise RunError("no validation sample could be loaded; the log names each, and data.on_error=fail the first")
+        results = {"loss": totals.loss, "samples": totals.samples, "supervised_tokens": totals.supervised_tokens}
+        if self.job.config.eval.generate:
+            results["exact_match"] = totals.exact_samples / totals.samples
+        if totals.skipped:
+            results["skipped_samples"] = totals.skipped
+        return results

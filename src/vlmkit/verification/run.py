@@ -1,0 +1,117 @@
+"""One rank's part in `verify`. All ranks measure the layout; then the first goes on alone."""
+
+import dataclasses
+import math
+from typing import Any
+
+from vlmkit.config.compose import with_keys
+from vlmkit.config.run_folder import read_json
+from vlmkit.config.sections.model import ParallelConfig
+from vlmkit.parallel import groups
+from vlmkit.planning.job import Job
+from vlmkit.planning.resolve import job_of
+from vlmkit.training import summary
+from vlmkit.training.console import Console
+from vlmkit.verification import fixture
+from vlmkit.verification.compare import Comparison, compare_exactly, compare_with_noise
+from vlmkit.verification.measure import measure
+
+_STEPS = 3
+
+
+def verify(job: Job, console: Console, backend_reason: str) -> dict[str, Any]:
+    from vlmkit.verification.oracle import measure_transformers  # Only this task pays for importing the models.
+
+    low = "fp8" if job.config.train.precision == "fp8" else "bf16"
+    lines = [line for line in summary.model_lines(job, None, backend_reason) if line[0] not in ("Weights", "Processor")]
+    lines.append(
+        ("Work", f"{_STEPS} steps of {job.config.train.global_batch} packed rows, at small width with random weights")
+    )
+    if job.config.model.capacity_factor:
+        lines.append(("Left out", "model.capacity_factor, as which tokens are dropped depends on the layout"))
+    console.say(summary.table(lines))
+
+    asked = _on_fixture(job)
+    device = groups.local_device(job.config.launcher.accelerator)
+    grid = groups.join(asked.layout, device, job.config.train.seed)
+    layout_fp32 = measure(asked, grid, _STEPS)
+    layout_low = measure(_changed(asked, {"train.precision": low}), grid, 1, pin_routing=True)
+    groups.leave()
+    if not console.is_first_rank:
+        return {}
+
+    single = {f"parallel.{key}": value for key, value in vars(ParallelConfig()).items()}
+    single |= {"launcher.devices": 1, "train.micro_batch": 1, "train.recompute": "none", "model.backend": "torch"}
+    alone = _changed(asked, single)
+    noisy = _changed(alone, {"train.precision": low, "model.backend": "te" if low == "fp8" else "torch"})
+    grid = groups.join(alone.layout, device, job.config.train.seed)
+    comparisons = [
+        compare_exactly("layout vs one rank, fp32", layout_fp32, measure(alone, grid, _STEPS)),
+        compare_with_noise(
+            f"layout in {low} vs one rank",
+            layout_low,
+            measure(alone, grid, 1, pin_routing=True),
+            measure(noisy, grid, 1, pin_routing=True),
+        ),
+    ]
+    if extension := job.architecture.beyond_transformers:
+        console.say(summary.table([("Left out", f"transformers, whose model has no {extension}")]))
+    else:
+        plain = _changed(alone, {"model.router_loss": 0.0})
+        comparisons.append(
+            compare_exactly("one rank vs transformers, fp32", measure(plain, grid, 1), measure_transformers(plain))
+        )
+    groups.leave()
+
+    console.say(_report(comparisons))
+    rows = [dataclasses.asdict(comparison) | {"passed": comparison.passed} for comparison in comparisons]
+    finite = [
+        {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()} for row in rows
+    ]
+    return {
+        "passed": all(row["passed"] for row in rows),
+        "layout": str(job.layout),
+        "backend": job.config.model.backend,
+        "comparisons": finite,
+    }
+
+
+def _changed(job: Job, keys: dict[str, Any]) -> Job:
+    return job_of(with_keys(job.config, keys), job.task)
+
+
+def _on_fixture(job: Job) -> Job:
+    folder = fixture.fixture_folder(job)
+    keys = {
+        "model.pretrained": str(folder / "model"),
+        "model.architecture": read_json(folder / "model" / "config.json"),
+        "model.capacity_factor": None,
+        "model.pad_to_capacity": False,
+        "data.train": str(folder / "chats.jsonl"),
+        "data.media_root": None,
+        "data.seq_length": fixture.SEQ_LENGTH,
+        "data.max_sample_length": 4 * fixture.SEQ_LENGTH,
+        "data.min_pixels": None,
+        "data.max_pixels": fixture.MAX_PIXELS,
+        "data.pack": True,
+        "data.shuffle": True,
+        "data.workers": 0,
+        "train.steps": _STEPS,
+        "train.precision": "fp32",
+        "optim.lr": 1e-4,
+        "optim.vision_lr": None,
+        "optim.projector_lr": None,
+    }
+    return _changed(job, keys)
+
+
+def _report(comparisons: list[Comparison]) -> str:
+    lines = ["", f"{'':<32}{'loss':>10}{'difference':>12}{'limit':>9}{'gradient':>10}  worst tensor"]
+    for each in comparisons:
+        figures = (
+            f"{each.loss:>10.6f}{each.loss_difference:>12.1e}{each.loss_limit:>9.0e}{each.gradient_difference:>10.1%}"
+        )
+        lines.append(f"{each.title:<32}{figures}  {each.worst_tensor}")
+    lines += ["(gradient: the worst tensor's difference, as a share of its limit)", ""]
+    failures = [f"MISMATCH in {each.title}: first in {each.first_mismatch}" for each in comparisons if not each.passed]
+    return "\n".join(lines + (failures or ["All equal."]))

@@ -1,0 +1,36 @@
+"""Random starting weights that depend on the seed alone, so that every layout starts from the same model."""
+
+import zlib
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from vlmkit.weights.placement import Placed
+from vlmkit.weights.table import Weight
+
+_BAND = 1024  # Rows drawn from one seed. A rank draws only the bands that it holds part of.
+
+
+def fill_fresh(parameters: Iterable[Placed], table: Mapping[str, Weight], seed: int) -> None:
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # A generator uses one core.
+        list(pool.map(lambda placed: _fill(placed, table[placed.key], seed), parameters))
+
+
+def _fill(placed: Placed, weight: Weight, seed: int) -> None:
+    if not weight.std:
+        placed.local.detach().fill_(weight.mean)
+        return
+    generator = torch.Generator(placed.local.device)
+    missing_axes = 3 - len(weight.shape)
+    _, height, width = (1,) * missing_axes + weight.shape
+    for block in placed.blocks:
+        stack = block.view(placed.local)[(None,) * missing_axes]
+        matrices, rows, columns = (slice(0, 1),) * missing_axes + block.slices
+        for number, matrix in enumerate(stack, start=matrices.start):
+            for top in range(rows.start - rows.start % _BAND, rows.stop, _BAND):
+                generator.manual_seed(zlib.crc32(f"{seed} {weight.key} {number} {top}".encode()))
+                band = torch.empty(min(_BAND, height - top), width, device=matrix.device)
+                band.normal_(weight.mean, weight.std, generator=generator)
+                first, last = max(top, rows.start), min(top + _BAND, rows.stop)
+                matrix[first - rows.start : last - rows.start] = band[first - top : last - top, columns]

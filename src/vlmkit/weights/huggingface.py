@@ -1,0 +1,101 @@
+"""Load a Hugging Face folder straight into a rank's shards. Files are mapped, and only the parts needed are read."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from vlmkit.config.run_folder import read_json
+from vlmkit.errors import InputError
+from vlmkit.weights.mapping import from_published, published_shapes
+from vlmkit.weights.placement import Placed
+from vlmkit.weights.table import StackedExperts, Weight
+
+_FLOATS = ("F64", "F32", "F16", "BF16")
+_NAMES_SHOWN = 4
+
+
+class PublishedWeights:
+    """Checks every name and shape against the weight table when it is opened, before anything is allocated."""
+
+    def __init__(self, folder: Path, table: Mapping[str, Weight]) -> None:
+        self._folder, self._table = folder, table
+        self._files: dict[str, Path] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        for file in _weight_files(folder):
+            self._read_header(file)
+        self._transposed_experts = self._experts_are_transposed()
+        self._check()
+
+    def load_into(self, parameters: Iterable[Placed]) -> None:
+        for placed in parameters:
+            weight = self._table[placed.key]
+            whole = from_published(weight, [self._tensor(name, weight) for name in weight.published])
+            for block in placed.blocks:
+                block.view(placed.local).copy_(whole[block.slices])
+
+    def _read_header(self, file: Path) -> None:
+        try:
+            with safe_open(file, "pt") as tensors:
+                for name in tensors.keys():  # noqa: SIM118 - it is not a mapping.
+                    header = tensors.get_slice(name)
+                    if header.get_dtype() not in _FLOATS:
+                        raise InputError(f"{file}: {name} is {header.get_dtype()}; use weights that are not quantized")
+                    if name in self._files:
+                        raise InputError(f"{name} is in both {self._files[name]} and {file}; download the model again")
+                    self._files[name], self._shapes[name] = file, tuple(header.get_shape())
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{file} cannot be read ({error}); download it again") from None
+
+    def _tensor(self, name: str, weight: Weight) -> torch.Tensor:
+        with safe_open(self._files[name], "pt") as tensors:
+            tensor = tensors.get_tensor(name)
+        return tensor.mT if self._is_transposed(weight) else tensor
+
+    def _is_transposed(self, weight: Weight) -> bool:
+        return self._transposed_experts and isinstance(weight.packing, StackedExperts)
+
+    def _experts_are_transposed(self) -> bool:
+        """One of a layer's two expert matrices may be square, but never both, so all are judged together."""
+        experts = [weight for weight in self._table.values() if isinstance(weight.packing, StackedExperts)]
+        return all(self._shapes.get(weight.published[0]) == weight.shape for weight in experts)
+
+    def _check(self) -> None:
+        needed = {name for weight in self._table.values() for name in weight.published}
+        aliases = {alias: weight for weight in self._table.values() for alias in weight.aliases if alias in self._files}
+        faults = [
+            f"{label} {', '.join(sorted(names)[:_NAMES_SHOWN])} ({len(names)} in all)"
+            for label, names in (
+                ("lacks", needed - self._files.keys()),
+                ("holds tensors that the model has no place for:", self._files.keys() - needed - aliases.keys()),
+            )
+            if names
+        ]
+        if faults:
+            raise InputError(f"{self._folder} {'; and '.join(faults)}. Check that config.json belongs to these weights")
+        for weight in self._table.values():
+            shapes = [weight.shape] if self._is_transposed(weight) else published_shapes(weight)
+            for name, shape in zip(weight.published, shapes, strict=True):
+                if self._shapes[name] != shape:
+                    raise InputError(
+                        f"{self._files[name]}: {name} is {list(self._shapes[name])} where the config makes it "
+                        f"{list(shape)}. Check that config.json belongs to these weights"
+                    )
+        for alias, weight in aliases.items():
+            if not torch.equal(self._tensor(alias, weight), self._tensor(weight.published[0], weight)):
+                raise InputError(
+                    f"{self._folder}: the config ties {alias} to {weight.name}, but they differ; "
+                    "set model.overrides.tie_word_embeddings=false"
+                )
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if index.is_file():
+        return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    if (folder / "model.safetensors").is_file():
+        return [folder / "model.safetensors"]
+    raise InputError(
+        f"{folder} has no model.safetensors or index of them; vlmkit loads no pickles, so convert .bin files"
+    )

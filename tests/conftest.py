@@ -1,0 +1,41 @@
+import functools
+import os
+
+# Before torch loads: tests fork, and a forked process cannot use its parent's threads.
+os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.checkpoints import make_checkpoint  # noqa: E402
+from vlmkit.verification.fixture import write_chats  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["VLMKIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def in_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """checkpoint(kind) is a Hugging Face folder that transformers wrote. Tests share it, so copy it to change it."""
+
+    @functools.cache
+    def make(kind, size="tiny"):
+        folder = tmp_path_factory.mktemp(f"{kind}-{size}")
+        make_checkpoint(kind, folder, size)
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    """A JSONL of 11 samples: text only, one image and several, of odd sizes, with one exchange and more."""
+    return write_chats(tmp_path_factory.mktemp("chats"), seed=0)

@@ -1,0 +1,295 @@
+"""Write a small random Hugging Face vision-language checkpoint, fully offline."""
+
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers as hf
+from safetensors.torch import load_file, save_file
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+
+FAMILIES = ("qwen3_vl", "qwen3_vl_tied", "qwen3_vl_moe", "llama4", "llama4_maverick", "mllama")
+MAX_POSITIONS = 8192
+Parts = tuple[hf.PreTrainedConfig, hf.ProcessorMixin]
+
+
+@dataclass(frozen=True)
+class Size:
+    """Dimensions shared by all families. No expert matrix is square, so its shape tells its layout."""
+
+    vocab: int
+    layers: int
+    hidden: int
+    ffn: int
+    heads: int
+    kv_heads: int
+    qwen_head_dim: int
+    experts: int
+    expert_ffn: int
+    rope_theta: float
+    chunk: int
+    vit_layers: int
+    vit_hidden: int
+    vit_taps: tuple[int, ...]
+    grid: int  # Patches along one side of a tile.
+
+
+SIZES = {
+    "tiny": Size(
+        vocab=512, layers=4, hidden=128, ffn=192, heads=8, kv_heads=4, qwen_head_dim=32,
+        experts=8, expert_ffn=48, rope_theta=1e3, chunk=32,
+        vit_layers=6, vit_hidden=48, vit_taps=(1, 3, 4), grid=4,
+    ),
+    "small": Size(
+        vocab=32768, layers=8, hidden=512, ffn=1536, heads=8, kv_heads=2, qwen_head_dim=64,
+        experts=16, expert_ffn=160, rope_theta=5e5, chunk=512,
+        vit_layers=8, vit_hidden=224, vit_taps=(2, 4, 6), grid=8,
+    ),
+}  # fmt: skip
+
+QWEN_TOKENS = """endoftext im_start im_end object_ref_start object_ref_end box_start box_end
+    quad_start quad_end vision_start vision_end vision_pad image_pad video_pad"""
+LLAMA4_TOKENS = """begin_of_text end_of_text header_start header_end eom eot python_start python_end
+    finetune_right_pad image_start image_end tile_x_separator tile_y_separator image patch"""
+MLLAMA_TOKENS = """begin_of_text end_of_text finetune_right_pad_id step_id start_header_id
+    end_header_id eom_id eot_id python_tag image"""
+
+# The default date is fixed so that a rendered prompt does not depend on the clock.
+MLLAMA_SYSTEM_TURN = r"""
+{%- set seen = namespace(image=false) -%}
+{%- for turn in messages if turn.content is not string -%}
+  {%- if "image" in turn.content | map(attribute="type") -%}{%- set seen.image = true -%}{%- endif -%}
+{%- endfor -%}
+{%- set given = messages[0].role == "system" -%}
+{%- if given or not seen.image -%}
+  {{- header("system") ~ "Cutting Knowledge Date: December 2023\nToday Date: " -}}
+  {{- date_string | default("26 Jul 2024") ~ "\n\n" -}}
+  {{- (body(messages[0].content) | trim if given else "") ~ "<|eot_id|>" -}}
+{%- endif -%}
+{%- set messages = messages[1:] if given else messages -%}"""
+
+
+def chat_template(header: str, end: str, media: dict[str, str], prologue: str = "") -> str:
+    """Build a template from a role header (with a ROLE slot), a turn ending and placeholders."""
+    before, after = header.split("ROLE")
+    return (
+        "{%- set media = " + repr(media) + " -%}\n"
+        "{%- macro header(role) -%}{{ " + f"{before!r} ~ role ~ {after!r}" + " }}{%- endmacro -%}\n"
+        "{%- macro body(content) -%}\n"
+        "  {%- if content is string -%}{{ content }}{%- else -%}\n"
+        "    {%- for part in content -%}\n"
+        "      {{- part.text if part.type == 'text' else media[part.type] -}}\n"
+        "    {%- endfor -%}\n"
+        "  {%- endif -%}\n"
+        "{%- endmacro -%}\n" + prologue + "\n"
+        "{%- for turn in messages -%}\n"
+        "  {{- header(turn.role) ~ body(turn.content) ~ " + repr(end) + " -}}\n"
+        "{%- endfor -%}\n"
+        "{%- if add_generation_prompt -%}{{ header('assistant') }}{%- endif -%}\n"
+    )
+
+
+def byte_vocab(length: int) -> tuple[dict[str, int], list[tuple[str, str]]]:
+    """Return 256 bytes, a few merges, and unreachable fillers that let every id decode."""
+    words = ("ĊĊ", "user", "assistant", "system", "Ġthe")  # Ċ is a newline, Ġ a space.
+    merges = [(word[:i], word[i]) for word in words for i in range(1, len(word))]
+    tokens = sorted(pre_tokenizers.ByteLevel.alphabet()) + [a + b for a, b in merges]
+    tokens += [f"[{i}]" for i in range(len(tokens), length)]
+    return {token: i for i, token in enumerate(tokens)}, merges
+
+
+def special_tokens(names: str) -> list[str]:
+    return [f"<|{name}|>" for name in names.split()]
+
+
+def llama_tokenizer(names: str, length: int, eos: str, pad: str) -> hf.PreTrainedTokenizerFast:
+    """Return a tokenizer of `length` ids that ends in the special tokens and prepends BOS."""
+    specials = special_tokens(names)
+    bos = specials[0]
+    backend = Tokenizer(models.BPE(*byte_vocab(length - len(specials))))
+    pieces = Regex(r" ?\p{L}+|\p{N}{1,3}|\n+|\s|[^\s\p{L}\p{N}]+")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([
+        pre_tokenizers.Split(pieces, "isolated"),
+        pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+    ])  # fmt: skip
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(specials)
+    backend.post_processor = processors.TemplateProcessing(
+        single=f"{bos} $A", special_tokens=[(bos, backend.token_to_id(bos))]
+    )
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token=bos, eos_token=eos, pad_token=pad,
+        model_input_names=["input_ids", "attention_mask"],
+    )  # fmt: skip
+
+
+def text_config(size: Size, **overrides: Any) -> dict[str, Any]:
+    return {
+        "vocab_size": size.vocab,
+        "num_hidden_layers": size.layers,
+        "hidden_size": size.hidden,
+        "intermediate_size": size.ffn,
+        "num_attention_heads": size.heads,
+        "num_key_value_heads": size.kv_heads,
+        "max_position_embeddings": MAX_POSITIONS,
+    } | overrides
+
+
+def llama_rope(size: Size, scaled: bool) -> dict[str, Any]:
+    """The short original context puts frequencies in each of the three llama3 scaling bands."""
+    if not scaled:
+        return {"rope_type": "default", "rope_theta": size.rope_theta}
+    return {
+        "rope_type": "llama3", "rope_theta": size.rope_theta, "factor": 8.0,
+        "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 2 * size.chunk,
+    }  # fmt: skip
+
+
+def token_ids(tokenizer: hf.PreTrainedTokenizerBase, **names: str) -> dict[str, int]:
+    return {key: tokenizer.convert_tokens_to_ids(f"<|{name}|>") for key, name in names.items()}
+
+
+def control_ids(tokenizer: hf.PreTrainedTokenizerBase) -> dict[str, Any]:
+    return {key: getattr(tokenizer, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+
+
+def build_qwen3_vl(size: Size, moe: bool, tied: bool) -> Parts:
+    # The tokenizer stops short of the embedding, which leaves padding rows.
+    tokenizer = hf.Qwen2Tokenizer(*byte_vocab(size.vocab - 32), unk_token=None)
+    tokenizer.add_special_tokens({"extra_special_tokens": special_tokens(QWEN_TOKENS)})
+    tokenizer.eos_token = "<|im_end|>"
+    pairs = size.qwen_head_dim // 2
+    spatial = (pairs - 4) // 3  # Leaves a purely temporal tail after the interleaved part.
+    rope = {
+        "rope_type": "default", "rope_theta": size.rope_theta,
+        "mrope_section": [pairs - 2 * spatial, spatial, spatial], "mrope_interleaved": True,
+    }  # fmt: skip
+    text = text_config(size, head_dim=size.qwen_head_dim, rope_parameters=rope, tie_word_embeddings=tied)
+    if moe:
+        text.update(num_experts=size.experts, num_experts_per_tok=2, moe_intermediate_size=size.expert_ffn)
+    vision = dict(
+        depth=size.vit_layers, hidden_size=size.vit_hidden, intermediate_size=3 * size.vit_hidden,
+        num_heads=4, out_hidden_size=size.hidden, num_position_embeddings=(size.grid + 2) ** 2,
+        deepstack_visual_indexes=list(size.vit_taps),
+    )  # fmt: skip
+    ids = token_ids(
+        tokenizer, image_token_id="image_pad", video_token_id="video_pad",
+        vision_start_token_id="vision_start", vision_end_token_id="vision_end",
+    )  # fmt: skip
+    config_class = hf.Qwen3VLMoeConfig if moe else hf.Qwen3VLConfig
+    config = config_class(text_config=text, vision_config=vision, tie_word_embeddings=tied, **ids)
+
+    low, high = 4 * 32**2, size.grid**2 * 32**2  # One token covers 32 x 32 pixels.
+    shared = dict(patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3)
+    media = {kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")}
+    return config, hf.Qwen3VLProcessor(
+        hf.Qwen2VLImageProcessor(size={"shortest_edge": low, "longest_edge": high}, **shared),
+        tokenizer,
+        hf.Qwen3VLVideoProcessor(size={"shortest_edge": low, "longest_edge": 4 * high}, **shared),
+        chat_template=chat_template("<|im_start|>ROLE\n", "<|im_end|>\n", media),
+    )
+
+
+def build_llama4(size: Size, maverick: bool) -> Parts:
+    tokenizer = llama_tokenizer(LLAMA4_TOKENS, size.vocab, "<|eot|>", "<|finetune_right_pad|>")
+    text = text_config(
+        size, head_dim=size.hidden // size.heads, rope_parameters=llama_rope(size, not maverick),
+        intermediate_size=2 * size.expert_ffn, intermediate_size_mlp=size.ffn,
+        num_local_experts=size.experts if maverick else size.experts // 2,
+        interleave_moe_layer_step=2 if maverick else 1, use_qk_norm=not maverick,
+        attention_chunk_size=size.chunk, floor_scale=size.chunk // 4,
+        **control_ids(tokenizer),
+    )  # fmt: skip
+    tile, adapter = 14 * size.grid, 3 * size.vit_hidden
+    vision = dict(
+        num_hidden_layers=size.vit_layers, hidden_size=size.vit_hidden, num_attention_heads=4,
+        intermediate_size=4 * size.vit_hidden,  # Doubles as the width after the pixel shuffle.
+        projector_input_dim=adapter, projector_output_dim=adapter, vision_output_dim=adapter,
+        image_size=tile,
+    )  # fmt: skip
+    ids = token_ids(tokenizer, boi_token_index="image_start", eoi_token_index="image_end", image_token_index="patch")
+    template = chat_template(
+        "<|header_start|>ROLE<|header_end|>\n\n", "<|eot|>", {"image": "<|image|>"}, "{{- bos_token -}}"
+    )
+    images = hf.Llama4ImageProcessor(size={"height": tile, "width": tile}, max_patches=4)
+    config = hf.Llama4Config(text_config=text, vision_config=vision, **ids)
+    return config, hf.Llama4Processor(images, tokenizer, chat_template=template)
+
+
+def build_mllama(size: Size) -> Parts:
+    # One id more than the vocabulary: <|image|> gets an embedding row but no logit.
+    tokenizer = llama_tokenizer(MLLAMA_TOKENS, size.vocab + 1, "<|eot_id|>", "<|finetune_right_pad_id|>")
+    text = text_config(
+        size, num_hidden_layers=8, cross_attention_layers=[2, 5], rope_parameters=llama_rope(size, True),
+        **control_ids(tokenizer),
+    )  # fmt: skip
+    tile = 14 * size.grid
+    vision = dict(
+        num_hidden_layers=size.vit_layers, num_global_layers=2, hidden_size=size.vit_hidden,
+        intermediate_size=4 * size.vit_hidden, attention_heads=4, image_size=tile,
+        intermediate_layers_indices=list(size.vit_taps),
+        vision_output_dim=(1 + len(size.vit_taps)) * size.vit_hidden,
+    )  # fmt: skip
+    template = chat_template(
+        "<|start_header_id|>ROLE<|end_header_id|>\n\n", "<|eot_id|>", {"image": "<|image|>"},
+        "{{- bos_token -}}" + MLLAMA_SYSTEM_TURN,
+    )  # fmt: skip
+    images = hf.MllamaImageProcessor(size={"height": tile, "width": tile})
+    config = hf.MllamaConfig(text_config=text, vision_config=vision, **token_ids(tokenizer, image_token_index="image"))
+    return config, hf.MllamaProcessor(images, tokenizer, chat_template=template)
+
+
+@torch.no_grad()
+def randomize(model: hf.PreTrainedModel, seed: int) -> None:
+    """Overwrite every parameter, at a scale that keeps activations and attention logits near 1."""
+    for name, param in model.named_parameters():
+        rng = torch.Generator().manual_seed(zlib.crc32(f"{seed}:{name}".encode()))
+        if param.numel() == 1:  # A tanh gate.
+            param.uniform_(0.3, 0.9, generator=rng)
+        elif name.endswith(".bias"):
+            param.normal_(0.0, 0.1, generator=rng)
+        elif param.ndim == 1 and "norm" in name:
+            param.uniform_(0.7, 1.5, generator=rng)
+        elif any(key in name for key in ("class_embedding", "pos_embed", "positional_embedding")):
+            param.normal_(0.0, 0.5, generator=rng)
+        else:
+            fan_in = param[0].numel()
+            if ".experts." in name:  # Stacked as (in, out) by Llama 4 and (out, in) by Qwen.
+                fan_in = param.shape[1 if "feed_forward" in name else 2]
+            param.normal_(0.0, fan_in**-0.5, generator=rng)
+
+
+def transpose_experts(path: Path) -> None:
+    """Rewrite Qwen experts from the (out, in) that save_pretrained wrote to the published (in, out)."""
+    tensors = {
+        name: tensor.mT.contiguous() if ".experts." in name else tensor.clone()
+        for name, tensor in load_file(path).items()
+    }
+    save_file(tensors, path, metadata={"format": "pt"})
+
+
+def make_checkpoint(family: str, out_dir: Path, size: str = "tiny", seed: int = 0) -> int:
+    """Write the checkpoint and return its parameter count."""
+    if family not in FAMILIES:
+        raise ValueError(f"unknown family {family!r}; choose from {', '.join(FAMILIES)}")
+    if family == "mllama":
+        config, processor = build_mllama(SIZES[size])
+    elif family.startswith("llama4"):
+        config, processor = build_llama4(SIZES[size], maverick=family == "llama4_maverick")
+    else:
+        config, processor = build_qwen3_vl(SIZES[size], moe=family == "qwen3_vl_moe", tied=family == "qwen3_vl_tied")
+    model = hf.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+    randomize(model, seed)
+    tokenizer = processor.tokenizer
+    tokenizer.model_max_length = MAX_POSITIONS
+    tokenizer.chat_template = processor.chat_template
+    model.generation_config = hf.GenerationConfig(**control_ids(tokenizer))
+    out_dir.mkdir(parents=True, exist_ok=True)
+    model.save_pretrained(out_dir, save_original_format=family != "qwen3_vl_moe")
+    if family == "qwen3_vl_moe":
+        transpose_experts(out_dir / "model.safetensors")
+    processor.save_pretrained(out_dir)
+    return model.num_parameters()
