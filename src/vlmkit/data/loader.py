@@ -24,6 +24,7 @@ class StepBatch:
     micro_batches: list[PackedBatch]
     cursor: Cursor
     problems: list[Problem]  # Samples that failed to load and are left out; `data.on_error` decides what follows.
+    sources: list[str]  # The "file:line" of each sample in the micro-batches.
 
     def pin_memory(self) -> Self:
         return replace(self, micro_batches=[batch.map(torch.Tensor.pin_memory) for batch in self.micro_batches])
@@ -55,10 +56,11 @@ class _Steps(Dataset[StepBatch]):
     def __getitem__(self, request: _Request) -> StepBatch:
         micro_batches, cursor = request
         problems: list[Problem] = []
-        batches = [self._encoder.batch([self._row(row, problems) for row in rows]) for rows in micro_batches]
-        return StepBatch(batches, cursor, problems)
+        sources: list[str] = []
+        batches = [self._encoder.batch([self._row(row, problems, sources) for row in rows]) for rows in micro_batches]
+        return StepBatch(batches, cursor, problems, sources)
 
-    def _row(self, row: Row, problems: list[Problem]) -> list[EncodedSample]:
+    def _row(self, row: Row, problems: list[Problem], sources: list[str]) -> list[EncodedSample]:
         if os.getpid() not in self._readers:
             self._readers[os.getpid()] = self._index.reader()
         encoded = []
@@ -66,6 +68,7 @@ class _Steps(Dataset[StepBatch]):
             sample = self._encoder.cook_crude_sample(self._readers[os.getpid()][number], self._encoder.cookers[0], {})
             try:
                 encoded.append(self._encoder.encode_sample(sample))
+                sources.append(f"{sample.file}:{sample.line}")
             except SampleError as error:
                 problems.append(sample.problem(error))
         return encoded
