@@ -9,10 +9,10 @@ defaults:
 data:
   seq_length: 512
 train:
-  steps: 600
+  steps: 400
   global_batch: 4
   micro_batch: 4
-  val_every: 200
+  val_every: 100
 optim:
   lr: 2e-3
   min_lr: 0.0

@@ -62,6 +62,9 @@ def with_keys(config: Config, keys: dict[str, Any]) -> Config:
 
 def _with_keys(config: DictConfig, keys: dict[str, Any]) -> Config:
     for key, value in (_displaced_length(keys) | keys).items():
+        mapping = ".".join(key.split(".")[:2])
+        if kind_of(key) is None and OmegaConf.select(config, mapping) is None:
+            OmegaConf.update(config, mapping, {})
         OmegaConf.update(config, key, files.as_literal(value), force_add=kind_of(key) in (None, dict))
     return cast(Config, OmegaConf.to_object(config))
 

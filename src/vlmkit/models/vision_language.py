@@ -13,6 +13,7 @@ from vlmkit.nn.decoder import LanguageModel
 from vlmkit.nn.layers import trains
 from vlmkit.nn.loss import Loss
 from vlmkit.nn.settings import BuildOptions
+from vlmkit.parallel.pipeline import Shape
 from vlmkit.parallel.replicas import place_in_tower
 from vlmkit.parallel.sequence import decoder_shards, gather_for_decoder
 
@@ -68,8 +69,14 @@ class VisionLanguageModel(MegatronModule):
         shared = self.grid.layout.world > 1 and torch.is_grad_enabled()
         return shared and (trains(self.vision_model) or trains(self.projector))
 
+    def message_shape(self, batch: PackedBatch, chunk: int) -> Shape:
+        """A pipeline message is the hidden states, then the DeepStack levels that `chunk` and later ones need."""
+        decoder, slots, shards = self.language_model.shape, batch.image_slots, decoder_shards(self.grid)
+        levels = max(0, decoder.deepstack_levels - self.grid.layout.layers_of(chunk).start)
+        span = slots.span(shards)
+        return slots.shard_length * len(shards) + levels * (span.stop - span.start), 1, decoder.hidden
+
     def _pack(self, hidden: torch.Tensor, deepstack: torch.Tensor | None) -> torch.Tensor:
-        """A pipeline message is the hidden states, then the DeepStack levels that later layers still need."""
         later = [] if deepstack is None else deepstack[:, len(self.language_model.layers) :].unbind(1)
         return torch.cat([hidden, *(level.unsqueeze(1) for level in later)]) if later else hidden
 

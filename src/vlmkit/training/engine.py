@@ -12,9 +12,11 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from vlmkit.data.batch import PackedBatch
+from vlmkit.errors import RunError
 from vlmkit.nn.loss import Loss
 from vlmkit.parallel.cpu_bf16 import fast_products
 from vlmkit.parallel.groups import Grid
+from vlmkit.parallel.pipeline import PlannedCommunicator, Shape
 from vlmkit.parallel.replicas import sum_tower_slices
 from vlmkit.parallel.sequence import context_shards
 from vlmkit.planning.job import Job
@@ -107,7 +109,10 @@ class Engine:
     def _run_schedule(self, batches: Sequence[PackedBatch], loss_scale: torch.Tensor | None) -> list[Loss]:
         """Return a loss for each micro-batch on the last stage, and none elsewhere."""
         device = self.grid.device
-        iterators = [(self.functions.data_step(batch, device) for batch in batches) for _ in self.wrapped]
+        iterators = [map(self._data_step, batches) for _ in self.wrapped]
+
+        def shape_into(micro_batch: int, chunk: int) -> Shape:
+            return self.chunks[0].message_shape(batches[micro_batch], chunk)
 
         def scaled(loss: Loss) -> tuple[torch.Tensor, int, Loss]:
             # The scale is known before the step, which saves Megatron's pass over the gradients after it.
@@ -123,10 +128,18 @@ class Engine:
                 data_iterator=iterators,
                 model=self.wrapped,
                 num_microbatches=len(batches),
-                seq_length=1,  # Pipeline stages tell each other their shapes.
+                seq_length=1,  # Unused, as the communicator knows the shapes.
                 micro_batch_size=1,
                 forward_only=loss_scale is None,
+                p2p_communicator=PlannedCommunicator(self.grid, self.chunks[0].config, len(batches), shape_into),
+                pg_collection=self.grid.decoder,
             )
+
+    def _data_step(self, batch: PackedBatch) -> PackedBatch:
+        moved = self.functions.data_step(batch, self.grid.device)
+        if (len(moved.tokens), moved.image_slots.before_shard) != (len(batch.tokens), batch.image_slots.before_shard):
+            raise RunError("the data step changed a batch's length or image slots, which other ranks rely on")
+        return moved
 
     def _finalize_gradients(self, chunks: list[Any], tokens: torch.Tensor, **options: Any) -> None:
         finalize_model_grads(chunks, None, **options)

@@ -1,0 +1,131 @@
+"""Recipes, presets and keys: which wins, and what bad ones are told."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import make_job, vlmkit
+from vlmkit.config import files
+from vlmkit.config.compose import compose
+from vlmkit.config.keys import FIELDS
+from vlmkit.config.overrides import parse_overrides
+from vlmkit.errors import InputError
+
+
+def composed(*words):
+    return compose(parse_overrides(words))
+
+
+def test_a_typed_preset_beats_the_recipe_and_a_typed_key_beats_both_in_any_order():
+    parallel = composed("parallel.cp=2", "parallel=single", "recipe=llama4_scout").parallel
+    assert (parallel.tp, parallel.ep, parallel.etp, parallel.sp, parallel.cp) == (1, 1, 1, False, 2)
+
+
+def test_a_model_preset_keeps_nothing_of_the_recipes_model():
+    assert composed("recipe=llama4_scout", "model=qwen3_vl_2b").model == composed("recipe=qwen3_vl_2b").model
+
+
+@pytest.mark.parametrize("base", ["qwen3_vl_8b", "/recipe: qwen3_vl_8b", "recipe/qwen3_vl_8b"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_users_recipe_extends_a_shipped_one(base, encoding):
+    text = f"defaults:\n  - {base}\n  - override /freeze: vision\n  - _self_\ntrain:\n  steps: 7\noptim:\n  lr: 1e-4\n"
+    Path("mine.yaml").write_text(text + "  vision_lr: ${optim.lr}\n", encoding=encoding, newline="\r\n")
+    config = composed("recipe=./mine.yaml")
+    assert (config.name, config.parallel.tp, config.freeze.vision) == ("mine", 2, True)
+    assert (config.train.steps, config.train.epochs, config.optim.vision_lr) == (7, None, 1e-4)
+
+
+def test_a_users_own_dataset_is_picked_by_name_or_path():
+    Path("conf/data").mkdir(parents=True)
+    Path("conf/data/pets.yaml").write_text("train: pets.jsonl\n")
+    for name in ("pets", "conf/data/pets.yaml"):
+        data = composed("recipe=demo", f"data={name}").data
+        assert (data.train, data.seq_length) == ("pets.jsonl", 512)
+
+
+@pytest.mark.parametrize(
+    "text", ["my chats, v2 (é).jsonl", "a=b;$(c)[0].jsonl", "${oc.env:HOME}", "\\${x}", "1e3", "null.x"]
+)
+def test_a_path_stays_text_through_a_resolved_config(text):
+    Path(text).touch()
+    config = make_job("recipe=demo", f"data.train={text}").config
+    assert Path(config.data.train).name == text
+    Path("config.yaml").write_text(files.to_yaml(config))
+    assert make_job("recipe=config.yaml").config == config
+
+
+@pytest.mark.parametrize("recipe", files.shipped("recipe"))
+def test_a_printed_recipe_and_a_resolved_config_repeat_the_job(recipe):
+    Path(f"{recipe}.yaml").write_text(vlmkit("recipes", recipe).out)
+    assert composed(f"recipe={recipe}.yaml") == composed(f"recipe={recipe}")
+    tiny = make_job(f"recipe={recipe}", "scale=tiny", "train.steps=33").config
+    Path("config.yaml").write_text(files.to_yaml(tiny))
+    assert make_job("recipe=config.yaml").config == tiny
+
+
+@pytest.mark.parametrize(
+    ("words", "phrases"),
+    [
+        ("", ["recipe=NAME"]),
+        ("recipe=qwen3_vl_8", ["did you mean qwen3_vl_8b"]),
+        ("recipe=./absent.yaml", ["no file", "absent.yaml"]),
+        ("recipe=demo train.stepz=3", ["train.stepz", "did you mean train.steps"]),
+        ("recipe=demo lr=3", ["did you mean optim.lr"]),
+        ("recipe=demo train.steps=ten", ["train.steps=ten", "whole number"]),
+        ("recipe=demo train.steps=0", ["at least 1"]),
+        ("recipe=demo optim.lr=nan", ["optim.lr", "a number"]),
+        ("recipe=demo train.precision=fp16", ["bf16, fp32 or fp8"]),
+        ("recipe=demo train.steps=3 train.epochs=1", ["keep one"]),
+        ("recipe=demo freeze=visoin", ["did you mean vision"]),
+        ("recipe=demo freeze.patterns=abc", ["list in brackets"]),
+        ("recipe=demo steps", ["KEY=VALUE"]),
+        ("recipe=demo data.train=absent.jsonl", ["data.train", "absent.jsonl"]),
+        ("recipe=demo model.pretrained=./absent", ["model.pretrained", "not a folder"]),
+        ("recipe=demo model.backend=te launcher.accelerator=cpu", ["model.backend=te", "GPU", "use torch"]),
+        ("recipe=demo freeze.patterns=[*.layers.9.*]", ["matches no weight"]),
+        ("recipe=demo freeze.except_patterns=[pos_embed]", ["did you mean *pos_embed*"]),
+        ("recipe=demo freeze.patterns=[*q_proj*]", ["k_proj", "one tensor"]),
+        ("recipe=demo freeze=projector_only freeze.projector=true", ["nothing to train"]),
+        ("recipe=demo model.overrides.text_config.hiden_size=8", ["text_config.hiden_size"]),
+    ],
+)
+def test_bad_words_get_status_2_and_the_way_out(words, phrases):
+    vlmkit("train", *words.split()).refused(*phrases)
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "phrase"),
+    [
+        ("defaults: [demo]\ntrain:\n  stepz: 1\n", "train.stepz"),
+        ("defaults: [demo]\nfreeze: vision\n", "under defaults:"),
+        ("defaults: [demo]\ntrain.steps: 3\n", "nested"),
+        ("defaults: [mine]\n", "includes itself"),
+        ("train:\n\tsteps: 1\n", "line 2"),
+        ("train: {steps: 1}\ntrain: {seed: 2}\n", "duplicate key"),
+        ("defaults: [demo]\noptim:\n  lr: ${absent}\n", "absent"),
+        ("- a\n", "keys and values"),
+    ],
+)
+def test_a_bad_recipe_file_is_named(text, phrase):
+    Path("mine.yaml").write_text(text)
+    with pytest.raises(InputError, match=rf"mine\.yaml.*{phrase}"):
+        composed("recipe=mine.yaml")
+
+
+def test_help_recipes_and_config_errors_import_no_torch():
+    code = """if True:
+        import sys
+        from vlmkit.cli.main import main
+        statuses = [main(["recipes"]), main(["train", "recipe=llama4_maverick"]), main(["train", "recipe=demo", "--dry-run"])]
+        assert statuses == [0, 2, 0], statuses
+        assert not {"torch", "transformers", "nemo_run"} & set(sys.modules)
+    """
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).returncode == 0
+
+
+def test_every_key_is_in_the_docs():
+    docs = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    assert [key for key in FIELDS if f"`{key}`" not in docs] == []

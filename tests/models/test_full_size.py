@@ -1,0 +1,53 @@
+"""The shipped recipes at their real shapes, on the meta device."""
+
+import dataclasses
+
+import pytest
+import torch
+import transformers
+
+from tests.support.commands import make_job
+from tests.support.measuring import on_grid
+from vlmkit.config import files
+from vlmkit.planning.memory import state_bytes
+from vlmkit.training.build import build_chunks
+from vlmkit.weights.placement import placed_parameters
+
+PUBLISHED_COUNTS = {
+    "qwen3_vl_2b": 2_127_532_032,
+    "qwen3_vl_4b": 4_437_815_808,
+    "qwen3_vl_8b": 8_767_123_696,
+    "qwen3_vl_32b": 33_357_390_064,
+    "qwen3_vl_30b_a3b": 31_070_754_032,
+    "qwen3_vl_235b_a22b": 235_670_022_896,
+    "llama4_scout": 108_641_793_536,
+    "llama4_maverick": 401_583_781_376,
+    "llama4_omni_8b": 7_765_371_392,
+}
+
+
+def test_every_full_size_recipe_has_a_count():
+    assert set(files.shipped("recipe")) == {*PUBLISHED_COUNTS, "demo"}
+
+
+@pytest.mark.parametrize(("recipe", "count"), PUBLISHED_COUNTS.items())
+def test_the_built_model_its_table_and_transformers_agree_on_the_count(recipe, count):
+    job = make_job(f"recipe={recipe}", "parallel=single")
+
+    def check(grid):
+        (model,) = build_chunks(job, dataclasses.replace(grid, device=torch.device("meta")), None)
+        assert sum(parameter.numel() for parameter in model.parameters()) == count
+        shapes = {placed.key: placed.global_shape for placed in placed_parameters([model])}
+        assert shapes == {key: weight.shape for key, weight in job.architecture.weights.items()}
+        with torch.device("meta"):
+            config = transformers.AutoConfig.for_model(**job.config.model.architecture)
+            assert transformers.AutoModelForImageTextToText.from_config(config).num_parameters() == count
+
+    on_grid(job, check)
+
+
+@pytest.mark.parametrize("recipe", PUBLISHED_COUNTS)
+def test_a_recipes_layout_is_valid_on_its_cluster_and_leaves_room_for_activations(recipe):
+    cluster = make_job(f"recipe={recipe}").config.sized_for
+    job = make_job(f"recipe={recipe}", f"launcher.devices={cluster.nodes * cluster.devices}")
+    assert max(state_bytes(job.architecture, job.layout, "bf16", job.frozen)) < 60e9

@@ -1,0 +1,159 @@
+"""`make test-te`: real Transformer Engine layers without a GPU. Only their kernels cannot run, so those are stood in for."""
+
+import contextlib
+import inspect
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from tests.support.commands import make_job
+from tests.support.measuring import KINDS, assert_equal, fine_tune, on_grid
+from vlmkit.config.compose import with_keys
+from vlmkit.data.batch import Segments
+from vlmkit.nn.attention import attend
+from vlmkit.planning.resolve import job_of
+from vlmkit.training.build import build_chunks
+from vlmkit.training.starting_weights import starting_weights
+from vlmkit.verification.measure import Measurement, gather_published, training_data
+from vlmkit.weights.checkpoint import load_tensors, save_checkpoint, weights_to_write
+from vlmkit.weights.placement import Placed, placed_parameters
+
+pytestmark = pytest.mark.te
+
+
+class CudaMeansCpu(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        def on_cpu(value):
+            return "cpu" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
+
+        return func(*map(on_cpu, args), **{name: on_cpu(value) for name, value in (kwargs or {}).items()})
+
+
+@contextlib.contextmanager
+def pretend_h100():
+    properties = mock.Mock(major=9, minor=0, multi_processor_count=132)
+    driver = {"is_available": True, "get_device_properties": properties, "get_device_capability": (9, 0), "current_device": 0}
+    with mock.patch.multiple(torch.cuda, Stream=mock.Mock(), **{name: mock.Mock(return_value=v) for name, v in driver.items()}), CudaMeansCpu():
+        yield
+
+
+def build(job, grid, backend, fill=None, **keys):
+    job = job_of(with_keys(job.config, {"model.backend": backend, **keys}), job.task)
+    with pretend_h100():
+        return build_chunks(job, grid, fill)
+
+
+def layouts(kind):
+    return ["parallel.tp=1", "parallel.tp=2 parallel.pp=2" if kind in KINDS[:2] else "parallel.tp=2 parallel.ep=2"]
+
+
+@pytest.mark.parametrize(("kind", "layout"), [(kind, layout) for kind in KINDS for layout in layouts(kind)])
+def test_a_torch_checkpoint_loads_into_te_layers_and_is_saved_back_unchanged(kind, layout, checkpoint, chats, tmp_path):
+    job = make_job(*fine_tune(checkpoint(kind), chats), *layout.split())
+
+    def round_trip(grid):
+        original = placed_parameters(build(job, grid, "torch", starting_weights(job)))
+        save_checkpoint(tmp_path / "from_torch", weights_to_write(original, grid), {})
+        chunks = build(job, grid, "te")
+        classes = {type(module).__name__ for module in chunks[0].modules()}
+        assert {"TELayerNormColumnParallelLinear", "TERowParallelLinear", "TEDotProductAttention"} <= classes
+        assert ("TEGroupedMLP" in classes) == (kind not in KINDS[:2]) and "ColumnParallelLinear" not in classes
+        load_tensors(tmp_path / "from_torch", placed_parameters(chunks))
+        save_checkpoint(tmp_path / "from_te", weights_to_write(placed_parameters(chunks), grid), {})
+        returned = placed_parameters(build(job, grid, "torch"))
+        load_tensors(tmp_path / "from_te", returned)
+        assert all(torch.equal(before.local, after.local) for before, after in zip(original, returned, strict=True))
+
+    on_grid(job, round_trip)
+
+
+def test_fp8_layers_build_with_the_same_tensors(checkpoint, chats):
+    job = make_job(*fine_tune(checkpoint("qwen3_vl_moe"), chats))
+
+    def check(grid):
+        (chunk,) = build(job, grid, "te", **{"train.precision": "fp8"})
+        assert chunk.config.fp8 and not chunk.vision_model.config.fp8
+        assert {placed.key for placed in placed_parameters([chunk])} == set(job.architecture.weights)
+
+    on_grid(job, check)
+
+
+def _norm(module, hidden, weight, bias, rms):
+    width = hidden.shape[-1:]
+    return F.rms_norm(hidden, width, weight, module.eps) if rms else F.layer_norm(hidden, width, weight, bias, module.eps)
+
+
+def _linear(module, hidden):
+    output = F.linear(hidden, module.weight)
+    return (output, module.bias) if module.return_bias else output + module.bias if module.use_bias else output
+
+
+def _norm_and_linear(module, inp, **_):
+    rms = module.normalization == "RMSNorm"
+    return _linear(module, _norm(module, inp, module.layer_norm_weight, module.layer_norm_bias, rms))
+
+
+def _grouped(module, inp, m_splits, **_):
+    parts = inp.split([int(count) for count in m_splits])
+    return torch.cat([F.linear(part, getattr(module, f"weight{expert}")) for expert, part in enumerate(parts)])
+
+
+def _attention(module, query_layer, key_layer, value_layer, qkv_format, cu_seqlens_q, max_seqlen_q, attn_mask_type, **_):
+    lengths = cu_seqlens_q.diff().tolist()
+    assert (qkv_format, cu_seqlens_q.dtype, max_seqlen_q) == ("thd", torch.int32, max(lengths))
+    assert key_layer.shape[1:] == (module.num_gqa_groups_per_partition, module.hidden_size_per_attention_head_k)
+    causal = {"padding_causal": True, "padding": False}[attn_mask_type]
+    return attend(query_layer, key_layer, value_layer, Segments.of(lengths), causal).flatten(1)
+
+
+@contextlib.contextmanager
+def plain_kernels(calls):
+    """Each call must bind to the real signature, and then gets what Transformer Engine documents, in plain torch."""
+    import transformer_engine.pytorch as te
+
+    def stand_in(kind, compute):
+        signature = inspect.signature(kind.forward)
+
+        def forward(module, *args, **kwargs):
+            calls.add(kind.__name__)
+            arguments = signature.bind(module, *args, **kwargs).arguments
+            return compute(*[arguments.pop(name) for name in list(arguments)[:2]], **arguments)
+
+        return mock.patch.object(kind, "forward", forward)
+
+    with (
+        stand_in(te.Linear, lambda module, inp, **_: _linear(module, inp)),
+        stand_in(te.LayerNormLinear, _norm_and_linear),
+        stand_in(te.GroupedLinear, _grouped),
+        stand_in(te.RMSNorm, lambda module, inp, **_: _norm(module, inp, module.weight, None, rms=True)),
+        stand_in(te.DotProductAttention, _attention),
+    ):
+        yield
+
+
+@pytest.mark.parametrize("layout", ["parallel.cp=1", "parallel.cp=2"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_call_fits_the_real_signature_and_the_wiring_gives_the_torch_backends_numbers(kind, layout, checkpoint, chats):
+    job = make_job(*fine_tune(checkpoint(kind), chats), layout, "data.seq_length=1024")
+
+    def compare(grid):
+        batch, calls, results = next(iter(training_data(job).train_dataloader())).micro_batches[0], set(), []
+        for backend in ("te", "torch"):
+            (model,) = build(job, grid, backend, starting_weights(job))
+            with plain_kernels(calls), mock.patch("megatron.core.transformer.moe.moe_utils.te_general_gemm", None):
+                loss = model(batch).total
+                loss.backward()
+            parameters = placed_parameters([model])
+            gradients = [Placed(each.key, each.global_shape, each.local.grad, each.blocks) for each in parameters]
+            for each in gradients:
+                torch.distributed.all_reduce(each.local)
+            norm = torch.nn.utils.get_total_norm([each.local for each in gradients]).item()
+            results.append(Measurement([loss.item()], [norm], gather_published(gradients, job.architecture.weights)))
+        assert calls >= {"Linear", "LayerNormLinear", "RMSNorm", "DotProductAttention"}
+        assert ("GroupedLinear" in calls) == (kind not in KINDS[:2])
+        return results
+
+    assert_equal(*on_grid(job, compare)[0])
