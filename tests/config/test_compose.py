@@ -119,7 +119,8 @@ def test_help_recipes_and_config_errors_import_no_torch():
     code = """if True:
         import sys
         from vlmkit.cli.main import main
-        statuses = [main(["recipes"]), main(["train", "recipe=llama4_maverick"]), main(["train", "recipe=demo", "--dry-run"])]
+        commands = ["recipes", "train recipe=llama4_maverick", "train recipe=demo --dry-run"]
+        statuses = [main(command.split()) for command in commands]
         assert statuses == [0, 2, 0], statuses
         assert not {"torch", "transformers", "nemo_run"} & set(sys.modules)
     """

@@ -78,6 +78,31 @@ def test_loss_and_every_gradient(kind, content, checkpoint, chats, tmp_path):
     assert_equal(measured(*words, steps=1), reference)
 
 
+@pytest.mark.parametrize("pack", ["true", "false"])
+def test_mllama_with_no_one_and_three_images_of_differing_tile_counts(pack, checkpoint, tmp_path):
+    one, two, three, four = (
+        noise_image(tmp_path / f"{n}.png", *size) for n, size in enumerate([(40, 50), (50, 100), (160, 50), (100, 110)])
+    )
+    samples = [
+        chat("No image here.", "None."),
+        chat("Text first, then <image> this.", "One.", images=[two]),
+        chat("<image><image>Both?", "Yes.", "And<image>?", "Too.", images=[four, one, three]),
+        chat("<image><image><image>", "All.", images=[one, two, one]),
+        chat("Wait.", "Fine.", "<image>", "Seen.", images=[three]),
+    ]
+    words = (*fine_tune(checkpoint("mllama"), write_jsonl(tmp_path / "mixed.jsonl", samples)), f"data.pack={pack}")
+    job = make_job(*words, "train.global_batch=5", "train.micro_batch=5")
+    assert_logits_match(job)
+
+    def reference(grid):
+        (batch,) = next(iter(training_data(job).train_dataloader())).micro_batches
+        assert len(batch.tokens) == (batch.token_count if pack == "true" else -(-batch.token_count // 64) * 64)
+        assert len(batch.images.pixels) == len(batch.image_slots) * 4 * 24  # Four tiles of 17 tokens and 7 empty ones.
+        return oracle.measure_transformers(job)
+
+    assert_equal(measured(*words, "train.global_batch=5", "train.micro_batch=5", steps=1), on_grid(job, reference)[0])
+
+
 def test_yarn_scaling(checkpoint, chats, tmp_path):
     yarn = {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 256}
     folder = edited(checkpoint("qwen3_vl"), tmp_path / "m", lambda c: c["text_config"]["rope_parameters"].update(yarn))

@@ -23,6 +23,8 @@ PUBLISHED_COUNTS = {
     "llama4_scout": 108_641_793_536,
     "llama4_maverick": 401_583_781_376,
     "llama4_omni_8b": 7_765_371_392,
+    "mllama_11b": 10_670_220_835,
+    "mllama_90b": 88_593_355_323,
 }
 
 

@@ -48,7 +48,11 @@ def small(recipe, chats, *words):
 
 @pytest.mark.parametrize(
     ("recipe", "words", "layers"),
-    [("qwen3_vl_2b", [], 4 + 4), ("llama4_omni_8b", ["model.overrides.text_config.moe_layers=[]"], 2 + 4)],
+    [
+        ("qwen3_vl_2b", [], 4 + 4),
+        ("mllama_11b", ["data.pack=true"], 3 + 4),
+        ("llama4_omni_8b", ["model.overrides.text_config.moe_layers=[]"], 2 + 4),
+    ],
 )
 def test_a_dense_forward_pass_stays_on_the_device_and_uses_flash_attention(recipe, words, layers, chats):
     def forward(model, batch):

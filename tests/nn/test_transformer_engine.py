@@ -1,4 +1,4 @@
-"""`make test-te`: real Transformer Engine layers without a GPU. Only their kernels cannot run, so those are stood in for."""
+"""`make test-te`: real Transformer Engine layers without a GPU. Plain torch stands in for their kernels."""
 
 import contextlib
 import inspect
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from tests.support.commands import make_job
-from tests.support.measuring import KINDS, assert_equal, fine_tune, on_grid
+from tests.support.measuring import DENSE, KINDS, assert_equal, fine_tune, on_grid
 from vlmkit.config.compose import with_keys
 from vlmkit.data.batch import Segments
 from vlmkit.nn.attention import attend
@@ -35,8 +35,18 @@ class CudaMeansCpu(TorchFunctionMode):
 @contextlib.contextmanager
 def pretend_h100():
     properties = mock.Mock(major=9, minor=0, multi_processor_count=132)
-    driver = {"is_available": True, "get_device_properties": properties, "get_device_capability": (9, 0), "current_device": 0}
-    with mock.patch.multiple(torch.cuda, Stream=mock.Mock(), **{name: mock.Mock(return_value=v) for name, v in driver.items()}), CudaMeansCpu():
+    driver = {
+        "is_available": True,
+        "get_device_properties": properties,
+        "get_device_capability": (9, 0),
+        "current_device": 0,
+    }
+    with (
+        mock.patch.multiple(
+            torch.cuda, Stream=mock.Mock(), **{name: mock.Mock(return_value=v) for name, v in driver.items()}
+        ),
+        CudaMeansCpu(),
+    ):
         yield
 
 
@@ -47,7 +57,7 @@ def build(job, grid, backend, fill=None, **keys):
 
 
 def layouts(kind):
-    return ["parallel.tp=1", "parallel.tp=2 parallel.pp=2" if kind in KINDS[:2] else "parallel.tp=2 parallel.ep=2"]
+    return ["parallel.tp=1", "parallel.tp=2 parallel.pp=2" if kind in DENSE else "parallel.tp=2 parallel.ep=2"]
 
 
 @pytest.mark.parametrize(("kind", "layout"), [(kind, layout) for kind in KINDS for layout in layouts(kind)])
@@ -60,7 +70,7 @@ def test_a_torch_checkpoint_loads_into_te_layers_and_is_saved_back_unchanged(kin
         chunks = build(job, grid, "te")
         classes = {type(module).__name__ for module in chunks[0].modules()}
         assert {"TELayerNormColumnParallelLinear", "TERowParallelLinear", "TEDotProductAttention"} <= classes
-        assert ("TEGroupedMLP" in classes) == (kind not in KINDS[:2]) and "ColumnParallelLinear" not in classes
+        assert ("TEGroupedMLP" in classes) == (kind not in DENSE) and "ColumnParallelLinear" not in classes
         load_tensors(tmp_path / "from_torch", placed_parameters(chunks))
         save_checkpoint(tmp_path / "from_te", weights_to_write(placed_parameters(chunks), grid), {})
         returned = placed_parameters(build(job, grid, "torch"))
@@ -83,7 +93,9 @@ def test_fp8_layers_build_with_the_same_tensors(checkpoint, chats):
 
 def _norm(module, hidden, weight, bias, rms):
     width = hidden.shape[-1:]
-    return F.rms_norm(hidden, width, weight, module.eps) if rms else F.layer_norm(hidden, width, weight, bias, module.eps)
+    return (
+        F.rms_norm(hidden, width, weight, module.eps) if rms else F.layer_norm(hidden, width, weight, bias, module.eps)
+    )
 
 
 def _linear(module, hidden):
@@ -101,12 +113,21 @@ def _grouped(module, inp, m_splits, **_):
     return torch.cat([F.linear(part, getattr(module, f"weight{expert}")) for expert, part in enumerate(parts)])
 
 
-def _attention(module, query_layer, key_layer, value_layer, qkv_format, cu_seqlens_q, max_seqlen_q, attn_mask_type, **_):
+def _attention(
+    module, query_layer, key_layer, value_layer, qkv_format, cu_seqlens_q, max_seqlen_q, attn_mask_type, **_
+):
     lengths = cu_seqlens_q.diff().tolist()
     assert (qkv_format, cu_seqlens_q.dtype, max_seqlen_q) == ("thd", torch.int32, max(lengths))
     assert key_layer.shape[1:] == (module.num_gqa_groups_per_partition, module.hidden_size_per_attention_head_k)
     causal = {"padding_causal": True, "padding": False}[attn_mask_type]
-    return attend(query_layer, key_layer, value_layer, Segments.of(lengths), causal).flatten(1)
+    return attend(
+        query_layer,
+        key_layer,
+        value_layer,
+        Segments.of(lengths),
+        Segments.of(_["cu_seqlens_kv"].diff().tolist()),
+        causal,
+    ).flatten(1)
 
 
 @contextlib.contextmanager
@@ -136,7 +157,9 @@ def plain_kernels(calls):
 
 @pytest.mark.parametrize("layout", ["parallel.cp=1", "parallel.cp=2"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_call_fits_the_real_signature_and_the_wiring_gives_the_torch_backends_numbers(kind, layout, checkpoint, chats):
+def test_each_call_fits_the_real_signature_and_the_wiring_gives_the_torch_backends_numbers(
+    kind, layout, checkpoint, chats
+):
     job = make_job(*fine_tune(checkpoint(kind), chats), layout, "data.seq_length=1024")
 
     def compare(grid):
@@ -153,7 +176,7 @@ def test_each_call_fits_the_real_signature_and_the_wiring_gives_the_torch_backen
             norm = torch.nn.utils.get_total_norm([each.local for each in gradients]).item()
             results.append(Measurement([loss.item()], [norm], gather_published(gradients, job.architecture.weights)))
         assert calls >= {"Linear", "LayerNormLinear", "RMSNorm", "DotProductAttention"}
-        assert ("GroupedLinear" in calls) == (kind not in KINDS[:2])
+        assert ("GroupedLinear" in calls) == (kind not in DENSE)
         return results
 
     assert_equal(*on_grid(job, compare)[0])

@@ -67,6 +67,9 @@ def test_layout_equals_one_rank(kind, axes, checkpoint, chats):
     [
         ("qwen3_vl_tied", "parallel.pp=2 parallel.pp_layers=[1,3]"),  # Fewer layers than DeepStack levels.
         ("qwen3_vl", "parallel.pp=4"),
+        ("mllama", "parallel.pp=4 train.recompute=full"),  # The last stage has no cross-attention layer.
+        ("mllama", "parallel.tp=2 parallel.sp=false parallel.cp=2 train.recompute=selective"),
+        ("mllama", "parallel.tp=2 parallel.cp=2 parallel.pp=2"),
         ("qwen3_vl", "parallel.pp=3 parallel.tp=2"),
         ("qwen3_vl_moe", "parallel.tp=4 parallel.encoder_tp=2 parallel.etp=2 parallel.ep=2"),
         ("qwen3_vl", "parallel.cp=3"),  # Divides neither the decoder's heads nor the tower's.
@@ -93,6 +96,7 @@ def test_other_settings_equal_one_rank(kind, words, checkpoint, chats):
         ("qwen3_vl", "freeze.patterns=[*embed*]", "train.recompute=full parallel.cp=2"),
         ("qwen3_vl_tied", "freeze=projector_only", "parallel.pp=2 launcher.devices=4"),
         ("llama4", "freeze=language_only", "parallel.encoder_pp=1 parallel.ep=2"),
+        ("mllama", "freeze=cross_attention_only", "launcher.devices=2 train.recompute=full"),
         ("llama4", "freeze=language", "parallel.ep=2 train.recompute=full"),
         ("qwen3_vl_moe", "freeze=vision_except_positions", "parallel.tp=2 parallel.encoder_tp=1"),
     ],
@@ -101,17 +105,18 @@ def test_frozen_parts_change_no_other_gradient(kind, freeze, words, checkpoint, 
     assert_like_one_rank((*fine_tune(checkpoint(kind), chats), freeze, "data.pack=false"), *words.split())
 
 
-@pytest.mark.parametrize("kind", ["qwen3_vl_moe", "llama4"])
-@pytest.mark.parametrize("words", ["launcher.devices=2", "parallel.ep=2 parallel.pp=2"])
+@pytest.mark.parametrize("kind", ["qwen3_vl_moe", "llama4", "mllama"])
+@pytest.mark.parametrize("words", ["launcher.devices=2", "launcher.devices=4 parallel.pp=2 parallel.ep=2"])
 def test_one_rank_with_only_text_beside_one_with_images(kind, words, checkpoint, tmp_path):
     samples = [chat("Hello.", "Hi."), chat("<image>What?", "Noise.", images=[noise_image(tmp_path / "a.png", 60, 90)])]
     data = write_jsonl(tmp_path / "two.jsonl", samples)
+    words = words.removesuffix(" parallel.ep=2") if kind in DENSE else words
     assert_like_one_rank(
         (*fine_tune(checkpoint(kind), data), "data.pack=false", "train.global_batch=2"), *words.split()
     )
 
 
-@pytest.mark.parametrize("kind", ["qwen3_vl", "llama4"])
+@pytest.mark.parametrize("kind", ["qwen3_vl", "llama4", "mllama"])
 def test_one_large_image_and_context_shards_without_labels(kind, checkpoint, tmp_path):
     sample = chat("<image>", "A.", images=[noise_image(tmp_path / "a.png", 350, 290)])
     data = write_jsonl(tmp_path / "one.jsonl", [sample])

@@ -10,7 +10,7 @@ from vlmkit.parallel import groups
 from vlmkit.verification.compare import compare_exactly
 from vlmkit.verification.measure import measure
 
-DENSE = ("qwen3_vl", "qwen3_vl_tied")
+DENSE = ("qwen3_vl", "qwen3_vl_tied", "mllama")
 MOE = ("qwen3_vl_moe", "llama4", "llama4_maverick")
 KINDS = DENSE + MOE
 CPU = torch.device("cpu")
@@ -27,7 +27,11 @@ def fine_tune(model, data):
 
 def on_grid(job, function):
     """Return `function(grid)` from each of the job's ranks."""
-    return run_ranks(job.layout.world, lambda: function(groups.join(job.layout, CPU, seed=0)), seconds=int(os.environ.get("HANG", 120)))
+    return run_ranks(
+        job.layout.world,
+        lambda: function(groups.join(job.layout, CPU, seed=0)),
+        seconds=int(os.environ.get("HANG", 120)),
+    )
 
 
 def measured(*words, steps=3):

@@ -114,6 +114,7 @@ def test_bf16_keeps_fp32_master_weights(checkpoint, chats):
     [
         ("llama4", "vision", ("multi_modal_projector", "language_model")),
         ("llama4", "language", ("vision_model", "multi_modal_projector")),
+        ("mllama", "language", ("vision_model", "multi_modal_projector")),
         ("qwen3_vl", "projector_only", ("model.visual.merger", "model.visual.deepstack")),
         ("qwen3_vl", "language_only", ("model.language_model", "lm_head")),
         (

@@ -11,7 +11,7 @@ from vlmkit.planning.hardware import visible_gpus
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not visible_gpus(), reason="no NVIDIA GPU")]
 needs_te = pytest.mark.skipif(not importlib.util.find_spec("transformer_engine"), reason="no Transformer Engine")
 BACKENDS = ["torch", pytest.param("te", marks=needs_te)]
-RECIPES = ["qwen3_vl_2b", "qwen3_vl_8b", "qwen3_vl_30b_a3b", "llama4_scout", "llama4_maverick"]
+RECIPES = ["qwen3_vl_2b", "mllama_11b", "qwen3_vl_30b_a3b", "llama4_scout", "llama4_maverick"]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

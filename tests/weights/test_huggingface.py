@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.commands import make_job, vlmkit
-from tests.support.measuring import KINDS, fine_tune, on_grid
+from tests.support.measuring import DENSE, KINDS, fine_tune, on_grid
 from vlmkit.training.build import build_chunks
 from vlmkit.training.starting_weights import starting_weights
 from vlmkit.verification.measure import gather_published
@@ -42,7 +42,7 @@ def with_tensors(source, folder, change):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_tensor_arrives_bit_for_bit_in_a_sharded_model(kind, checkpoint, chats):
-    experts = ["parallel.ep=2", "parallel.etp=2"] if kind not in KINDS[:2] else ["parallel.pp=2"]
+    experts = ["parallel.ep=2", "parallel.etp=2"] if kind not in DENSE else ["parallel.pp=2"]
     assert_holds(loaded(*fine_tune(checkpoint(kind), chats), "parallel.tp=2", *experts), checkpoint(kind))
 
 

@@ -71,6 +71,12 @@ class DecoderShape:
     chunked_layers: frozenset[int] = frozenset()
     chunk: int | None = None
     deepstack_levels: int = 0  # The first this many layers each have image features added to their output.
+    cross_layers: frozenset[int] = frozenset()  # These attend to image features instead of to the text.
+    input_only_tokens: int = 0  # The last this many of `vocab` have an embedding but no logit.
+
+    @property
+    def output_vocab(self) -> int:
+        return self.vocab - self.input_only_tokens
 
     def is_moe(self, layer: int) -> bool:
         return self.experts is not None and layer in self.experts.layers
@@ -85,9 +91,10 @@ class TowerShape:
     eps: float
     init_std: float
     tanh_gelu: bool
-    rotary: Rotary
+    rotary: Rotary | None
     patch: int  # Pixels along one side of a patch.
     merge: int  # Patches along one side of the block that becomes one image token.
+    attention_bias: bool = True
 
     @property
     def head_dim(self) -> int:

@@ -91,6 +91,10 @@ class Architecture(ABC):
         """The feature, if any, that transformers' model of this family lacks."""
         return None
 
+    def transformers_name(self, published: str) -> str:
+        """Return what transformers calls a published tensor once it has loaded it."""
+        return published
+
     @cached_property
     def weights(self) -> dict[str, Weight]:
         return {weight.key: weight for weight in self.list_weights()}

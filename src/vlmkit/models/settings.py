@@ -128,8 +128,8 @@ def attention_heads(text: Settings) -> tuple[int, int]:
 
 def tower_width(vision: Settings, heads: int) -> int:
     width = vision.size("hidden_size")
-    if width % (4 * heads):
-        vision.refuse("hidden_size", f"must be a multiple of 4 x {heads} heads, for the 2D rotary embedding")
+    if width % (4 * heads):  # A 2D rotary embedding turns pairs of channels along each of two axes.
+        vision.refuse("hidden_size", f"must be a multiple of 4 x {heads} heads")
     return width
 
 

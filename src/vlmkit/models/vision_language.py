@@ -7,8 +7,9 @@ import torch
 from megatron.core.enums import ModelType
 from megatron.core.transformer import MegatronModule, TransformerConfig
 
-from vlmkit.data.batch import PackedBatch, Patches
+from vlmkit.data.batch import PackedBatch
 from vlmkit.errors import RunError
+from vlmkit.nn.context import CrossView
 from vlmkit.nn.decoder import LanguageModel
 from vlmkit.nn.layers import trains
 from vlmkit.nn.loss import Loss
@@ -39,55 +40,63 @@ class VisionLanguageModel(MegatronModule):
         """Return the tower and the projector."""
 
     @abstractmethod
-    def image_features(self, images: Patches) -> torch.Tensor:
-        """Return this rank's equal share of the image tokens, as [tokens, 1 + DeepStack levels, hidden]."""
+    def image_features(self, images: Any) -> torch.Tensor:
+        """Return this rank's equal share of the images' features, as [features, 1 + DeepStack levels, hidden]."""
 
     def forward(self, batch: PackedBatch) -> Loss | torch.Tensor:
         """Return the loss with labels and logits without. A chunk that is not the last returns its message."""
-        hidden, deepstack = self._merged_embeddings(batch) if self.pre_process else self._unpack(batch)
-        hidden = self.language_model(hidden, deepstack, batch)
+        if len(batch.image_slots) != batch.images.features:
+            counts = len(batch.image_slots), batch.images.features
+            raise RunError("the text has {} image tokens but the images give {} features".format(*counts))
+        hidden, features = self.embed(batch) if self.pre_process else self._unpack(batch)
+        hidden = self.language_model(hidden, features, batch, self.cross_view(batch))
         if not self.post_process:
-            return self._pack(hidden, deepstack)
+            return self._pack(hidden, features, batch)
         if batch.labels is None:
             return self.language_model.logits(hidden, batch)
         return self.language_model.loss(hidden, batch, batch.labels)
 
-    def _merged_embeddings(self, batch: PackedBatch) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def embed(self, batch: PackedBatch) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Return the text with image features in its image slots, and the features that decoder layers take."""
         slots, shards = batch.image_slots, decoder_shards(self.grid)
-        if len(slots) != batch.images.features:
-            raise RunError(
-                f"the text has {len(slots)} image tokens but the images give {batch.images.features} features"
-            )
-        if not len(slots) and not self._must_keep_step():
+        if not len(slots) and not (self.keeps_step() and (trains(self.vision_model) or trains(self.projector))):
             return self.language_model.embed(batch), None
         features = gather_for_decoder(self.image_features(batch.images), self.grid)[slots.span(shards)]
         hidden = self.language_model.embed(batch).index_copy(0, slots.rows(shards), features[:, :1])
         return hidden, features[:, 1:] if features.shape[1] > 1 else None
 
-    def _must_keep_step(self) -> bool:
+    def features_from(self, layer: int, batch: PackedBatch) -> tuple[int, int]:
+        """Return the rows and levels of this rank's features that this layer and later ones take."""
+        span = batch.image_slots.span(decoder_shards(self.grid))
+        return span.stop - span.start, max(0, self.language_model.shape.deepstack_levels - layer)
+
+    def cross_view(self, batch: PackedBatch) -> CrossView | None:
+        return None
+
+    def keeps_step(self) -> bool:
         """Other ranks' collectives wait for our backward pass, so a few blank patches stand in for missing images."""
-        shared = self.grid.layout.world > 1 and torch.is_grad_enabled()
-        return shared and (trains(self.vision_model) or trains(self.projector))
+        return self.grid.layout.world > 1 and torch.is_grad_enabled()
 
     def message_shape(self, batch: PackedBatch, chunk: int) -> Shape:
-        """A pipeline message is the hidden states, then the DeepStack levels that `chunk` and later ones need."""
-        decoder, slots, shards = self.language_model.shape, batch.image_slots, decoder_shards(self.grid)
-        levels = max(0, decoder.deepstack_levels - self.grid.layout.layers_of(chunk).start)
-        span = slots.span(shards)
-        return slots.shard_length * len(shards) + levels * (span.stop - span.start), 1, decoder.hidden
+        """A pipeline message is the hidden states, then the features that `chunk` and later ones take."""
+        rows, levels = self.features_from(self.grid.layout.layers_of(chunk).start, batch)
+        tokens = batch.image_slots.shard_length * len(decoder_shards(self.grid))
+        return tokens + rows * levels, 1, self.language_model.shape.hidden
 
-    def _pack(self, hidden: torch.Tensor, deepstack: torch.Tensor | None) -> torch.Tensor:
-        later = [] if deepstack is None else deepstack[:, len(self.language_model.layers) :].unbind(1)
-        return torch.cat([hidden, *(level.unsqueeze(1) for level in later)]) if later else hidden
+    def _pack(self, hidden: torch.Tensor, features: torch.Tensor | None, batch: PackedBatch) -> torch.Tensor:
+        _, levels = self.features_from(self.language_model.layers.stop, batch)
+        if features is None or not levels:
+            return hidden
+        return torch.cat([hidden, features[:, -levels:].flatten(0, 1).unsqueeze(1)])
 
     def _unpack(self, batch: PackedBatch) -> tuple[torch.Tensor, torch.Tensor | None]:
         message, self.received = self.received, None
         assert message is not None, "the schedule calls set_input_tensor first"
-        length = batch.image_slots.shard_length * len(decoder_shards(self.grid))
-        if len(message) == length:
+        rows, levels = self.features_from(self.language_model.layers.start, batch)
+        if not rows * levels:
             return message, None
-        levels = self.language_model.shape.deepstack_levels - self.language_model.layers.start
-        return message[:length], message[length:].view(levels, -1, message.shape[2]).transpose(0, 1)
+        hidden, features = message.split([len(message) - rows * levels, rows * levels])
+        return hidden, features.view(rows, levels, -1)
 
     def set_input_tensor(self, received: list[torch.Tensor | None]) -> None:
         (self.received,) = received

@@ -16,10 +16,6 @@ from vlmkit.data.batch import Segments
 from vlmkit.nn.context import DecoderContext, SequenceContext
 from vlmkit.parallel.sequence import exchanged_heads, heads_to_tokens, tokens_to_heads
 
-# Takes query, key and value as [length, heads, size], and returns the same shape as the query.
-Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Segments], torch.Tensor]
-KernelBuilder = Callable[[TransformerConfig, int, int, bool], Kernel]  # Config, heads, key-value heads, causal.
-
 _VARLEN_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
 
 
@@ -29,6 +25,12 @@ class AttentionKind:
     rotary: bool = True
     chunked: bool = False
     weightless_qk_norm: bool = False
+    windowed: bool = False
+
+
+# Takes query, key and value as [length, heads, size], then the queries' and the keys' segments.
+Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Segments, Segments], torch.Tensor]
+KernelBuilder = Callable[[TransformerConfig, int, int, AttentionKind], Kernel]  # With heads and key-value heads.
 
 
 class PackedAttention(torch.nn.Module):
@@ -42,7 +44,7 @@ class PackedAttention(torch.nn.Module):
         heads, kv_heads = (
             count // pg_collection.tp.size() for count in (config.num_attention_heads, config.num_query_groups)
         )
-        self.kernel = kernel(config, *exchanged_heads(heads, kv_heads, pg_collection.cp.size()), kind.causal)
+        self.kernel = kernel(config, *exchanged_heads(heads, kv_heads, pg_collection.cp.size()), kind)
 
     def forward(
         self,
@@ -56,7 +58,7 @@ class PackedAttention(torch.nn.Module):
         context, heads = packed_seq_params, query.shape[1]
         query, key, value = tokens_to_heads(query, key, value, self.context_group)
         segments = context.segments
-        if self.kind.rotary:
+        if self.kind.rotary and context.rotation:
             query, key = context.rotation(query), context.rotation(key)
         if self.kind.weightless_qk_norm:
             query, key = (F.rms_norm(each, each.shape[-1:], eps=self.eps) for each in (query, key))
@@ -65,15 +67,19 @@ class PackedAttention(torch.nn.Module):
                 query = (query * context.query_scale).to(query.dtype)
             if self.kind.chunked and context.chunks:
                 segments = context.chunks
-        return heads_to_tokens(self.kernel(query, key, value, segments), heads, self.context_group)
+        key_segments = segments
+        if self.kind.windowed and (windows := context.windows):
+            segments, key_segments = windows.queries, windows.keys
+            key, value = key.index_select(0, windows.key_index), value.index_select(0, windows.key_index)
+        return heads_to_tokens(self.kernel(query, key, value, segments, key_segments), heads, self.context_group)
 
 
-def torch_kernel(config: TransformerConfig, heads: int, kv_heads: int, causal: bool) -> Kernel:
-    return functools.partial(attend, causal=causal)
+def torch_kernel(config: TransformerConfig, heads: int, kv_heads: int, kind: AttentionKind) -> Kernel:
+    return functools.partial(attend, causal=kind.causal)
 
 
 def attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, causal: bool
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, queries: Segments, keys: Segments, causal: bool
 ) -> torch.Tensor:
     flash = query.is_cuda and query.dtype != torch.float32 and query.shape[-1] % 8 == 0
     groups = query.shape[1] // key.shape[1]
@@ -82,18 +88,19 @@ def attend(
         key, value, groups = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1), 1
     options: dict[str, Any] = {"enable_gqa": True} if groups > 1 else {}
     if flash:
-        bounds, longest = segments.boundaries, max(segments.lengths)
+        bounds = (queries.boundaries, keys.boundaries, max(queries.lengths), max(keys.lengths))
         options["window_size"] = (-1, 0) if causal else (-1, -1)
-        output: Any = varlen.varlen_attn(query, key, value.contiguous(), bounds, bounds, longest, longest, **options)
+        output: Any = varlen.varlen_attn(query, key, value.contiguous(), *bounds, **options)
         return output
 
-    # Neighbours of one length, such as tiles, go through as a batch.
-    runs = [(len(list(run)), length) for length, run in itertools.groupby(segments.lengths)]
-    sizes = [count * length for count, length in runs]
+    # Neighbours of one size, such as tiles, go through as a batch.
+    runs = [
+        (len(list(run)), *sizes) for sizes, run in itertools.groupby(zip(queries.lengths, keys.lengths, strict=True))
+    ]
+    query_sizes, key_sizes = ([run[0] * run[side] for run in runs] for side in (1, 2))
     outputs = []
-    for shape, *parts in zip(runs, query.split(sizes), key.split(sizes), value.split(sizes), strict=True):
-        q, k, v = (part.unflatten(0, shape).transpose(1, 2) for part in parts)
-        outputs.append(
-            F.scaled_dot_product_attention(q, k, v, is_causal=causal, **options).transpose(1, 2).flatten(0, 1)
-        )
+    for run, *parts in zip(runs, query.split(query_sizes), key.split(key_sizes), value.split(key_sizes), strict=True):
+        q, k, v = (part.unflatten(0, (run[0], -1)).transpose(1, 2) for part in parts)
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=causal, **options)
+        outputs.append(attended.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]

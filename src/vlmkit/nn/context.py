@@ -9,13 +9,32 @@ from vlmkit.data.batch import Segments
 from vlmkit.nn.rotary import Rotation
 
 
+@dataclass(frozen=True)
+class Windows:
+    """Attention in which each segment of queries has keys of its own, which may overlap those of others."""
+
+    queries: Segments
+    keys: Segments
+    key_index: torch.Tensor  # [keys of all segments], into the key sequence
+
+
+@dataclass(frozen=True)
+class CrossView:
+    """What the text sees of the images, in cross-attention layers."""
+
+    windows: Windows
+    attends: torch.Tensor  # [this rank's tokens, 1, 1]: whether the attention's output is kept.
+    transforms: torch.Tensor  # The same, for the MLP's.
+
+
 @dataclass(kw_only=True)
 class SequenceContext(PackedSeqParams):
     """Megatron hands this to each attention and router. These fields cover the whole sequence, on every rank."""
 
     qkv_format: str = "thd"
     segments: Segments
-    rotation: Rotation
+    rotation: Rotation | None
+    windows: Windows | None = None
 
 
 @dataclass(kw_only=True)
@@ -27,4 +46,5 @@ class DecoderContext(SequenceContext):
     routed_row_ids: torch.Tensor
     row_tokens: torch.Tensor
     router_loss_scale: torch.Tensor | float
+    cross: CrossView | None
     router_losses: dict[int, torch.Tensor] = field(default_factory=dict)  # By layer, so a recompute adds nothing.

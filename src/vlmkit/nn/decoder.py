@@ -13,7 +13,8 @@ from vlmkit.config.shapes import DecoderShape
 from vlmkit.data.batch import PackedBatch
 from vlmkit.nn.attention import AttentionKind
 from vlmkit.nn.backend import Backend
-from vlmkit.nn.context import DecoderContext
+from vlmkit.nn.context import CrossView, DecoderContext
+from vlmkit.nn.cross_attention import cross_layer_spec
 from vlmkit.nn.layers import block_input, layer_spec
 from vlmkit.nn.loss import Loss, OutputLayer
 from vlmkit.nn.rotary import text_rotation
@@ -43,7 +44,7 @@ class LanguageModel(MegatronModule):
         if self.is_last:
             self.output_layer = OutputLayer(
                 shape.hidden,
-                shape.vocab,
+                shape.output_vocab,
                 config=config,
                 init_method=config.init_method,
                 bias=False,
@@ -65,10 +66,12 @@ class LanguageModel(MegatronModule):
         """Return [this rank's tokens, 1, hidden]."""
         return self.embedding(take(batch.tokens, context_shards(self.grid), self.grid).unsqueeze(0), position_ids=None)
 
-    def forward(self, hidden: torch.Tensor, deepstack: torch.Tensor | None, batch: PackedBatch) -> torch.Tensor:
-        """`deepstack` is [this rank's image tokens, levels, hidden], from this chunk's first layer on."""
-        context = self._context(batch)
-        hidden = self.decoder(block_input(hidden, self.decoder), None, context=deepstack, packed_seq_params=context)
+    def forward(
+        self, hidden: torch.Tensor, features: torch.Tensor | None, batch: PackedBatch, cross: CrossView | None
+    ) -> torch.Tensor:
+        """`features` is [this rank's image features, levels, hidden], for DeepStack or cross-attention layers."""
+        context = self._context(batch, cross)
+        hidden = self.decoder(block_input(hidden, self.decoder), None, context=features, packed_seq_params=context)
         self.router_loss_sum = sum(context.router_losses.values(), self.router_loss_sum)
         return hidden
 
@@ -95,7 +98,7 @@ class LanguageModel(MegatronModule):
         selected = select_for_output_layer(hidden.squeeze(1), rows, self.grid)
         return self.output_layer(selected, labels, self.tied_weight() if self.shape.tied else None)
 
-    def _context(self, batch: PackedBatch) -> DecoderContext:
+    def _context(self, batch: PackedBatch, cross: CrossView | None = None) -> DecoderContext:
         query_scale = None
         if tuning := self.shape.temperature:
             query_scale = 1 + tuning.scale * torch.log1p((batch.positions[:, :1, None] + 1) // tuning.floor)
@@ -109,10 +112,14 @@ class LanguageModel(MegatronModule):
             routed_row_ids=take(batch.row_ids, own_shard(self.grid), self.grid),
             row_tokens=batch.row_tokens,
             router_loss_scale=self.router_loss_scale,
+            cross=cross,
+            windows=cross.windows if cross else None,
         )
 
 
 def _decoder_layer(shape: DecoderShape, backend: Backend, layer: int) -> ModuleSpec:
+    if layer in shape.cross_layers:
+        return cross_layer_spec(backend)
     rotary = layer not in shape.nope_layers
     kind = AttentionKind(True, rotary, layer in shape.chunked_layers, rotary and shape.qk_norm == "weightless")
     deepstack = layer < shape.deepstack_levels

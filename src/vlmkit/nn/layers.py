@@ -35,6 +35,14 @@ class DeepStackLayer(TransformerLayer):
         return hidden_states, levels[:, 1:] if levels.shape[1] > 1 else None
 
 
+class WholeMLP(MLP):
+    """Adds its own last bias. Megatron's returns that parameter, which sends a recomputed backward pass in circles."""
+
+    def forward(self, hidden_states: torch.Tensor, **options: Any) -> tuple[torch.Tensor, None]:
+        output, bias = super().forward(hidden_states, **options)
+        return output if bias is None else output + bias, None
+
+
 def layer_spec(
     backend: Backend, kind: AttentionKind, *, qk_norm: bool = False, moe: bool = False, deepstack: bool = False
 ) -> ModuleSpec:
@@ -51,7 +59,7 @@ def layer_spec(
         mlp = functools.partial(ShardedMoELayer, submodules=MoESubmodules(backend.experts, shared, RowBalancedRouter))
     else:
         linears = MLPSubmodules(fused or backend.column_linear, backend.row_linear)
-        mlp = functools.partial(MLP.as_mlp_submodule, submodules=linears)
+        mlp = functools.partial(WholeMLP.as_mlp_submodule, submodules=linears)
     # Checkpoints name a norm as Transformer Engine does, which fuses it with the next linear except before a router.
     keys = {"input_layernorm.": "self_attention.linear_qkv.layer_norm_"}
     if not moe:
@@ -79,7 +87,7 @@ def trains(module: torch.nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
 
 
-class GeluMLP(MLP):
+class GeluMLP(WholeMLP):
     """Two linears with an exact GELU between, split like the tower that feeds it."""
 
     def __init__(
@@ -93,7 +101,6 @@ class GeluMLP(MLP):
             config, linears, input_size=inputs, ffn_hidden_size=widths[1], tp_group=groups.tp, pg_collection=groups
         )
 
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+    def rows(self, inputs: torch.Tensor) -> torch.Tensor:
         """[rows, inputs] to [rows, outputs]."""
-        output, bias = super().forward(inputs.unsqueeze(1))
-        return (output if bias is None else output + bias).squeeze(1)
+        return self(inputs.unsqueeze(1))[0].squeeze(1)

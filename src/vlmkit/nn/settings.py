@@ -56,6 +56,7 @@ def tower_config(tower: TowerShape, options: BuildOptions) -> TransformerConfig:
         ffn_hidden_size=tower.ffn,
         layernorm_epsilon=tower.eps,
         activation_func=functools.partial(F.gelu, approximate="tanh") if tower.tanh_gelu else F.gelu,
+        add_bias_linear=tower.attention_bias,
         tensor_model_parallel_size=tp,
         sequence_parallel=tp > 1,
         **_shared(options),

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from megatron.core.transformer import MegatronModule
+from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
 
 from vlmkit.config.shapes import TowerShape
 from vlmkit.data.batch import Patches
 from vlmkit.nn.attention import AttentionKind
-from vlmkit.nn.context import SequenceContext
+from vlmkit.nn.context import SequenceContext, Windows
 from vlmkit.nn.layers import block_input, layer_spec
 from vlmkit.nn.rotary import image_rotation
 from vlmkit.nn.settings import BuildOptions, tower_config
@@ -28,10 +29,12 @@ class PatchTower(MegatronModule):
         self.position_table = torch.nn.Parameter(torch.empty(table_rows, shape.hidden, dtype=options.dtype))
         self.patch_embedding = torch.nn.Linear(patch_values, shape.hidden, bias=bias, dtype=options.dtype)
 
-    def build_encoder(self) -> TransformerBlock:
+    def build_encoder(self, layers: Sequence[ModuleSpec] = ()) -> TransformerBlock:
         """Subclasses create their modules in the order of use, which is the order in which DDP gathers them."""
-        layers = [layer_spec(self.options.backend, AttentionKind(causal=False)) for _ in range(self.shape.layers)]
-        return TransformerBlock(self.config, TransformerBlockSubmodules(layers), pg_collection=self.options.grid.tower)
+        layers = layers or [layer_spec(self.options.backend, AttentionKind(causal=False))] * self.shape.layers
+        return TransformerBlock(
+            self.config, TransformerBlockSubmodules(list(layers)), pg_collection=self.options.grid.tower
+        )
 
     def shard(self, per_patch: torch.Tensor) -> torch.Tensor:
         return take(per_patch, own_shard(self.options.grid), self.options.grid)
@@ -42,14 +45,18 @@ class PatchTower(MegatronModule):
         positions = (taps * self.shard(images.table_weights).unsqueeze(2)).sum(dim=1)
         return self.patch_embedding(self.shard(images.pixels)) + positions.to(taps.dtype)
 
-    def encode(self, hidden: torch.Tensor, images: Patches, taps: Sequence[int] = ()) -> list[torch.Tensor]:
-        """Return the last layer's output, then that of each layer in `taps`."""
-        rotation = image_rotation(self.shape.rotary, self.shape.head_dim, images.coordinates)
-        output = self.encoder(
-            block_input(hidden.unsqueeze(1), self.encoder),
-            attention_mask=None,
-            packed_seq_params=SequenceContext(segments=images.segments, rotation=rotation),
-            extract_layer_indices=set(taps),
-        )
-        last, tapped = output if taps else (output, [])
-        return [states.squeeze(1) for states in (last, *tapped)]
+    def context(self, images: Patches, windows: Windows | None = None) -> SequenceContext:
+        rotary = self.shape.rotary
+        rotation = image_rotation(rotary, self.shape.head_dim, images.coordinates) if rotary else None
+        return SequenceContext(segments=images.segments, rotation=rotation, windows=windows)
+
+
+def encode(
+    block: TransformerBlock, hidden: torch.Tensor, context: SequenceContext, taps: Sequence[int] = ()
+) -> list[torch.Tensor]:
+    """Return the last layer's output, then that of each layer in `taps`."""
+    output = block(
+        block_input(hidden.unsqueeze(1), block), None, packed_seq_params=context, extract_layer_indices=set(taps)
+    )
+    last, tapped = output if taps else (output, [])
+    return [states.squeeze(1) for states in (last, *tapped)]

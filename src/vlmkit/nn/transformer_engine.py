@@ -13,12 +13,13 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, TEGroupedMLP
 
 from vlmkit.data.batch import Segments
+from vlmkit.nn.attention import AttentionKind
 
 
 class FusedAttention(torch.nn.Module):
     """Transformer Engine sees this rank's heads over the whole sequence, as if there were no parallelism."""
 
-    def __init__(self, config: TransformerConfig, heads: int, kv_heads: int, causal: bool) -> None:
+    def __init__(self, config: TransformerConfig, heads: int, kv_heads: int, kind: AttentionKind) -> None:
         super().__init__()
         alone = copy.copy(config)
         groups = ProcessGroupCollection.use_mpu_process_groups(required_pgs=["tp"])
@@ -26,17 +27,19 @@ class FusedAttention(torch.nn.Module):
         alone.tensor_model_parallel_size = groups.tp.size()
         alone.num_attention_heads, alone.num_query_groups = heads * groups.tp.size(), kv_heads * groups.tp.size()
         alone.context_parallel_size, alone.sequence_parallel = 1, False
-        self.mask = AttnMaskType.padding_causal if causal else AttnMaskType.padding
-        self.attention = te.TEDotProductAttention(alone, 1, self.mask, "self", pg_collection=groups)
+        self.mask = AttnMaskType.padding_causal if kind.causal else AttnMaskType.padding
+        keys_from = "cross" if kind.windowed else "self"
+        self.attention = te.TEDotProductAttention(alone, 1, self.mask, keys_from, pg_collection=groups)
 
-    def forward(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments) -> torch.Tensor:
-        bounds, longest = segments.boundaries, max(segments.lengths)
+    def forward(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, queries: Segments, keys: Segments
+    ) -> torch.Tensor:
         packing = PackedSeqParams(
             qkv_format="thd",
-            cu_seqlens_q=bounds,
-            cu_seqlens_kv=bounds,
-            max_seqlen_q=longest,
-            max_seqlen_kv=longest,
+            cu_seqlens_q=queries.boundaries,
+            cu_seqlens_kv=keys.boundaries,
+            max_seqlen_q=max(queries.lengths),
+            max_seqlen_kv=max(keys.lengths),
             pad_between_seqs=False,
         )
         inputs = (each.contiguous() for each in (query, key, value))

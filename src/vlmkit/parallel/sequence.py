@@ -53,6 +53,13 @@ def gather_for_decoder(shard: torch.Tensor, grid: Grid) -> torch.Tensor:
     return _ScaleGradient.apply(whole, 1 / repeats) if repeats > 1 else whole
 
 
+def to_decoder_shards(shard: torch.Tensor, grid: Grid) -> torch.Tensor:
+    """From this rank's own shard of a sequence to the shards that it holds between decoder layers."""
+    if grid.layout.sp:
+        return shard
+    return gather_from_sequence_parallel_region(shard, tensor_parallel_output_grad=False, group=grid.decoder.tp)
+
+
 def select_for_output_layer(hidden: torch.Tensor, rows: torch.Tensor, grid: Grid) -> torch.Tensor:
     """Return rows of this context rank's hidden states on each tensor rank, for its slice of the vocabulary."""
     if grid.layout.sp:
@@ -70,7 +77,7 @@ def exchanged_heads(heads: int, kv_heads: int, ranks: int) -> tuple[int, int]:
 def tokens_to_heads(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, group: dist.ProcessGroup
 ) -> tuple[torch.Tensor, ...]:
-    """[local tokens, heads, size] to [all tokens, local heads, size], in one exchange."""
+    """[local tokens, heads, size] to [all tokens, local heads, size]."""
     ranks = group.size()
     if ranks == 1:
         return query, key, value
@@ -83,8 +90,14 @@ def tokens_to_heads(
     parts = [query, key, value]
     if missing := kept * ranks - heads:
         parts = [F.pad(part, (0, 0, 0, missing)) for part in parts]
-    by_rank = torch.cat([part.unflatten(1, (ranks, -1)).transpose(0, 1) for part in parts], dim=2)
-    return all_to_all(group, by_rank.flatten(0, 1)).split([kept, kept_kv, kept_kv], dim=1)
+    # One exchange for all three, or two where the keys are another sequence's.
+    together = [parts] if len(query) == len(key) else [parts[:1], parts[1:]]
+    return tuple(part for same_length in together for part in _exchange(same_length, group))
+
+
+def _exchange(parts: list[torch.Tensor], group: dist.ProcessGroup) -> tuple[torch.Tensor, ...]:
+    by_rank = [part.unflatten(1, (group.size(), -1)).transpose(0, 1) for part in parts]
+    return all_to_all(group, torch.cat(by_rank, dim=2).flatten(0, 1)).split([part.shape[2] for part in by_rank], dim=1)
 
 
 def heads_to_tokens(output: torch.Tensor, heads: int, group: dist.ProcessGroup) -> torch.Tensor:

@@ -12,6 +12,7 @@ from vlmkit.data.conversation import Conversation
 from vlmkit.data.images import load_image
 from vlmkit.data.packing import Cursor
 from vlmkit.data.task_encoder import cook_record
+from vlmkit.models.family import Architecture
 from vlmkit.planning.job import Job
 from vlmkit.verification.measure import Measurement, training_data
 from vlmkit.weights.table import StackedExperts, Weight
@@ -26,7 +27,10 @@ def measure_transformers(job: Job) -> Measurement:
     labels = [torch.from_numpy(data.encoder.encode_sample(sample).labels) for sample in samples]
     model = load_oracle(Path(str(job.config.model.pretrained)))
     trained = {key: weight for key, weight in job.architecture.weights.items() if key not in job.frozen}
-    return oracle_step(model, data.encoder.processor, zip(samples, labels, strict=True), trained)
+    loss = _accumulate(model, data.encoder.processor, zip(samples, labels, strict=True))
+    gradients = _published_gradients(model, job.architecture, trained)
+    norm = sum(gradient.double().square().sum().item() for gradient in gradients.values()) ** 0.5
+    return Measurement([loss], [norm], gradients)
 
 
 def load_oracle(folder: Path) -> Any:
@@ -48,21 +52,28 @@ def oracle_logits(model: Any, processor: Any, sample: Conversation) -> torch.Ten
     return model(**inputs.to(torch.float32), use_cache=False).logits[0]
 
 
-def oracle_step(
-    model: Any, processor: Any, samples: Iterable[tuple[Conversation, torch.Tensor]], table: Mapping[str, Weight]
-) -> Measurement:
-    total, count = 0.0, 0
+def _accumulate(model: Any, processor: Any, labelled: Iterable[tuple[Conversation, torch.Tensor]]) -> float:
+    """Return the mean loss, and leave its gradient in the model."""
+    samples, total = list(labelled), 0.0
+    count = sum(int((labels >= 0).sum()) for _, labels in samples)
     for sample, labels in samples:
-        loss = F.cross_entropy(oracle_logits(model, processor, sample), labels, reduction="sum")
+        loss = F.cross_entropy(oracle_logits(model, processor, sample), labels, reduction="sum") / count
         loss.backward()
-        total, count = total + loss.item(), count + int((labels >= 0).sum())
-    parameters, gradients = dict(model.named_parameters()), {}
+        total += loss.item()
+    return total
+
+
+def _published_gradients(
+    model: Any, architecture: Architecture, table: Mapping[str, Weight]
+) -> dict[str, torch.Tensor]:
+    def parameter(name: str) -> Any:
+        return model.get_parameter(architecture.transformers_name(name))
+
     experts = [weight for weight in table.values() if isinstance(weight.packing, StackedExperts)]
-    held_transposed = all(parameters[weight.published[0]].shape == weight.shape for weight in experts)
+    held_transposed = all(parameter(weight.published[0]).shape == weight.shape for weight in experts)
+    gradients = {}
     for weight in table.values():
         for name in weight.published:
-            gradient = parameters[name].grad
-            gradient = torch.zeros_like(parameters[name]) if gradient is None else gradient / count
+            gradient = torch.zeros_like(parameter(name)) if parameter(name).grad is None else parameter(name).grad
             gradients[name] = (gradient.mT if held_transposed and weight in experts else gradient).unsqueeze(0)
-    norm = sum(gradient.double().square().sum().item() for gradient in gradients.values()) ** 0.5
-    return Measurement([total / count], [norm], gradients)
+    return gradients

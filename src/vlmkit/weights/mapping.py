@@ -18,7 +18,7 @@ def from_published(weight: Weight, tensors: Sequence[torch.Tensor]) -> torch.Ten
         case GateUp():
             return torch.cat(list(tensors))
         case Qkv(groups=groups):
-            parts = tensors if len(tensors) == 3 else tensors[0].chunk(3)
+            parts = tensors if len(tensors) > 1 else tensors[0].chunk(3)
             return torch.cat([part.unflatten(0, (groups, -1)) for part in parts], dim=1).flatten(0, 1)
         case StackedExperts():
             return tensors[0].mT
@@ -32,7 +32,7 @@ def to_published(weight: Weight, tensor: torch.Tensor) -> list[torch.Tensor]:
             return list(tensor.chunk(2))
         case Qkv(groups=groups, queries_per_group=queries):
             by_head = tensor.unflatten(0, (groups, queries + 2, -1))
-            parts = [part.flatten(0, 2) for part in by_head.split([queries, 1, 1], dim=1)]
-            return parts if len(weight.published) == 3 else [torch.cat(parts)]
+            parts = [part.flatten(0, 2) for part in by_head.split([queries, 1, 1], dim=1) if part.numel()]
+            return parts if len(weight.published) > 1 else [torch.cat(parts)]
         case StackedExperts():
             return [tensor.mT]

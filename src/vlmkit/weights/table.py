@@ -28,7 +28,7 @@ class Qkv:
     """Query, key and value, published apart or as one block. Megatron interleaves them by key-value group."""
 
     groups: int
-    queries_per_group: int
+    queries_per_group: int  # 0 for the key and value of cross-attention.
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from vlmkit.data.batch import Patches
 from vlmkit.models.llama4.config import Llama4Architecture
 from vlmkit.nn.layers import GeluMLP
 from vlmkit.nn.settings import BuildOptions
-from vlmkit.nn.tower import PatchTower
+from vlmkit.nn.tower import PatchTower, encode
 from vlmkit.parallel.sequence import gather_shards
 
 
@@ -27,8 +27,8 @@ class Llama4Tower(PatchTower):
         """Return [this rank's share of the image tokens, adapter width]."""
         is_class_token = self.shard(images.table_rows) == self.architecture.grid**2
         hidden = self.input_norm(self.embed(images) + is_class_token * self.class_embedding)
-        (hidden,) = self.encode(hidden, images)
-        return F.gelu(self.adapter(self._pixel_shuffle(self.output_norm(hidden), images.features)))
+        (hidden,) = encode(self.encoder, hidden, self.context(images))
+        return F.gelu(self.adapter.rows(self._pixel_shuffle(self.output_norm(hidden), images.features)))
 
     def _pixel_shuffle(self, hidden: torch.Tensor, features: int) -> torch.Tensor:
         """Join each 2 x 2 block of patches. A class token that is kept fills a block of its own, after the tile's."""

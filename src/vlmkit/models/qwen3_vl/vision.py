@@ -7,7 +7,7 @@ from vlmkit.data.batch import Patches
 from vlmkit.models.qwen3_vl.config import Qwen3VLArchitecture
 from vlmkit.nn.layers import GeluMLP
 from vlmkit.nn.settings import BuildOptions
-from vlmkit.nn.tower import PatchTower
+from vlmkit.nn.tower import PatchTower, encode
 
 
 class Qwen3VLTower(PatchTower):
@@ -20,7 +20,7 @@ class Qwen3VLTower(PatchTower):
 
     def forward(self, images: Patches) -> list[torch.Tensor]:
         """Return the last layer's [own patches, width], then each DeepStack layer's."""
-        return self.encode(self.embed(images), images, self.deepstack_layers)
+        return encode(self.encoder, self.embed(images), self.context(images), self.deepstack_layers)
 
 
 class Merger(MegatronModule):
@@ -39,7 +39,7 @@ class Merger(MegatronModule):
         self.mlp = GeluMLP(config, options.backend, options.grid.tower, widths, bias=True)
 
     def forward(self, patches: torch.Tensor) -> torch.Tensor:
-        return self.mlp(self.norm(patches.reshape(-1, len(self.norm.weight))).view(-1, self.block_width))
+        return self.mlp.rows(self.norm(patches.reshape(-1, len(self.norm.weight))).view(-1, self.block_width))
 
 
 class Qwen3VLProjector(MegatronModule):

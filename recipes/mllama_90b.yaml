@@ -1,0 +1,21 @@
+# Fine-tune Llama 3.2 Vision 90B.
+# Needs 64 H100s, access to the weights, and your chats as data.train.
+defaults:
+  - /model: mllama_90b
+  - /freeze: none
+  - /data: demo
+  - _self_
+
+sized_for: {nodes: 8, devices: 8}
+parallel:
+  tp: 8
+  pp: 2
+data:
+  seq_length: 8192
+  pack: false  # An image is one token in a row but 6,432 in the tower, so a row of short samples would be huge.
+train:
+  epochs: 1
+  global_batch: 128
+  recompute: full
+optim:
+  lr: 2e-5
