@@ -17,14 +17,22 @@ def byte_tokenizer(special_tokens: Sequence[str], **roles: str) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=["input_ids", "attention_mask"], **roles)
 
 
-def chat_template(start: str, before_role: str, after_role: str, image: str, end_of_turn: str) -> str:
+def chat_template(start: str, before_role: str, after_role: str, image: str, end_of_turn: str, video: str = "") -> str:
+    """Tools are listed in a system turn of their own, and calls follow their turn's text."""
     return (
         f"{{{{- {start!r} -}}}}"
+        "{%- if tools -%}"
+        f"{{{{- {before_role + 'system' + after_role!r} + '<tools>' + tools | tojson + '</tools>' -}}}}"
+        f"{{{{- {end_of_turn!r} -}}}}"
+        "{%- endif -%}"
         "{%- for message in messages -%}"
-        f"{{{{- {before_role!r} + message.role + {after_role!r} -}}}}"
-        "{%- if message.content is string -%}{{- message.content -}}{%- else -%}"
-        "{%- for part in message.content -%}"
-        f"{{{{- part.text if part.type == 'text' else {image!r} -}}}}"
+        f"{{{{- {before_role!r} + message['role'] + {after_role!r} -}}}}"
+        "{%- if message['content'] is string -%}{{- message['content'] -}}{%- else -%}"
+        "{%- for part in message['content'] -%}"
+        f"{{{{- part['text'] if part['type'] == 'text' else {video!r} if part['type'] == 'video' else {image!r} -}}}}"
+        "{%- endfor -%}{%- endif -%}"
+        "{%- if 'tool_calls' in message -%}{%- for call in message['tool_calls'] -%}"
+        "{{- '<tool_call>' + call['function'] | tojson + '</tool_call>' -}}"
         "{%- endfor -%}{%- endif -%}"
         f"{{{{- {end_of_turn!r} -}}}}"
         "{%- endfor -%}"

@@ -25,7 +25,7 @@ def _rounded_up(length: int, multiple: int) -> int:
 
 
 def collate(
-    rows: Sequence[Sequence[EncodedSample]], blank: EncodedSample, image_token: int, form: BatchForm
+    rows: Sequence[Sequence[EncodedSample]], blank: EncodedSample, image_token: int | Sequence[int], form: BatchForm
 ) -> PackedBatch:
     """`blank` gives the shapes for padding: no tokens, and one image of the fewest patches that a rank can take."""
     samples = [sample for row in rows for sample in row]
@@ -46,7 +46,7 @@ def collate(
         row_tokens=torch.tensor(row_tokens, dtype=torch.float32),
         samples=Segments.of([*lengths, padding]),
         chunks=Segments.of(_chunked([*lengths, padding], form.chunk)) if form.chunk else None,
-        image_slots=Picks.where(tokens == image_token, form.shards),
+        image_slots=Picks.where(np.isin(tokens, image_token), form.shards),
         supervised=Picks.where(supervised, form.shards),
         labels=torch.from_numpy(labels[supervised]),
         images=_joined_images([image for sample in samples for image in sample.images], blank.images[0], form),

@@ -1,10 +1,19 @@
 """A conversation, whatever file it came from."""
 
 import json
-from dataclasses import dataclass
-from typing import Any, Literal, TypedDict
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Final, Literal, NotRequired, Self, TypedDict
 
 from megatron.energon import Sample, edataclass
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would obey, or could not print."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 class SampleError(Exception):
@@ -14,16 +23,82 @@ class SampleError(Exception):
 @dataclass(frozen=True)
 class Problem:
     file: str
-    line: int
+    line: int  # In Parquet the row, and in a shard the sample, from 1.
     reason: str
 
+    @classmethod
+    def at(cls, file: str, line: int, entry: int, error: SampleError) -> Self:
+        return cls(file, line, f"entry {entry}: {error}" if entry else str(error))
+
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}: {self.reason}"
+        return printable(f"{self.file}:{self.line}: {self.reason}").replace("\n", "\\n")
+
+
+class Extract(TypedDict):
+    """Bytes that were embedded in a user's file, and now lie in the cache."""
+
+    file: str
+    start: int
+    size: int
+
+
+class ShardPart(TypedDict):
+    shard: str
+    sample: int
+    part: str
+
+
+Media = str | bytes | Extract | ShardPart  # A str is an absolute path.
+
+
+class Clip(TypedDict):
+    """The frames of a video that the model sees."""
+
+    picks: list[list[int]]  # In a file, each frame's keyframe and its own time stamp. Empty for a list of frames.
+    seconds: list[float]
+    height: int
+    width: int
+
+
+class Video(TypedDict):
+    source: Media | list[Media]  # A file, or frames.
+    fps: float | None  # Of a list of frames.
+    clip: NotRequired[Clip]  # Chosen when the sample is fitted.
+
+
+class VideoPlace(TypedDict):
+    type: Literal["video"]
+
+
+class Box(TypedDict):
+    type: Literal["box"]
+    box: list[float]  # x1, y1, x2, y2; or x, y for a point.
+    image: int
+    units: Literal["pixels", "fractions", "thousandths"]
+
+
+VIDEO: Final = VideoPlace(type="video")
+Part = str | None | VideoPlace | Box  # None is where an image goes. Fitting a sample turns its boxes into text.
+
+
+class ToolCall(TypedDict):
+    name: str
+    arguments: dict[str, Any]
 
 
 class Turn(TypedDict):
-    role: Literal["system", "user", "assistant"]
-    parts: list[str | None]  # Text, or None where an image goes.
+    role: Literal["system", "user", "assistant", "tool"]
+    parts: list[Part]
+    calls: NotRequired[list[ToolCall]]
+    loss: NotRequired[bool]  # False leaves an assistant turn unsupervised.
+
+
+def is_supervised(turn: Turn) -> bool:
+    return turn["role"] == "assistant" and turn.get("loss", True)
+
+
+def count_places(turns: list[Turn], place: VideoPlace | None) -> int:
+    return sum(turn["parts"].count(place) for turn in turns)
 
 
 @edataclass
@@ -31,17 +106,40 @@ class Conversation(Sample):
     """The Energon sample type that our task encoders take."""
 
     turns: list[Turn]
-    images: list[str]  # Absolute paths, in the order of their places in the turns.
+    images: list[Media]  # In the order of their places in the turns, as the videos are.
     file: str
     line: int
+    entry: int = 0  # In a JSON array, where one line can hold many.
+    videos: list[Video] = field(default_factory=list)
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    pixel_cap: int | None = None  # What each image and frame is shrunk to, to meet the sample's budget.
+    boxes: list[Box] = field(default_factory=list)  # To draw; set by fitting, and not stored.
+    notes: list[str] = field(default_factory=list)  # What the user should know was done to it; not stored.
+
+    @property
+    def source(self) -> str:
+        return f"{self.file}:{self.line}" + f" (entry {self.entry})" * bool(self.entry)
 
     def problem(self, error: SampleError) -> Problem:
-        return Problem(self.file, self.line, str(error))
+        return Problem.at(self.file, self.line, self.entry, error)
+
+    def media(self) -> list[Media]:
+        sources = [video["source"] for video in self.videos]
+        return self.images + [each for source in sources for each in (source if isinstance(source, list) else [source])]
+
+    def with_media(self, change: Callable[[Media], Media]) -> Self:
+        def changed(video: Video) -> Video:
+            source = video["source"]
+            return {**video, "source": list(map(change, source)) if isinstance(source, list) else change(source)}
+
+        return replace(self, images=list(map(change, self.images)), videos=list(map(changed, self.videos)))
 
     def to_record(self) -> bytes:
-        return json.dumps({"turns": self.turns, "images": self.images, "file": self.file, "line": self.line}).encode()
+        optional = {name: getattr(self, name) for name in ("entry", "videos", "tools", "pixel_cap")}
+        record = {"turns": self.turns, "images": self.images, "file": self.file, "line": self.line}
+        return json.dumps(record | {name: value for name, value in optional.items() if value}).encode()
 
 
-def conversation(turns: list[Turn], images: list[str], file: str, line: int) -> Conversation:
+def conversation(turns: list[Turn], images: list[Media], file: str, line: int, **optional: Any) -> Conversation:
     fields: dict[str, Any] = {"__key__": f"{file}:{line}", "__restore_key__": ()}
-    return Conversation(turns=turns, images=images, file=file, line=line, **fields)
+    return Conversation(turns=turns, images=images, file=file, line=line, **fields, **optional)

@@ -1,14 +1,21 @@
-"""Open an image file as the upright RGB picture that a viewer would show."""
+"""Open an image as the upright RGB picture that a viewer would show."""
 
 import contextlib
+import functools
 import os
+import struct
 from collections.abc import Iterator
-from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from vlmkit.data.conversation import SampleError
+from vlmkit.data.conversation import Media, SampleError
+from vlmkit.data.limits import MAX_IMAGE_PIXELS
+from vlmkit.data.media import media_name, open_media
+from vlmkit.errors import alternatives
+
+Size = tuple[int, int]  # Height and width.
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
@@ -16,39 +23,64 @@ _SIDEWAYS = (5, 6, 7, 8)
 
 
 @contextlib.contextmanager
-def _opened(path: str) -> Iterator[Image.Image]:
+def _opened(media: Media) -> Iterator[tuple[Image.Image, BinaryIO]]:
     try:
-        with Image.open(path, formats=_FORMATS) as image:
-            yield image
-    except FileNotFoundError:
+        with open_media(media, "image") as stream, Image.open(stream, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_IMAGE_PIXELS:
+                raise Image.DecompressionBombError
+            yield image, stream
+    except Image.DecompressionBombError:
+        limit = f"more than the limit of {MAX_IMAGE_PIXELS:,} pixels"
+        raise SampleError(f"the image {media_name(media)} has {limit}; shrink it") from None
+    except UnidentifiedImageError:
         raise SampleError(
-            f"there is no image {path}; relative paths start at the file's folder, or at data.media_root"
+            f"the image {media_name(media)} cannot be read as {alternatives(_FORMATS)}; convert or replace it"
         ) from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise SampleError(f"the image {path} cannot be read ({error}); replace it") from None
+    except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
+        raise SampleError(f"the image {media_name(media)} cannot be read ({error}); replace it") from None
 
 
-def upright_size(path: str) -> tuple[int, int]:
-    """Return height and width from the header. Only a file that lacks its format's ending is decoded, to check it."""
-    with _opened(path) as image:
-        if (ending := _ENDINGS.get(image.format or "")) and not _ends_with(path, ending):
-            image.load()
+def upright_size(media: Media) -> Size:
+    """Read the header. Only a file that lacks its format's ending is decoded, to check it."""
+    if isinstance(media, str):
+        with contextlib.suppress(OSError, ValueError):  # Opening it says what is wrong.
+            return _known_size(media, os.stat(media).st_ctime_ns)  # noqa: PTH116 - Path is slower.
+    return _read_size(media)
+
+
+@functools.lru_cache(1024)
+def _known_size(path: str, changed: int) -> Size:
+    """Question sets ask about one image on many lines in a row."""
+    return _read_size(path)
+
+
+def _read_size(media: Media) -> Size:
+    with _opened(media) as (image, stream):
+        if ending := _ENDINGS.get(image.format or ""):
+            stream.seek(-len(ending), os.SEEK_END)
+            if stream.read() != ending:
+                image.load()
         # PNG's own getexif decodes the whole image, to look for a late chunk that almost no file has.
         sideways = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in _SIDEWAYS and image.format != "TIFF"
         return (image.width, image.height) if sideways else (image.height, image.width)
 
 
-def _ends_with(path: str, ending: bytes) -> bool:
-    with Path(path).open("rb") as stream:
-        stream.seek(-len(ending), os.SEEK_END)
-        return stream.read() == ending
-
-
-def load_image(path: str) -> Image.Image:
-    with _opened(path) as opened:
+def load_image(media: Media, pixel_cap: int | None = None) -> Image.Image:
+    with _opened(media) as (opened, _):
         image = ImageOps.exif_transpose(opened)
         if image.mode.startswith("I"):  # 16 bits, which `convert` would clip.
             image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        image = image.convert("RGB")
+    height, width = capped((image.height, image.width), pixel_cap)
+    return image if image.size == (width, height) else image.resize((width, height), Image.Resampling.BICUBIC)
+
+
+def capped(size: Size, pixel_cap: int | None) -> Size:
+    """Shrink a size to at most that many pixels, keeping its shape."""
+    height, width = size
+    if pixel_cap is None or height * width <= pixel_cap:
+        return size
+    scale = (pixel_cap / (height * width)) ** 0.5
+    return max(1, int(height * scale)), max(1, int(width * scale))

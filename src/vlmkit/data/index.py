@@ -1,61 +1,88 @@
-"""One checked pass over a user's file, cached: its usable samples as an Energon JSONL, and their lengths."""
+"""One checked pass over a source, cached: its usable samples as an Energon JSONL, and their lengths."""
 
-import array
 import dataclasses
 import hashlib
 import json
-from collections.abc import Callable
-from dataclasses import dataclass
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from megatron.energon.epathlib import EPath
 from megatron.energon.flavors.jsonl.ijsonl_reader import IJsonlReader
 from megatron.energon.flavors.jsonl.jsonl_prepare import JsonlPreparator
 
-from vlmkit.data.cache import cached_folder
-from vlmkit.data.conversation import Problem, SampleError
-from vlmkit.data.jsonl import read_jsonl
+from vlmkit.data.cache import cache_root, cached_folder
+from vlmkit.data.conversation import Conversation, Extract, Media, Problem, SampleError
+from vlmkit.data.readers.formats import parse
+from vlmkit.data.readers.record import BrokenFile, Record
+from vlmkit.data.readers.sources import Source
 from vlmkit.data.task_encoder import ChatTaskEncoder
-from vlmkit.errors import InputError
+from vlmkit.data.workers import in_chunks, map_on_cores
 
-_INDEX_FORMAT = 1
-_PROBLEMS_SHOWN = 5
-_PROGRESS_EVERY = 20_000
+_INDEX_FORMAT = 2
+_SECONDS_BETWEEN_LINES = 10
+_UNREAD_KEYS_KEPT = 12
 
 
 @dataclass(frozen=True)
 class SampleIndex:
-    source: Path
+    source: Source
     folder: Path
-    lengths: np.ndarray  # [samples], in tokens
-    digest: str  # Of the samples' text, image names and lengths; it survives a move of the data folder.
-    shortened: int  # Samples that lost trailing turns.
-    problems: list[Problem]
+    digest: str  # Of the samples' text, media names and lengths; it survives a move of the data folder.
+    format: str
+    notes: dict[str, int]  # What was done to samples, and to how many.
+    unread_keys: list[str]
+    usable_samples: int
+    bad_samples: int
+    broken: str | None  # Why the rest of a file could not be read.
+
+    def lengths(self) -> np.ndarray:
+        return np.fromfile(self.folder / "lengths.bin", "<i4")
+
+    def lots(self) -> np.ndarray:
+        return np.fromfile(self.folder / "lots.bin", "<u4")
 
     def reader(self) -> IJsonlReader:
-        return IJsonlReader(EPath(self.folder / "samples.jsonl"))
+        return IJsonlReader(EPath(self.folder / "samples.jsonl"), index_cache_size=1)
 
-    def check(self, on_error: str) -> None:
-        if self.problems and (on_error == "fail" or not len(self.lengths)):
-            lines = [str(problem) for problem in self.problems[:_PROBLEMS_SHOWN]]
-            if len(self.problems) > _PROBLEMS_SHOWN:
-                lines.append(f"... {len(self.problems):,} bad samples in all, listed in {self.folder / 'problems.txt'}")
-            if len(self.lengths):
-                lines.append("Mend the file, or train on the other samples with data.on_error=skip.")
-            raise InputError("\n".join(lines))
-        if not len(self.lengths):
-            raise InputError(f"{self.source} holds no samples; write one JSON object on each line")
+    def problems(self) -> Iterator[Problem]:
+        return (Problem(**entry["problem"]) for entry in _problem_entries(self.folder))
+
+    @property
+    def problem_list(self) -> Path:
+        return self.folder / "problems.txt"
 
 
-def load_index(source: Path, media_root: Path, encoder: ChatTaskEncoder, say: Callable[[str], None]) -> SampleIndex:
-    identity = [_INDEX_FORMAT, str(source), _stamp(str(source)), str(media_root), encoder.fingerprint()]
+def load_index(source: Source, encoder: ChatTaskEncoder, say: Callable[[str], None]) -> SampleIndex:
+    data = encoder.data
+    identity = [
+        [_INDEX_FORMAT, str(cache_root()), encoder.fingerprint()],
+        [str(source), str(source.media_root), data.question_key, data.answer_key, data.caption_prompt],
+        [[str(file), _stamp(str(file))] for file in source.files()],
+    ]
     name = f"index-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]}"
-    folder = cached_folder(name, lambda out: _build(source, media_root, encoder, out, say), _is_current)
-    summary = json.loads((folder / "summary.json").read_text())
-    problems = [Problem(**problem) for problem in summary["problems"]]
-    lengths = np.load(folder / "lengths.npy", allow_pickle=False)
-    return SampleIndex(source, folder, lengths, summary["digest"], summary["shortened"], problems)
+    folder = cached_folder(name, lambda out: _build(source, encoder, out, cache_root() / name, say), _is_current)
+    return SampleIndex(source, folder, **json.loads((folder / "summary.json").read_text()))
+
+
+def content_hash(sample: Conversation, media_root: str) -> bytes:
+    """It depends on neither the sample's place in its file, nor the folder's place, nor the model."""
+
+    def name(media: Any) -> Any:
+        if isinstance(media, dict):
+            return [Path(media["shard"]).name, media["sample"], media["part"]]
+        return hashlib.sha256(media).hexdigest() if isinstance(media, bytes) else media.removeprefix(media_root)
+
+    return hashlib.sha256(json.dumps([sample.turns, sample.tools, list(map(name, sample.media()))]).encode()).digest()
+
+
+def lot_of(content: bytes) -> int:
+    """A number below 2**32 that decides whether a sample is held out."""
+    return int.from_bytes(content[:4], "little")
 
 
 def _stamp(path: str) -> list[int] | None:
@@ -66,37 +93,108 @@ def _stamp(path: str) -> list[int] | None:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
+def _problem_entries(folder: Path) -> Iterator[dict[str, Any]]:
+    with (folder / "problems.jsonl").open() as lines:
+        yield from map(json.loads, lines)
+
+
 def _is_current(folder: Path) -> bool:
-    """Mending a bad sample's image leaves the JSONL as it was, so those images are watched too."""
-    watched = json.loads((folder / "summary.json").read_text())["watched"]
-    return all(_stamp(path) == stamp for path, stamp in watched.items())
+    """Mending a bad sample's image leaves the source as it was, so those images are watched too."""
+    return all(_stamp(path) == stamp for entry in _problem_entries(folder) for path, stamp in entry["watched"].items())
 
 
-def _build(source: Path, media_root: Path, encoder: ChatTaskEncoder, out: Path, say: Callable[[str], None]) -> None:
-    lengths, digest, shortened = array.array("i"), hashlib.sha256(), 0
-    problems: list[Problem] = []
-    watched: dict[str, list[int] | None] = {}
-    with (out / "samples.jsonl").open("wb") as records:
-        for count, sample in enumerate(read_jsonl(source, media_root), start=1):
-            if count % _PROGRESS_EVERY == 0:
-                say(f"Indexing {source}, once: {count:,} samples so far")
-            if isinstance(sample, Problem):
-                problems.append(sample)
+@dataclass
+class _Piece:
+    """What a worker makes of one chunk."""
+
+    records: list[bytes] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    hashes: list[bytes] = field(default_factory=list)
+    problems: list[tuple[Problem, dict[str, Any]]] = field(default_factory=list)
+    formats: Counter[str] = field(default_factory=Counter)
+    notes: Counter[str] = field(default_factory=Counter)
+    unread_keys: set[str] = field(default_factory=set)
+
+
+def _index_chunk(
+    chunk: list[Record | Problem], source: Source, encoder: ChatTaskEncoder, media: Path, final: Path
+) -> _Piece:
+    """Embedded media go to a file, since a Parquet row cannot be reached without reading all those before it."""
+    piece = _Piece()
+
+    def extracted(entry: Media) -> Media:
+        if not isinstance(entry, bytes):
+            return entry
+        with media.open("ab") as stream:
+            return Extract(file=str(final / media.name), start=stream.tell(), size=stream.write(entry))
+
+    for record in chunk:
+        if isinstance(record, Problem):
+            piece.problems.append((record, {}))
+            continue
+        parsed, root = None, source.root_for(record.file)
+        try:
+            if (parsed := parse(record, root, encoder.data)) is None:
                 continue
-            try:
-                fitted, length = encoder.fit(sample)
-            except SampleError as error:
-                problems.append(sample.problem(error))
-                watched |= {path: _stamp(path) for path in sample.images}
-                continue
-            shortened += len(fitted.turns) < len(sample.turns)
-            lengths.append(length)
-            records.write(fitted.to_record() + b"\n")
-            names = [path.removeprefix(str(media_root)) for path in fitted.images]
-            digest.update(json.dumps([fitted.turns, names, length]).encode())
-    if lengths:
+            fitted, length = encoder.fit(parsed.sample)
+        except SampleError as error:
+            paths = [path for path in parsed.sample.media() if isinstance(path, str)] if parsed else []
+            piece.problems.append((record.problem(error), {path: _stamp(path) for path in paths}))
+            continue
+        if any(isinstance(entry, bytes) for entry in fitted.media()):
+            fitted = fitted.with_media(extracted)
+        piece.records.append(fitted.to_record() + b"\n")
+        piece.lengths.append(length)
+        piece.hashes.append(content_hash(parsed.sample, root))
+        piece.formats[parsed.format] += 1
+        piece.notes.update(fitted.notes)
+        piece.unread_keys.update(parsed.unread_keys)
+    return piece
+
+
+def _build(source: Source, encoder: ChatTaskEncoder, out: Path, final: Path, say: Callable[[str], None]) -> None:
+    """`out` is renamed to `final` afterwards."""
+
+    def index_chunk(task: tuple[int, list[Record | Problem]]) -> _Piece:
+        return _index_chunk(task[1], source, encoder, out / f"media-{task[0]}.bin", final)
+
+    total, content, sizes = _Piece(), hashlib.sha256(), hashlib.sha256()
+    broken: str | None = None
+    bad_samples, last_line = 0, time.monotonic()
+    with (
+        (out / "samples.jsonl").open("wb") as records,
+        (out / "lengths.bin").open("wb") as lengths,
+        (out / "lots.bin").open("wb") as lots,
+        (out / "problems.jsonl").open("w") as problems,
+        (out / "problems.txt").open("w", encoding="utf-8") as problem_list,
+    ):
+        for piece in map_on_cores(index_chunk, enumerate(in_chunks(source.records()))):
+            records.writelines(piece.records)
+            lengths.write(packed := np.array(piece.lengths, "<i4").tobytes())
+            lots.write(np.array([lot_of(each) for each in piece.hashes], "<u4").tobytes())
+            content.update(b"".join(piece.hashes))
+            sizes.update(packed)
+            for problem, watched in piece.problems:
+                problems.write(json.dumps({"problem": dataclasses.asdict(problem), "watched": watched}) + "\n")
+                problem_list.write(f"{problem}\n")
+                broken = broken or (str(problem) if isinstance(problem, BrokenFile) else None)
+            bad_samples += len(piece.problems)
+            total.formats += piece.formats
+            total.notes += piece.notes
+            total.unread_keys = set(sorted(total.unread_keys | piece.unread_keys)[:_UNREAD_KEYS_KEPT])
+            if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+                last_line = time.monotonic()
+                say(f"Indexing {source}, once: {total.formats.total() + bad_samples:,} samples so far")
+    if total.formats:
         JsonlPreparator.prepare_dataset(out / "samples.jsonl")
-    np.save(out / "lengths.npy", np.array(lengths, dtype=np.int32))
-    (out / "problems.txt").write_text("".join(f"{problem}\n" for problem in problems), errors="backslashreplace")
-    summary = {"digest": digest.hexdigest(), "shortened": shortened, "watched": watched}
-    (out / "summary.json").write_text(json.dumps(summary | {"problems": [dataclasses.asdict(p) for p in problems]}))
+    formats = ", ".join(name for name, _ in total.formats.most_common())
+    summary = {
+        "digest": hashlib.sha256(content.digest() + sizes.digest()).hexdigest(),
+        "format": f"{source.container()}: {formats}" if formats else source.container(),
+        "notes": total.notes,
+        "unread_keys": sorted(total.unread_keys),
+        "usable_samples": total.formats.total(),
+        "bad_samples": bad_samples,
+        "broken": broken,
+    }
+    (out / "summary.json").write_text(json.dumps(summary))

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from vlmkit.data.batch import EncodedSample, PackedBatch
 from vlmkit.data.conversation import Problem, SampleError
-from vlmkit.data.index import SampleIndex
+from vlmkit.data.corpus import Corpus
 from vlmkit.data.packing import Cursor, Row, RowPlan, deal
 from vlmkit.data.task_encoder import ChatTaskEncoder
 
@@ -40,7 +40,7 @@ class Share:
     ranks: int = 1
     micro_batch_multiple: int = 1
 
-    def of(self, rows: list[Row], index: SampleIndex) -> list[list[Row]]:
+    def of(self, rows: list[Row], index: Corpus) -> list[list[Row]]:
         """Collectives must match, so all ranks get as many micro-batches, some empty in a short step."""
         hand = deal(rows, index.lengths, self.ranks)[self.rank]
         rounds = math.ceil(len(rows) / (self.ranks * self.micro_batch * self.micro_batch_multiple))
@@ -49,7 +49,7 @@ class Share:
 
 
 class _Steps(Dataset[StepBatch]):
-    def __init__(self, index: SampleIndex, encoder: ChatTaskEncoder) -> None:
+    def __init__(self, index: Corpus, encoder: ChatTaskEncoder) -> None:
         self._index, self._encoder = index, encoder
         self._readers: dict[int, Any] = {}  # By process, since forked workers would share a file position.
 
@@ -68,7 +68,7 @@ class _Steps(Dataset[StepBatch]):
             sample = self._encoder.cook_crude_sample(self._readers[os.getpid()][number], self._encoder.cookers[0], {})
             try:
                 encoded.append(self._encoder.encode_sample(sample))
-                sources.append(f"{sample.file}:{sample.line}")
+                sources.append(sample.source)
             except SampleError as error:
                 problems.append(sample.problem(error))
         return encoded
@@ -78,7 +78,7 @@ class _Steps(Dataset[StepBatch]):
 class StepLoader:
     """Yields `steps` batches from `start` on."""
 
-    index: SampleIndex
+    index: Corpus
     encoder: ChatTaskEncoder
     plan: RowPlan
     share: Share

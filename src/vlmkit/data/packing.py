@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_WINDOW = 4096  # Samples that are packed together.
+WINDOW = 4096  # Samples that are packed together.
 
 Row = list[int]
 
@@ -22,19 +22,27 @@ class Cursor(NamedTuple):
     row: int = 0
 
 
+class Draw(NamedTuple):
+    """A source's part in each epoch of a blend."""
+
+    size: int
+    per_epoch: int
+
+
 @dataclass(frozen=True)
 class RowPlan:
     lengths: np.ndarray
     capacity: int | None  # Tokens per row; None puts each sample in a row of its own.
     seed: int | None  # None keeps the file's order.
     epochs: int | None  # None goes on for ever.
+    draws: tuple[Draw, ...] = ()  # Of the sources, whose samples lie end to end. Without any, each sample comes once.
 
     def rows(self, start: Cursor) -> Iterator[tuple[Row, Cursor]]:
         """Yield each row from `start` on, with the cursor that follows it."""
         for epoch in itertools.count(start.epoch) if self.epochs is None else range(start.epoch, self.epochs):
-            order = self._order(len(self.lengths), epoch)
-            for window in range(start.window if epoch == start.epoch else 0, -(-len(order) // _WINDOW)):
-                rows = self._pack(order[window * _WINDOW : (window + 1) * _WINDOW])
+            order = self._epoch(epoch)
+            for window in range(start.window if epoch == start.epoch else 0, -(-len(order) // WINDOW)):
+                rows = self._pack(order[window * WINDOW : (window + 1) * WINDOW])
                 first = start.row if (epoch, window) == start[:2] else 0
                 for place, row in enumerate(self._order(len(rows), epoch, window + 1)[first:], start=first):
                     yield rows[row], Cursor(epoch, window, place + 1)
@@ -43,6 +51,30 @@ class RowPlan:
         """Steps run on across epochs, so only the very last can be short."""
         for step in itertools.batched(self.rows(start), global_batch):
             yield [row for row, _ in step], step[-1][1]
+
+    def fill(self, capacity: int) -> tuple[int, float]:
+        """Return the number of rows, and the share of their room that holds tokens."""
+        rows = tokens = 0
+        for row, _ in self.rows(Cursor()):
+            rows, tokens = rows + 1, tokens + min(capacity, int(self.lengths[row].sum()))
+        return rows, tokens / (rows * capacity)
+
+    def _epoch(self, epoch: int) -> np.ndarray:
+        """A source that is drawn in part goes on where it stopped, so no sample comes twice before all came once."""
+        if all(size == count for size, count in self.draws):
+            return self._order(len(self.lengths), epoch)
+        drawn, start = [], 0
+        for source, (size, count) in enumerate(self.draws):
+            if count:
+                first_pass, skipped = divmod(epoch * count, size)
+                passes = range(first_pass, first_pass + -(-(skipped + count) // size))
+                orders = np.concatenate([self._order(size, each, 0, source + 1) for each in passes])
+                drawn.append(start + orders[skipped : skipped + count])
+            start += size
+        if self.seed is None:  # Each source keeps its order, spread evenly over the epoch.
+            places = np.concatenate([np.arange(0.5, len(each)) / len(each) for each in drawn])
+            return np.concatenate(drawn)[np.argsort(places, kind="stable")]
+        return np.concatenate(drawn)[self._order(sum(map(len, drawn)), epoch)]
 
     def _order(self, count: int, *stream: int) -> np.ndarray:
         # RandomState, because NumPy promises never to change its stream.

@@ -5,18 +5,21 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningDataModule
 from megatron.core import parallel_state
 
-from vlmkit.data.index import SampleIndex
+from vlmkit.data.corpus import Corpus, too_many_skipped
 from vlmkit.data.loader import Share, StepBatch, StepLoader
 from vlmkit.data.packing import Cursor, RowPlan
 from vlmkit.errors import InputError
 from vlmkit.planning.job import Job
 from vlmkit.planning.layout import micro_batch_multiple
-from vlmkit.training.inputs import data_lines, open_split, task_encoder
+from vlmkit.training.inputs import data_lines, open_split, skipped_lines, task_encoder, training_plan
 
 log = logging.getLogger(__name__)
+
+_SAMPLES_TO_JUDGE_BY = 1000  # So that a few bad samples at the start do not look like a large share.
 
 
 class ChatDataModule(LightningDataModule):
@@ -24,13 +27,19 @@ class ChatDataModule(LightningDataModule):
         """Opens and checks the splits, of "train" and "val", that the task reads."""
         super().__init__()
         self.job, self.encoder = job, task_encoder(job)
-        indexes = {split: open_split(job, split, self.encoder, say) for split in splits}
+        indexes = {split: open_split(split, self.encoder, say) for split in splits}
         train = self.train_index = indexes.get("train")
         self.val_index = indexes.get("val")
+        if not (train or self.val_index):
+            raise InputError("there is nothing to evaluate on; add data.val=FILE or data.val_fraction=0.05")
+        for corpus in [train or self.val_index] if job.config.data.val_fraction else indexes.values():
+            for problem in corpus.problems() if corpus else ():
+                log.warning("skipped %s", problem)
         self.cursor, self.steps_taken = Cursor(), 0
+        self._tried = self._failed = 0  # Training samples on all ranks, counted under data.on_error=skip.
         self.total_steps = job.config.train.steps or 0
         if train and not self.total_steps:
-            rows = sum(1 for _ in self._train_plan(train).rows(Cursor()))
+            rows = train.count_rows(self._train_plan(train))
             self.total_steps = math.ceil(rows / job.config.train.global_batch)
 
     @property
@@ -39,12 +48,15 @@ class ChatDataModule(LightningDataModule):
 
     @property
     def unreadable_validation_samples(self) -> int:
-        return len(self.val_index.problems) if self.val_index else 0
+        return self.val_index.bad_samples if self.val_index and not self.job.config.data.val_fraction else 0
 
     def summary(self) -> list[tuple[str, str]]:
-        data = self.job.config.data
-        splits = (("Data", self.train_index, data.train), ("Validation", self.val_index, data.val))
-        return [line for label, index, given in splits if index for line in data_lines(label, index, is_demo=not given)]
+        data, lines = self.job.config.data, []
+        for split, corpus in (("train", self.train_index), ("val", self.val_index)):
+            if corpus:
+                said_already = split == "val" and data.val_fraction and self.train_index
+                lines += data_lines(split, corpus, data) + ([] if said_already else skipped_lines(corpus))
+        return lines
 
     def identity(self) -> dict[str, Any]:
         """All that the order depends on. A checkpoint's cursor means nothing under another."""
@@ -57,10 +69,11 @@ class ChatDataModule(LightningDataModule):
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self.steps_taken, "cursor": self.cursor._asdict()}
+        return {"step": self.steps_taken, "cursor": self.cursor._asdict(), "skips": [self._tried, self._failed]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps_taken, self.cursor = state["step"], Cursor(**state["cursor"])
+        self._tried, self._failed = state.get("skips", (0, 0))
 
     def train_dataloader(self) -> StepLoader:
         assert self.train_index
@@ -69,7 +82,10 @@ class ChatDataModule(LightningDataModule):
         return loader
 
     def val_dataloader(self) -> StepLoader | list[Any]:
-        return self._loader(self.val_index, self._plan(self.val_index, seed=None, epochs=1)) if self.val_index else []
+        data, corpus = self.job.config.data, self.val_index
+        if not corpus:
+            return []
+        return self._loader(corpus, RowPlan(corpus.lengths, data.seq_length if data.pack else None, None, epochs=1))
 
     def transfer_batch_to_device(self, batch: StepBatch, device: Any, dataloader_idx: int) -> StepBatch:
         """Moves nothing, as the data step does that. It is the last stop before the model, so problems end here."""
@@ -77,17 +93,28 @@ class ChatDataModule(LightningDataModule):
             if self.job.config.data.on_error == "fail":
                 raise InputError(f"{problem}\nMend the file, or go on without such samples with data.on_error=skip.")
             log.warning("skipped %s", problem)
+        if self.job.config.data.on_error == "skip" and self.trainer and self.trainer.training:
+            self._count_skips(batch, device)
         return batch
 
-    def _train_plan(self, index: SampleIndex) -> RowPlan:
-        config = self.job.config
-        return self._plan(index, config.train.seed if config.data.shuffle else None, config.train.epochs)
+    def _count_skips(self, batch: StepBatch, device: torch.device) -> None:
+        """All ranks add up the same numbers, so all stop at the same step."""
+        assert self.train_index
+        layout, data = self.job.layout, self.job.config.data
+        counts = torch.tensor([len(batch.sources) + len(batch.problems), len(batch.problems)], device=device)
+        if layout.world > 1:
+            torch.distributed.all_reduce(counts)
+        tried, failed = (count * layout.dp // layout.world for count in counts.tolist())
+        self._tried, self._failed = self._tried + tried, self._failed + failed
+        at_least, known = min(len(self.train_index.lengths), _SAMPLES_TO_JUDGE_BY), self.train_index.bad_share
+        share = known + (1 - known) * self._failed / max(self._tried, at_least)
+        if failed and share > data.max_skipped:
+            raise InputError(f"{too_many_skipped(share, data)}. `vlmkit data check` lists them")
 
-    def _plan(self, index: SampleIndex, seed: int | None, epochs: int | None) -> RowPlan:
-        data = self.job.config.data
-        return RowPlan(index.lengths, data.seq_length if data.pack else None, seed, epochs)
+    def _train_plan(self, index: Corpus) -> RowPlan:
+        return training_plan(self.job.config, index, self.job.config.train.epochs)
 
-    def _loader(self, index: SampleIndex, plan: RowPlan) -> StepLoader:
+    def _loader(self, index: Corpus, plan: RowPlan) -> StepLoader:
         config, layout = self.job.config, self.job.layout
         rank = parallel_state.get_data_parallel_rank()
         share = Share(

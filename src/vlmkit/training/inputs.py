@@ -1,20 +1,24 @@
 """Open and check what a job reads, before any weight is allocated: the processor and the data."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from vlmkit.config.schema import Config
+from vlmkit.config.sections.data import DataConfig
 from vlmkit.data.collate import BatchForm
-from vlmkit.data.demo import demo_file
-from vlmkit.data.index import SampleIndex, load_index
+from vlmkit.data.conversation import printable
+from vlmkit.data.corpus import Corpus
+from vlmkit.data.packing import RowPlan
+from vlmkit.data.splits import is_demo, open_corpus
 from vlmkit.data.task_encoder import ChatTaskEncoder
 from vlmkit.errors import InputError
 from vlmkit.planning.job import Job
 from vlmkit.planning.sources import PROCESSOR_FILES, as_run, local_folder
 from vlmkit.training.summary import shown
 
+LABELS = {"train": "Data", "val": "Validation"}
 _FP8_TOKEN_MULTIPLE = 16
 
 
@@ -66,27 +70,46 @@ def _load_processor(key: str, source: str) -> Any:
     return processor
 
 
-def open_split(job: Job, split: str, encoder: ChatTaskEncoder, say: Callable[[str], None]) -> SampleIndex | None:
+def open_split(split: str, encoder: ChatTaskEncoder, say: Callable[[str], None]) -> Corpus | None:
     """`split` is "train" or "val". With no data.train, the demo set stands in."""
-    data = job.config.data
-    if given := getattr(data, split):
-        source, media_root = Path(given), Path(data.media_root or Path(given).parent)
-    elif data.train:
-        return None
-    else:
-        source = demo_file(split)
-        media_root = source.parent
-    index = load_index(source, media_root, encoder, say)
-    index.check(data.on_error)
-    return index
+    corpus = open_corpus(split, encoder, say)
+    if corpus:
+        corpus.check(encoder.data)
+    return corpus
 
 
-def data_lines(label: str, index: SampleIndex, is_demo: bool) -> list[tuple[str, str]]:
-    name = "the demo set of handwritten digits, as data.train is not set" if is_demo else shown(index.source)
-    lines = [(label, f"{len(index.lengths):,} samples ({int(index.lengths.sum()):,} tokens) from {name}")]
-    if index.shortened:
-        lines.append(("", f"{index.shortened:,} of them lost trailing turns to fit data.seq_length"))
-    if index.problems:
-        lines.append(("", f"{len(index.problems):,} bad samples skipped, such as {index.problems[0]}"))
-        lines.append(("", f"all are listed in {index.folder / 'problems.txt'}"))
-    return lines
+def training_plan(config: Config, corpus: Corpus, epochs: int | None) -> RowPlan:
+    data = config.data
+    seed = config.train.seed if data.shuffle else None
+    return RowPlan(corpus.lengths, data.seq_length if data.pack else None, seed, epochs, corpus.draws)
+
+
+def data_lines(split: str, corpus: Corpus, data: DataConfig) -> list[tuple[str, str]]:
+    """What a split holds, where from, and all that was done to its samples."""
+    names = [shown(str(member.index.source)) for member in corpus.members]
+    whence = names[0] if len(names) == 1 else f"{len(names)} sources"
+    if is_demo(data, split):
+        whence = "the demo set of handwritten digits, as data.train is not set"
+    held_out = split == "val" and data.val_fraction
+    verb = "held out from" if held_out else "from"
+    lines = [f"{len(corpus.lengths):,} samples ({int(corpus.lengths.sum()):,} tokens) {verb} {whence}"]
+    for name, member, draw in zip(names, corpus.members, corpus.draws, strict=True):
+        index = member.index
+        if held_out:  # The rest is said of the training split.
+            break
+        if len(names) > 1:
+            in_epoch = f", {draw.per_epoch:,} in each epoch" * (split == "train")
+            lines.append(f"{name}: {draw.size:,} samples{in_epoch}")
+        if not is_demo(data, split):
+            unread = f"; keys not read: {', '.join(index.unread_keys)}" if index.unread_keys else ""
+            lines.append(f"read as {index.format}{unread}")
+        lines += [f"{count:,} of them {note}" for note, count in index.notes.items()]
+    return [("" if number else LABELS[split], printable(line)) for number, line in enumerate(lines)]
+
+
+def skipped_lines(corpus: Corpus) -> list[tuple[str, str]]:
+    lines = []
+    for index in (member.index for member in corpus.members if member.index.bad_samples):
+        lines.append(f"{index.bad_samples:,} bad samples skipped, such as {next(index.problems())}")
+        lines.append(f"all are listed in {index.problem_list}")
+    return [("", line) for line in lines]

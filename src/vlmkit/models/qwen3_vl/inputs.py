@@ -12,9 +12,10 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from vlmkit.data.batch import Patches, Segments
 from vlmkit.data.byte_tokenizer import byte_tokenizer, chat_template
-from vlmkit.data.task_encoder import ChatTaskEncoder, ImageGrid
+from vlmkit.data.task_encoder import ChatTaskEncoder, ImageGrid, VideoEncoder
 from vlmkit.errors import InputError
 from vlmkit.models.qwen3_vl.config import Qwen3VLArchitecture
+from vlmkit.models.qwen3_vl.video import VIDEO_MARKUP, Qwen3VLVideoEncoder
 
 _SPECIAL_TOKENS = ("endoftext", "im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad")
 
@@ -29,7 +30,7 @@ class Qwen3VLTaskEncoder(ChatTaskEncoder):
             [f"<|{name}|>" for name in _SPECIAL_TOKENS], eos_token="<|im_end|>", pad_token="<|endoftext|>"
         )
         template = chat_template(
-            "", "<|im_start|>", "\n", "<|vision_start|><|image_pad|><|vision_end|>", "<|im_end|>\n"
+            "", "<|im_start|>", "\n", "<|vision_start|><|image_pad|><|vision_end|>", "<|im_end|>\n", VIDEO_MARKUP
         )
         token_pixels = (architecture.tower.patch * architecture.tower.merge) ** 2
         settings = _patch_settings(architecture) | {
@@ -37,7 +38,8 @@ class Qwen3VLTaskEncoder(ChatTaskEncoder):
             "image_mean": [0.5] * 3,
             "image_std": [0.5] * 3,
         }
-        images, videos = Qwen2VLImageProcessor(**settings), Qwen3VLVideoProcessor(**settings)
+        whole_video = {"shortest_edge": 4 * token_pixels, "longest_edge": 8192 * token_pixels}
+        images, videos = Qwen2VLImageProcessor(**settings), Qwen3VLVideoProcessor(**settings | {"size": whole_video})
         return Qwen3VLProcessor(images, tokenizer, videos, chat_template=template)
 
     def configure_images(self, min_pixels: int | None, max_pixels: int | None) -> None:
@@ -50,6 +52,12 @@ class Qwen3VLTaskEncoder(ChatTaskEncoder):
         most = max_pixels or max(images.size["longest_edge"], min_pixels or 0)
         images.size = SizeDict(shortest_edge=min_pixels or min(images.size["shortest_edge"], most), longest_edge=most)
 
+    def video_encoder(self) -> VideoEncoder | None:
+        videos = getattr(self.processor, "video_processor", None)
+        if any(getattr(videos, name, None) != value for name, value in _patch_settings(self.architecture).items()):
+            return None
+        return Qwen3VLVideoEncoder(videos, self.token_id(Qwen3VLVideoEncoder.placeholder), self.data, self._as_patches)
+
     def image_grid(self, height: int, width: int) -> ImageGrid:
         size, side = self.processor.image_processor.size, self.architecture.tower.patch * self.architecture.tower.merge
         height, width = smart_resize(height, width, side, size["shortest_edge"], size["longest_edge"])
@@ -61,12 +69,16 @@ class Qwen3VLTaskEncoder(ChatTaskEncoder):
     def encode_image(self, image: Image.Image) -> tuple[Patches, ImageGrid]:
         processed = self.processor.image_processor(images=[image], return_tensors="pt")
         (_, height, width), merge = processed["image_grid_thw"][0].tolist(), self.architecture.tower.merge
-        rows, columns = height // merge, width // merge
+        grid = height // merge, width // merge
+        return self._as_patches(processed["pixel_values"], grid), grid
+
+    def _as_patches(self, pixels: torch.Tensor, grid: ImageGrid) -> Patches:
+        (rows, columns), merge = grid, self.architecture.tower.merge
+        height, width = rows * merge, columns * merge
         row_major = torch.cartesian_prod(torch.arange(height), torch.arange(width))
         coordinates = row_major.view(rows, merge, columns, merge, 2).transpose(1, 2).reshape(-1, 2)
         taps = _bilinear_taps(coordinates, torch.tensor([height, width]), self.architecture.position_grid)
-        segments = Segments.of([height * width])
-        return Patches(processed["pixel_values"], coordinates, *taps, segments, rows * columns), (rows, columns)
+        return Patches(pixels, coordinates, *taps, Segments.of([height * width]), rows * columns)
 
     def blank_image(self) -> Patches:
         tower = self.architecture.tower
@@ -75,7 +87,7 @@ class Qwen3VLTaskEncoder(ChatTaskEncoder):
     def positions(self, tokens: np.ndarray, grids: Sequence[ImageGrid]) -> np.ndarray:
         """An image's tokens count rows and columns from one position, and the text goes on after its longer side."""
         advance, offsets = np.ones(len(tokens), np.int64), np.zeros((len(tokens), 3), np.int64)
-        slots = np.flatnonzero(tokens == self.feature_id)
+        slots = np.flatnonzero(np.isin(tokens, self.slot_ids))
         for rows, columns in grids:
             own, slots = np.split(slots, [rows * columns])
             offsets[own, 1:] = np.indices((rows, columns)).reshape(2, -1).T

@@ -1,0 +1,143 @@
+"""The samples of one split, from all its sources, under one numbering."""
+
+import bisect
+import functools
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from vlmkit.config.sections.data import DataConfig
+from vlmkit.data.cache import cached_folder
+from vlmkit.data.conversation import Problem
+from vlmkit.data.index import SampleIndex
+from vlmkit.data.packing import WINDOW, Cursor, Draw, RowPlan
+from vlmkit.errors import InputError
+
+_PROBLEMS_SHOWN = 5
+
+
+def is_held_out(lots: Any, fraction: float) -> Any:
+    return lots < int(fraction * 2**32)
+
+
+@dataclass(frozen=True)
+class Member:
+    index: SampleIndex
+    numbers: np.ndarray | None = None  # Those of its samples that belong to the split; None is all.
+
+    def lengths(self) -> np.ndarray:
+        return self.index.lengths() if self.numbers is None else self.index.lengths()[self.numbers]
+
+
+class Corpus:
+    def __init__(self, members: Sequence[Member]) -> None:
+        self.members = list(members)
+        lengths = [member.lengths() for member in members]
+        self.sizes = [len(each) for each in lengths]
+        self.lengths = lengths[0] if len(lengths) == 1 else np.concatenate(lengths)  # [samples], in tokens
+        self.bad_samples = sum(member.index.bad_samples for member in members)
+
+    @classmethod
+    def part_of(cls, indexes: Sequence[SampleIndex], fraction: float, held_out: bool) -> Self:
+        """A sample's side depends on its content alone. If chance holds out none, the nearest one is."""
+        lots = [index.lots() for index in indexes]
+        nearest = min((int(each.min()) for each in lots if len(each)), default=0)
+        held = [is_held_out(each, fraction) | (each == nearest) for each in lots]
+        if all(each.all() for each in held) and any(map(len, held)):
+            raise InputError(f"data.val_fraction={fraction} leaves nothing to train on; lower it, or add samples")
+        sides = [np.flatnonzero(each == held_out).astype(np.int32) for each in held]
+        return cls([Member(index, numbers) for index, numbers in zip(indexes, sides, strict=True)])
+
+    @functools.cached_property
+    def draws(self) -> tuple[Draw, ...]:
+        """An epoch of a blend has as many samples as its sources together, shared out by weight."""
+        sources = [member.index.source for member in self.members]
+        counts = [
+            source.weight * len(self.lengths) if source.weight else source.repeats * size
+            for source, size in zip(sources, self.sizes, strict=True)
+        ]
+        return tuple(
+            Draw(size, max(1, round(count)) * bool(size)) for size, count in zip(self.sizes, counts, strict=True)
+        )
+
+    @functools.cached_property
+    def digest(self) -> str:
+        digest = hashlib.sha256(json.dumps(self.draws).encode())
+        for member in self.members:
+            digest.update(member.index.digest.encode())
+            digest.update(b"" if member.numbers is None else member.numbers.tobytes())
+        return digest.hexdigest()
+
+    @property
+    def bad_share(self) -> float:
+        usable = sum(member.index.usable_samples for member in self.members)
+        return self.bad_samples / max(1, self.bad_samples + usable)
+
+    def reader(self) -> "CorpusReader":
+        return CorpusReader(self)
+
+    def problems(self) -> Iterator[Problem]:
+        return itertools.chain.from_iterable(member.index.problems() for member in self.members)
+
+    def count_rows(self, plan: RowPlan) -> int:
+        """Counting means packing every epoch, so a long count is cached."""
+
+        def count() -> int:
+            return sum(1 for _ in plan.rows(Cursor()))
+
+        if len(self.lengths) <= WINDOW:
+            return count()
+        identity = json.dumps([self.digest, WINDOW, plan.capacity, plan.seed, plan.epochs, plan.draws])
+        name = f"rows-{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
+
+        def write(folder: Any) -> None:
+            (folder / "count").write_text(str(count()))
+
+        return int((cached_folder(name, write) / "count").read_text())
+
+    def check(self, data: DataConfig) -> None:
+        """Raise unless `data.on_error` lets the run go on without the bad samples."""
+        if broken := next((member.index.broken for member in self.members if member.index.broken), None):
+            raise InputError(broken)
+        empty = [member.index for member in self.members if not member.index.usable_samples]
+        if empty and not empty[0].bad_samples:
+            raise InputError(f"{empty[0].source} holds no samples; write one JSON object on each line")
+        too_many = self.bad_share > data.max_skipped
+        if not (empty or too_many or (self.bad_samples and data.on_error == "fail")):
+            return
+        lines = [str(problem) for problem in itertools.islice(self.problems(), _PROBLEMS_SHOWN)]
+        if self.bad_samples > _PROBLEMS_SHOWN:
+            lists = ", ".join(str(member.index.problem_list) for member in self.members if member.index.bad_samples)
+            lines.append(f"... {self.bad_samples:,} bad samples in all, listed in {lists}")
+        if empty:
+            lines.append(f"No sample of {empty[0].source} can be used.")
+        elif data.on_error == "fail":
+            more = f" data.max_skipped={min(1, self.bad_share + 0.01):.2f}" * too_many
+            lines.append(f"Mend the file, or go on without such samples with data.on_error=skip{more}")
+        else:
+            lines.append(too_many_skipped(self.bad_share, data))
+        raise InputError("\n".join(lines))
+
+
+def too_many_skipped(share: float, data: DataConfig) -> str:
+    return (
+        f"{share:.1%} of the samples are bad, more than data.max_skipped={data.max_skipped}; mend them, or raise that"
+    )
+
+
+class CorpusReader:
+    """Energon's crude samples by number. It holds open files, so each process needs its own."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self._members, self._starts = corpus.members, [0, *itertools.accumulate(corpus.sizes)]
+        self._reader = functools.lru_cache(64)(lambda place: corpus.members[place].index.reader())
+
+    def __getitem__(self, number: int) -> Any:
+        place = bisect.bisect_right(self._starts, number) - 1
+        own, numbers = number - self._starts[place], self._members[place].numbers
+        return self._reader(place)[int(own if numbers is None else numbers[own])]

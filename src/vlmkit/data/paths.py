@@ -1,0 +1,50 @@
+"""What a path given as data may name. Imports no torch."""
+
+import glob
+import os
+import re
+from pathlib import Path
+
+from vlmkit.errors import InputError, alternatives
+
+ENERGON_FOLDER = ".nv-meta"
+_URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+
+
+def is_url(name: str) -> bool:
+    return bool(_URL.match(name))
+
+
+def is_metadataset(path: Path) -> bool:
+    return path.suffix in (".yaml", ".yml")
+
+
+def may_have_splits(path: Path) -> bool:
+    return path.is_dir() or is_metadataset(path)
+
+
+def matching_files(path: Path) -> list[Path]:
+    """Return the file itself, or the files that a pattern with `*` matches."""
+    if os.path.isfile(path):  # noqa: PTH113 - unlike Path's, it does not raise for a name that is too long.
+        return [path]
+    names = glob.glob(glob.escape(str(path)).replace("[*]", "*"))  # noqa: PTH207 - the pattern is absolute.
+    return sorted(Path(name) for name in names if Path(name).is_file())
+
+
+def checked_source(given: str, origin: str, beside: Path = Path()) -> Path:
+    """Return the absolute path of a file, a pattern or an Energon dataset. `origin` is the key or file naming it."""
+    if is_url(given):
+        raise InputError(f"{origin}: {given} is a URL, and training fetches nothing; download it and give its path")
+    path = (beside / os.path.expanduser(given)).absolute()  # noqa: PTH111 - Path's raises for an unknown user.
+    if matching_files(path) or os.path.isdir(path / ENERGON_FOLDER):  # noqa: PTH112
+        return path
+    if not os.path.isdir(path):  # noqa: PTH112
+        raise InputError(f"{origin}: there is no file {path}; check the path")
+    if any(path.glob("*.tar")):
+        raise InputError(f"{origin}: the shards in {path} have no index; run `energon prepare` on the folder")
+    inside = sorted(file.name for suffix in ("jsonl", "json", "parquet") for file in path.glob(f"*.{suffix}"))
+    such_as = f", such as {alternatives(inside[:3])}" if inside else ""
+    raise InputError(
+        f"{origin}: {path} is a folder but no Energon dataset; give a JSONL, JSON or Parquet file{such_as}, "
+        "or several with a * in the name"
+    )

@@ -1,0 +1,1 @@
+"""From the files on a user's disk to conversations, whatever the model."""

@@ -1,0 +1,167 @@
+"""Read a list of messages, in OpenAI's spelling or in ShareGPT's."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from vlmkit.data.conversation import VIDEO, Box, Media, Part, SampleError, ToolCall, Turn, Video
+from vlmkit.data.readers.values import MediaFinder, as_text, by_lower_key, is_number, shown, take_one, unpacked
+
+_SPELLINGS = {
+    "system": ("system", "developer"),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "ai"),
+    "call": ("function_call", "tool_call"),
+    "tool": ("tool", "observation", "function", "tool_response", "function_response", "ipython"),
+}
+_ROLES: dict[str, Any] = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
+_BOOKKEEPING = ("id", "name", "tool_call_id", "timestamp", "index", "detail", "markdown", "annotations")
+_MARKS = re.compile("(<image>|<video>)")
+
+
+@dataclass
+class MessageReader:
+    """Collects the turns, and the media that they name themselves."""
+
+    finder: MediaFinder
+    turns: list[Turn] = field(default_factory=list)
+    images: list[Media] = field(default_factory=list)
+    videos: list[Video] = field(default_factory=list)
+    typed_parts: bool = False
+
+    def add(self, message: Any) -> None:
+        fields = by_lower_key(message) if isinstance(message, dict) else {}
+        spelling = take_one(fields, ("role", "from"))
+        if spelling is None:
+            raise SampleError(f'the message {shown(message)} has no "role" and "content", or "from" and "value"')
+        role = _ROLES.get(str(spelling).strip().lower())
+        if role is None:
+            raise SampleError(f"the role {shown(spelling)} is not known; use system, user, assistant or tool")
+        content = take_one(fields, ("content", "value", "text"))
+        loss = _loss_switch(take_one(fields, ("loss", "weight", "train")))
+        calls, reasoning = [], None
+        if role == "call":
+            calls, content = _calls(content), ""
+        elif role == "assistant":
+            calls = _calls(take_one(fields, ("tool_calls", "function_call")) or [])
+            reasoning = take_one(fields, ("reasoning_content", "reasoning", "thinking"))
+        elif loss:
+            raise SampleError(f"a {role} turn asks for loss, but only assistant turns are supervised; remove that")
+        _refuse_rest(fields, f"a {role} message")
+        if content is None and not calls:
+            raise SampleError(f'a {role} message has no "content"; add it, or remove the message')
+
+        parts = self._parts("" if content is None else content, role)
+        if reasoning:  # Templates that know reasoning split it off again, and the others keep it.
+            parts.insert(0, f"<think>\n{as_text(reasoning).strip()}\n</think>\n\n")
+        if role == "call" and self.turns and self.turns[-1]["role"] == "assistant":
+            turn = self.turns[-1]
+        else:
+            self.turns.append(turn := Turn(role="assistant" if role == "call" else role, parts=parts))
+        if calls:
+            turn["calls"] = turn.get("calls", []) + calls
+        if loss is False and turn["role"] == "assistant":
+            turn["loss"] = False
+
+    def _parts(self, content: Any, role: str) -> list[Part]:
+        if role == "tool" and isinstance(content, dict | list) and not _is_typed(content):
+            return [_as_json(content)]
+        parts: list[Part] = []
+        if isinstance(content, list) or _is_typed(content):
+            self.typed_parts = True
+            for part in content if isinstance(content, list) else [content]:
+                parts += self._typed(by_lower_key(part), role) if isinstance(part, dict) else _marked(part, role)
+        else:
+            parts = _marked(content, role)
+        if role not in ("user", "tool") and (None in parts or VIDEO in parts):
+            raise SampleError(f"the {role} turn holds an image, a video or an <image> mark; move it to a user turn")
+        return parts
+
+    def _typed(self, fields: dict[str, Any], role: str) -> list[Part]:
+        kind = fields.pop("type", None) or next((key for key in ("text", "image", "video") if key in fields), None)
+        kind = re.sub("^(input|output)_|_url$", "", str(kind).strip().lower())
+        parts: list[Part]
+        if kind == "text":
+            parts = _marked(take_one(fields, ("text", "value", "content")), role)
+        elif kind == "box":
+            parts = [box_part(fields.pop("box", None), fields.pop("image", 0), fields.pop("units", "pixels"))]
+        elif kind in ("image", "video"):
+            named = take_one(fields, (kind, f"{kind}_url", "url", "path"))
+            parts = [None if kind == "image" else VIDEO]
+            if named and kind == "image":
+                self.images.append(self.finder.media(named))
+            elif named:
+                fps = take_one(fields, ("fps", "sample_fps")) if isinstance(named, list) else None
+                self.videos.append(self.finder.video(named, fps))
+        else:
+            raise SampleError(f"a content part has the type {shown(kind)}; use text, image, video or box")
+        _refuse_rest(fields, f"a content part of type {kind}")
+        return parts
+
+
+def box_part(values: Any, image: Any, units: Any) -> Box:
+    if not isinstance(values, list) or not all(is_number(value) and abs(value) < 1e9 for value in values):
+        raise SampleError(f"the box {shown(values)} is not a list of numbers; write [x1, y1, x2, y2]")
+    if not isinstance(image, int) or units not in ("pixels", "fractions", "thousandths"):
+        raise SampleError("a box needs the number of its image, and units of pixels, fractions or thousandths")
+    return Box(type="box", box=[float(value) for value in values], image=image, units=units)
+
+
+def read_tools(value: Any) -> list[dict[str, Any]]:
+    """Return tool definitions in the form that chat templates take."""
+    tools = unpacked(value or [], "tools")
+    tools = [unpacked(tool, "tools") for tool in (tools if isinstance(tools, list) else [tools])]
+    wrapped = [
+        tool if isinstance(tool, dict) and "function" in tool else {"type": "function", "function": tool}
+        for tool in tools
+    ]
+    if not all(isinstance(tool["function"], dict) and "name" in tool["function"] for tool in wrapped):
+        raise SampleError('each of "tools" must be an object with a "name", or with a "function" that has one')
+    return json.loads(_as_json(wrapped))
+
+
+def _calls(value: Any) -> list[ToolCall]:
+    listed = unpacked(value, "tool_calls")
+    calls = []
+    for call in listed if isinstance(listed, list) else [listed]:
+        call = call.get("function", call) if isinstance(call, dict) else call
+        if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+            raise SampleError(f'the tool call {shown(call)} has no "name"; give it one, and "arguments"')
+        arguments = unpacked(call.get("arguments") or call.get("parameters") or {}, "arguments")
+        if not isinstance(arguments, dict):
+            raise SampleError(f"the arguments of the call to {call['name']} are not a JSON object; name each")
+        calls.append(ToolCall(name=as_text(call["name"]), arguments=json.loads(_as_json(arguments))))
+    return calls
+
+
+def _as_json(value: Any) -> str:
+    return as_text(json.dumps(value, ensure_ascii=False, default=str))
+
+
+def _is_typed(content: Any) -> bool:
+    first = content[0] if isinstance(content, list) and content else content
+    return isinstance(first, dict) and first.get("type") in ("text", "image", "image_url", "video", "video_url", "box")
+
+
+def _marked(value: Any, role: str) -> list[Part]:
+    """<video> is also an HTML tag, so it is a mark only where a video could stand."""
+    text = as_text(value)
+    if "<" not in text:
+        return [text] if text else []
+    marks: dict[str, Part] = {"<image>": None, "<video>": VIDEO} if role == "user" else {"<image>": None}
+    return [marks.get(piece, piece) for piece in _MARKS.split(text) if piece]
+
+
+def _loss_switch(value: Any) -> bool | None:
+    switch = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}.get(str(value).lower())
+    if switch is None and value is not None:
+        raise SampleError(f"a turn's loss or weight is {shown(value)}; it is a switch, so use true or false")
+    return switch
+
+
+def _refuse_rest(fields: dict[str, Any], where: str) -> None:
+    """A key that we do not know might be meant to change what is learnt."""
+    for key, value in fields.items():
+        if key not in _BOOKKEEPING and value not in ("", []):
+            raise SampleError(f'"{key}" is not supported in {where}; remove it')

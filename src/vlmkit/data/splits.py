@@ -1,0 +1,58 @@
+"""Which sources, and which of their samples, the data keys give to training and to validation."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from vlmkit.config.sections.data import DataConfig
+from vlmkit.data.corpus import Corpus, Member
+from vlmkit.data.demo import demo_file
+from vlmkit.data.index import load_index
+from vlmkit.data.paths import may_have_splits
+from vlmkit.data.readers.blends import blended, find_sources
+from vlmkit.data.readers.sources import Source
+from vlmkit.data.task_encoder import ChatTaskEncoder
+from vlmkit.errors import InputError
+
+
+def is_demo(data: DataConfig, split: str) -> bool:
+    return not (data.train or data.blend or (split == "val" and data.val))
+
+
+def given_splits(data: DataConfig) -> list[str]:
+    """Those that the data commands read: the demo set does not stand in beside a user's own validation file."""
+    return ["val"] if data.val and is_demo(data, "train") else ["train", "val"]
+
+
+def split_sources(data: DataConfig, split: str) -> list[Source]:
+    """`split` is "train" or "val". With `data.val_fraction`, both have the same sources."""
+    if data.val_fraction:
+        split = "train"
+    if is_demo(data, split):
+        return [Source(demo_file(split))]
+    paths = {data.train: 1} if data.train else data.blend or {}
+    if split == "val" and data.val:
+        sources = find_sources(Path(data.val), "val") or _training_sources(data.val)
+    elif split == "val":
+        sources = [each for path in map(Path, paths) if may_have_splits(path) for each in find_sources(path, "val")]
+    elif data.train:
+        sources = _training_sources(data.train)
+    else:
+        sources = blended([(_training_sources(path), weight) for path, weight in paths.items()], "data.blend")
+    root = Path(data.media_root) if data.media_root else None
+    return [replace(source, media_root=source.media_root or root) for source in sources]
+
+
+def _training_sources(path: str) -> list[Source]:
+    if sources := find_sources(Path(path), "train"):
+        return sources
+    raise InputError(f"{path} has no train split; add one, or pick another with `split_part` in a metadataset")
+
+
+def open_corpus(split: str, encoder: ChatTaskEncoder, say: Callable[[str], None]) -> Corpus | None:
+    """Index a split's sources, without yet judging their problems."""
+    data = encoder.data
+    indexes = [load_index(source, encoder, say) for source in split_sources(data, split)]
+    if data.val_fraction:
+        return Corpus.part_of(indexes, data.val_fraction, held_out=split == "val")
+    return Corpus([Member(index) for index in indexes]) if indexes else None

@@ -1,0 +1,1 @@
+"""What `vlmkit data` does: check, show and prepare."""

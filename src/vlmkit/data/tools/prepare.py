@@ -1,0 +1,201 @@
+"""Write any source as an Energon dataset: tar shards in which each sample's media lie beside its JSON."""
+
+import contextlib
+import io
+import json
+import os
+import re
+import shutil
+import tarfile
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import yaml
+from megatron.energon import BaseWebdatasetFactory
+
+from vlmkit.config.sections.data import DataConfig
+from vlmkit.data.boxes import write_boxes
+from vlmkit.data.conversation import VIDEO, Conversation, Media, Part, Problem, SampleError
+from vlmkit.data.corpus import is_held_out, too_many_skipped
+from vlmkit.data.images import upright_size
+from vlmkit.data.index import content_hash, lot_of
+from vlmkit.data.media import media_name, open_media
+from vlmkit.data.paths import ENERGON_FOLDER
+from vlmkit.data.readers.formats import parse
+from vlmkit.data.readers.record import BrokenFile, Record
+from vlmkit.data.readers.shards import FORMAT_KEY, SHARD_FORMAT
+from vlmkit.data.readers.sources import Source
+from vlmkit.data.splits import given_splits, split_sources
+from vlmkit.data.task_encoder import supervised_turns
+from vlmkit.data.video import Sampling, sampled
+from vlmkit.data.workers import in_chunks, map_on_cores
+from vlmkit.errors import InputError
+
+_SHARD_SAMPLES, _SHARD_BYTES = 10_000, 2**30
+_MEDIA_SUFFIX = re.compile(r"\.(jpe?g|png|webp|bmp|gif|tiff?|avif|mp4|mov|mkv|webm|avi)$", re.IGNORECASE)
+
+
+@dataclass
+class Written:
+    samples: Counter[str] = field(default_factory=Counter)  # By split.
+    shards: list[str] = field(default_factory=list)
+    skipped: list[Problem] = field(default_factory=list)
+    unread_keys: set[str] = field(default_factory=set)
+
+
+def sources_to_prepare(data: DataConfig) -> list[tuple[str, Source]]:
+    splits = ["train"] if data.val_fraction else given_splits(data)
+    sources = [(split, source) for split in splits for source in split_sources(data, split)]
+    if any(source.weight not in (None, 1) or source.repeats != 1 for split, source in sources if split == "train"):
+        raise InputError("shards cannot hold a blend's weights; prepare each source alone, and blend the folders")
+    return sources
+
+
+def prepare(data: DataConfig, out: Path, advance: Callable[[int], object]) -> Written:
+    """The folder appears whole or not at all."""
+    try:
+        if out.exists() and (not out.is_dir() or any(out.iterdir())):
+            raise InputError(f"--out {out} is not an empty folder; choose another, or remove it")
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out if out.exists() else out.parent) as scratch:
+            (folder := Path(scratch) / "dataset").mkdir()
+            written = _write_shards(data, folder, advance)
+            _write_metadata(folder, written)
+            out.mkdir(exist_ok=True)
+            for entry in sorted(folder.iterdir(), reverse=True):  # Last the metadata, which makes it a dataset.
+                shutil.move(entry, out)
+    except OSError as error:
+        raise InputError(f"--out {out} cannot be written ({error.strerror}); choose another") from None
+    return written
+
+
+def _write_shards(data: DataConfig, folder: Path, advance: Callable[[int], object]) -> Written:
+    written = Written()
+    with contextlib.ExitStack() as stack:
+        writers = {
+            split: stack.enter_context(contextlib.closing(_ShardWriter(folder, split, written)))
+            for split in ("train", "val")
+        }
+        for split, source in sources_to_prepare(data):
+            for sample, held_out, unread_keys in _checked_samples(source, data, advance):
+                if isinstance(sample, Conversation):
+                    try:
+                        writers["val" if held_out else split].add(sample)
+                        written.unread_keys.update(unread_keys)
+                        continue
+                    except SampleError as error:
+                        sample = sample.problem(error)
+                if data.on_error == "fail" or isinstance(sample, BrokenFile):
+                    raise InputError(
+                        f"{sample}\n`vlmkit data check` lists all; data.on_error=skip leaves bad samples out."
+                    )
+                written.skipped.append(sample)
+    share = len(written.skipped) / max(1, len(written.skipped) + written.samples.total())
+    if share > data.max_skipped:
+        raise InputError(f"{written.skipped[0]}\n{too_many_skipped(share, data)}")
+    if not written.samples:
+        raise InputError("there are no samples to write; give a file that has some as data.train")
+    return written
+
+
+_Checked = tuple[Conversation | Problem, bool, list[str]]  # With whether it is held out, and its unread keys.
+
+
+def _checked_samples(source: Source, data: DataConfig, advance: Callable[[int], object]) -> Iterator[_Checked]:
+    """Make the checks that need no model."""
+
+    def checked(record: Record | Problem) -> _Checked | None:
+        if isinstance(record, Problem):
+            return record, False, []
+        try:
+            if (parsed := parse(record, root := source.root_for(record.file), data)) is None:
+                return None
+            supervised_turns(sample := parsed.sample)
+            write_boxes(sample.turns, [upright_size(image) for image in sample.images], data.pixel_boxes)
+            for video in sample.videos:
+                sampled(video, Sampling(fps=1, min_frames=2, max_frames=2))
+        except SampleError as error:
+            return record.problem(error), False, []
+        return sample, is_held_out(lot_of(content_hash(sample, root)), data.val_fraction), parsed.unread_keys
+
+    for results in map_on_cores(lambda chunk: list(map(checked, chunk)), in_chunks(source.records(), most=128)):
+        yield from filter(None, results)
+        advance(len(results))
+
+
+class _ShardWriter:
+    def __init__(self, folder: Path, split: str, written: Written) -> None:
+        self._folder, self._split, self._written = folder, split, written
+        self._tar: tarfile.TarFile | None = None
+        self._shards = self._samples = 0
+
+    def add(self, sample: Conversation) -> None:
+        parts: dict[str, Media] = {}
+
+        def part_name(media: Media) -> str:
+            suffix = _MEDIA_SUFFIX.search(media_name(media))
+            parts[name := f"{len(parts)}{suffix[0].lower() if suffix else '.bin'}"] = media
+            return name
+
+        row = json.dumps(_as_row(sample.with_media(part_name)), ensure_ascii=False).encode()
+        for media in parts.values():  # Before any is written, so that no half sample is left.
+            if isinstance(media, str):
+                open_media(media, "file").close()
+        if self._tar is None or self._samples >= _SHARD_SAMPLES or self._tar.offset >= _SHARD_BYTES:
+            self.close()
+            self._written.shards.append(name := f"{self._split}-{self._shards:06}.tar")
+            self._tar = tarfile.open(self._folder / name, "w")  # noqa: SIM115 - it outlives this call.
+            self._shards, self._samples = self._shards + 1, 0
+        key = f"{self._split}-{self._written.samples[self._split]:09}"
+        _add_member(self._tar, f"{key}.json", io.BytesIO(row))
+        for name, media in parts.items():
+            _add_member(self._tar, f"{key}.{name}", open_media(media, "file"))
+        self._samples += 1
+        self._written.samples[self._split] += 1
+
+    def close(self) -> None:
+        if self._tar:
+            self._tar.close()
+
+
+def _add_member(tar: tarfile.TarFile, name: str, content: BinaryIO) -> None:
+    with content:
+        member = tarfile.TarInfo(name)
+        member.size = content.seek(0, os.SEEK_END)
+        content.seek(0)
+        tar.addfile(member, content)
+
+
+def _as_row(sample: Conversation) -> dict[str, Any]:
+    """As `messages` with content parts, so that shards are read by the same code as any file."""
+    images, videos = iter(sample.images), iter(sample.videos)
+
+    def typed(part: Part) -> Any:
+        if isinstance(part, str):
+            return {"type": "text", "text": part}
+        if part == VIDEO:
+            video = next(videos)
+            return {"type": "video", "video": video["source"], "fps": video["fps"]}
+        return part or {"type": "image", "image": next(images)}
+
+    messages = []
+    for turn in sample.turns:
+        optional = {"tool_calls": turn.get("calls"), "loss": turn.get("loss")}
+        message = {"role": turn["role"], "content": [typed(part) for part in turn["parts"]]}
+        messages.append(message | {key: value for key, value in optional.items() if value is not None})
+    return {"messages": messages} | ({"tools": sample.tools} if sample.tools else {})
+
+
+def _write_metadata(folder: Path, written: Written) -> None:
+    BaseWebdatasetFactory.prepare_dataset(
+        folder,
+        written.shards,
+        split_parts_patterns=[(split, f"{split}-.*") for split in written.samples],
+        workers=min(len(written.shards), os.cpu_count() or 1),
+    )
+    kind = {"__module__": "megatron.energon", "__class__": "CrudeWebdataset", "subflavors": {FORMAT_KEY: SHARD_FORMAT}}
+    (folder / ENERGON_FOLDER / "dataset.yaml").write_text(yaml.safe_dump(kind, sort_keys=False))
