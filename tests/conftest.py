@@ -1,15 +1,31 @@
 import functools
+import gc
+import importlib
 import os
 
 # Before torch loads: tests fork, and a forked process cannot use its parent's threads.
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 
+import PIL.Image
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.checkpoints import make_checkpoint  # noqa: E402
 from vlmkit.verification.fixture import write_chats  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cheap_forks():
+    """Do once what each forked rank would do again, and keep its collector from copying this process's pages."""
+    PIL.Image.init()
+    importlib.import_module("transformers.models.auto.processing_auto")
+    for family in ("llama4", "qwen3_vl", "mllama"):
+        for module in ("model", "inputs"):
+            importlib.import_module(f"vlmkit.models.{family}.{module}")
+    gc.freeze()
+    # Ranks outnumber cores, and gloo's threads spin on a lock whenever they preempt its holder.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.fixture(scope="session", autouse=True)

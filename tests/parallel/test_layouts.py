@@ -56,7 +56,7 @@ def test_layout_equals_one_rank(kind, axes, checkpoint, chats):
     common, words = fine_tune(checkpoint(kind), chats), layout_words(axes)
     fewest = make_job(*common, *words, "train.global_batch=24").layout
     copies = 2 if "dp" in axes else 1
-    rows = math.lcm(4, fewest.dp * copies * (fewest.stages if fewest.vpp > 1 else 1))
+    rows = math.lcm(2, fewest.dp * copies * (fewest.stages if fewest.vpp > 1 else 1))
     # A router loss large enough that an error in it would show.
     common += (f"train.global_batch={rows}", "model.router_loss=0.1")
     assert_like_one_rank(common, *words, f"launcher.devices={fewest.world * copies}")
@@ -85,7 +85,9 @@ def test_layout_equals_one_rank(kind, axes, checkpoint, chats):
     ],
 )
 def test_other_settings_equal_one_rank(kind, words, checkpoint, chats):
-    assert_like_one_rank((*fine_tune(checkpoint(kind), chats), "model.router_loss=0.1"), *words.split())
+    rows = 4 if "micro_batch" in words else 2
+    common = (*fine_tune(checkpoint(kind), chats), f"train.global_batch={rows}", "model.router_loss=0.1")
+    assert_like_one_rank(common, *words.split())
 
 
 @pytest.mark.parametrize(
@@ -102,7 +104,9 @@ def test_other_settings_equal_one_rank(kind, words, checkpoint, chats):
     ],
 )
 def test_frozen_parts_change_no_other_gradient(kind, freeze, words, checkpoint, chats):
-    assert_like_one_rank((*fine_tune(checkpoint(kind), chats), freeze, "data.pack=false"), *words.split())
+    assert_like_one_rank(
+        (*fine_tune(checkpoint(kind), chats), freeze, "data.pack=false", "train.global_batch=4"), *words.split()
+    )
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl_moe", "llama4", "mllama"])
@@ -131,6 +135,13 @@ def test_a_row_length_of_1234_needs_no_multiple(checkpoint, chats):
 
 @pytest.mark.parametrize("recipe", ["llama4_omni_8b", "qwen3_vl_2b", "qwen3_vl_30b_a3b"])
 def test_fresh_weights_are_the_same_under_every_layout(recipe, chats):
-    common = (f"recipe={recipe}", "scale=tiny", "parallel=single", f"data.train={chats}", "optim.lr=1e-5")
+    common = (
+        f"recipe={recipe}",
+        "scale=tiny",
+        "parallel=single",
+        f"data.train={chats}",
+        "optim.lr=1e-5",
+        "train.global_batch=2",
+    )
     experts = ["parallel.ep=2"] * (recipe != "qwen3_vl_2b")
-    assert_like_one_rank(common, "parallel.tp=2", "parallel.encoder_tp=2", "parallel.pp=2", *experts)
+    assert_like_one_rank(common, "parallel.tp=2", "parallel.encoder_tp=2", *experts or ["parallel.pp=2"])

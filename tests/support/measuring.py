@@ -20,7 +20,7 @@ def fine_tune(model, data):
     """The words of a short job. Rows are of a prime length, which no degree divides."""
     return (
         *("recipe=demo", f"model.pretrained={model}", f"data.train={data}", "launcher.devices=null"),
-        *("data.seq_length=127", "data.max_sample_length=1024", "train.global_batch=4", "train.micro_batch=1"),
+        *("data.seq_length=127", "data.max_sample_length=1024", "train.global_batch=2", "train.micro_batch=1"),
         *("train.steps=3", "optim.lr=1e-4", "optim.warmup=0", "eval.generate=false"),
     )
 

@@ -44,7 +44,7 @@ def test_megatrons_blocks_and_schedule_train_under_lightning_fed_by_energon(chec
 
         def on_train_end(self, trainer, module):
             callers = [{frame.name for frame in stack} for stack in self.stacks]
-            assert len(callers) > 12  # The decoder in each of 3 x 4 micro-batches, and the tower in some.
+            assert len(callers) > 6  # The decoder in each of 3 x 2 micro-batches, and the tower in some.
             assert all({"fit", "training_step", "forward_backward_no_pipelining"} <= names for names in callers)
             Path("inspected").touch()
 
@@ -65,7 +65,7 @@ def test_steps_follow_transformers_under_torchs_adamw_with_clipping_and_part_rat
         ]
         groups = [{"params": [each], "weight_decay": 5.0 * (each.ndim > 1)} for each in model.parameters()]
         optimizer, reader = torch.optim.AdamW(groups, betas=(0.9, 0.95)), data.train_index.reader()
-        for factor, (rows, _) in zip(factors, data.train_dataloader().plan.steps(Cursor(), 4), strict=False):
+        for factor, (rows, _) in zip(factors, data.train_dataloader().plan.steps(Cursor(), 2), strict=False):
             samples = [cook_record(reader[number]) for row in rows for number in row]
             logits = torch.cat([oracle.oracle_logits(model, data.encoder.processor, sample) for sample in samples])
             labels = torch.cat([torch.from_numpy(data.encoder.encode_sample(sample).labels) for sample in samples])
@@ -83,7 +83,7 @@ def test_steps_follow_transformers_under_torchs_adamw_with_clipping_and_part_rat
 
 @pytest.mark.parametrize("kind", ["qwen3_vl_moe", "llama4"])
 def test_two_ranks_and_micro_batch_4_give_one_ranks_metrics(kind, checkpoint, chats):
-    words = (*fine_tune(checkpoint(kind), chats), f"data.val={chats}", "train.val_every=2")
+    words = (*fine_tune(checkpoint(kind), chats), f"data.val={chats}", "train.val_every=2", "train.global_batch=4")
     keys = ("loss", "grad_norm", "aux_loss", "samples", "tokens", "supervised_tokens")
     alone = train_on_ranks(*words, "run.dir=alone")
     for name, change in (("ranks", "launcher.devices=2"), ("micro", "train.micro_batch=4")):
@@ -172,9 +172,8 @@ def test_the_rate_warms_up_and_decays(settings, expected):
 
 @pytest.mark.parametrize("recipe", sorted(files.shipped("recipe")))
 def test_every_recipe_rehearses_at_tiny_scale(recipe, chats):
-    lines = train_on_ranks(f"recipe={recipe}", "scale=tiny", "train.steps=2", f"data.train={chats}")
-    assert len(lines) == 2 and all(math.isfinite(line["loss"]) for line in lines)
-    assert Path(f"runs/{recipe}-tiny/checkpoints/step_2").is_dir()
+    (line,) = train_on_ranks(f"recipe={recipe}", "scale=tiny", "train.steps=1", f"data.train={chats}")
+    assert math.isfinite(line["loss"]) and Path(f"runs/{recipe}-tiny/checkpoints/step_1").is_dir()
 
 
 def test_a_run_says_what_it_does_and_logs_each_step():

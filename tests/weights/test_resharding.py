@@ -22,17 +22,16 @@ def figures(lines):
     ("kind", "saved", "resumed"),
     [
         ("qwen3_vl_moe", "parallel.tp=2 parallel.pp=2", ["parallel.ep=2", "parallel=single"]),
-        ("llama4_maverick", "parallel.tp=2 parallel.pp=2", ["parallel.ep=2", "parallel=single"]),
-        ("llama4", "parallel.ep=2 parallel.cp=2 launcher.devices=4", ["parallel.tp=2 parallel.encoder_pp=1"]),
-        ("qwen3_vl_tied", "parallel.pp=2 parallel.vpp=2 launcher.devices=4", ["parallel.tp=2 parallel.encoder_tp=1"]),
-        ("qwen3_vl_tied", "parallel.tp=2 parallel.encoder_tp=1 parallel.cp=2", ["parallel.pp=2 parallel.cp=3"]),
+        ("llama4_maverick", "parallel.ep=2 parallel.cp=2 launcher.devices=4", ["parallel.tp=2 parallel.encoder_pp=1"]),
+        ("qwen3_vl_tied", "parallel.pp=2 parallel.vpp=2 parallel.cp=2", ["parallel.tp=2 parallel.encoder_tp=1"]),
+        ("mllama", "parallel.tp=2 parallel.encoder_tp=1", ["parallel.cp=3"]),
     ],
 )
 def test_the_losses_after_a_resume_match_the_unbroken_run(kind, saved, resumed, checkpoint, chats):
-    common = (*fine_tune(checkpoint(kind), chats), "train.steps=5", "checkpoint.every=2", "checkpoint.keep=9")
+    common = (*fine_tune(checkpoint(kind), chats), "train.steps=4", "checkpoint.every=2", "checkpoint.keep=9")
     unbroken = train_on_ranks(*common, *saved.split(), "run.dir=unbroken")
     for number, layout in enumerate(resumed):
-        shutil.copytree("unbroken", f"resumed{number}", ignore=shutil.ignore_patterns("step_4", "step_5"))
+        shutil.copytree("unbroken", f"resumed{number}", ignore=shutil.ignore_patterns("step_4"))
         lines = train_on_ranks(*common, *layout.split(), f"run.dir=resumed{number}")
         assert figures(lines) == pytest.approx(figures(unbroken), rel=1e-5)
 

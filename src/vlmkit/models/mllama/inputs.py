@@ -29,6 +29,7 @@ from vlmkit.models.mllama.config import MllamaArchitecture
 _SPECIAL_TOKENS = ("begin_of_text", "end_of_text", "start_header_id", "end_header_id", "eot_id", "python_tag", "image")
 _TILE_MULTIPLE = 8
 _UNPACKED_MULTIPLE = 64
+_FP8_ROWS = 16  # The features feed the decoder's linears, which in FP8 take rows in multiples of this.
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class MllamaTaskEncoder(ChatTaskEncoder):
         ), self.image_grid(image.height, image.width)
 
     def blank_image(self) -> Patches:
-        return Patches.blank(patches=1, values=3 * self.architecture.tower.patch**2, taps=2)
+        return Patches.blank(_FP8_ROWS, values=3 * self.architecture.tower.patch**2, taps=2)
 
     @stateless
     def batch(self, rows: Sequence[Sequence[EncodedSample]]) -> MllamaBatch:
