@@ -88,7 +88,19 @@ def test_a_printed_recipe_and_a_resolved_config_repeat_the_job(recipe):
         ("recipe=demo freeze.except_patterns=[pos_embed]", ["did you mean *pos_embed*"]),
         ("recipe=demo freeze.patterns=[*q_proj*]", ["k_proj", "one tensor"]),
         ("recipe=demo freeze=projector_only freeze.projector=true", ["nothing to train"]),
-        ("recipe=demo model.overrides.text_config.hiden_size=8", ["text_config.hiden_size"]),
+        (
+            "recipe=demo model.overrides.text_config.hiden_size=8",
+            ["text_config.hiden_size", "did you mean hidden_size"],
+        ),
+        ("recipe=demo model.overrides.text_config.rope_theta=10", ["rope_theta=10", "disagrees"]),
+        ("recipe=demo model.architecture.vision_config.deepstack_visual_indexes.x=3", ["list of whole numbers"]),
+        ("recipe=llama4_scout model.overrides.text_config.use_qk_norm=no", ["true or false"]),
+        ("recipe=llama4_scout model.overrides.text_config.layer_types=3", ["layer_types=3"]),
+        ("recipe=llama4_scout model.overrides.text_config.moe_layers=[99]", ["none of the 48 layers"]),
+        ("recipe=llama4_scout model.overrides.text_config.head_dim=7", ["must be even"]),
+        ("recipe=demo model.pretrained=~nobody-here/x", ["not a folder"]),
+        (f"recipe=demo run.dir={'x' * 300}", ["run.dir", "too long"]),
+        ("recipe=demo optim.eps=0", ["divides by zero"]),
     ],
 )
 def test_bad_words_get_status_2_and_the_way_out(words, phrases):

@@ -79,7 +79,7 @@ PROMISES = {
     "parallel.ep=2": {"experts": 0.5},
     "parallel.etp=2": {"experts": 0.5},
     "parallel.encoder_pp=1": {},
-    "train.recompute=selective": {"tower_saved": 0.75, "decoder_saved": 0.8},
+    "train.recompute=selective": {"tower_saved": 0.75},
     "train.recompute=full": {"tower_saved": 0.1, "decoder_saved": 0.25},
 }
 
@@ -91,6 +91,12 @@ def test_an_axis_lowers_what_it_promises(words, held):
         assert 0 < max(rank[part] for rank in by_rank) <= share * alone[part], part
     planned = max(state_bytes(job.architecture, job.layout, "fp32", job.frozen))
     assert max(rank["state"] for rank in by_rank) == pytest.approx(planned, rel=0.01)
+
+
+def test_selective_recompute_drops_the_experts_activations(held):
+    (_, (kept,)), (_, (recomputed,)) = held(""), held("train.recompute=selective")
+    layers, tokens, top_k, hidden, ffn = 4, 64 + 200 + 16, 2, 128, 48
+    assert kept["decoder_saved"] - recomputed["decoder_saved"] >= layers * tokens * top_k * (hidden + 4 * ffn) * 4
 
 
 def test_a_tower_stage_has_no_decoder_layers_and_the_other_no_tower(held):

@@ -70,6 +70,14 @@ def test_typed_keys_win_over_tiny(checkpoint):
     assert (kept.architecture.title, kept.architecture.decoder.hidden) == ("Llama 4 Omni", 128)
 
 
+def test_patterns_for_layers_that_tiny_lacks_are_checked_against_the_real_model():
+    words = ("recipe=qwen3_vl_8b", "scale=tiny")
+    job = make_job(*words, "freeze.patterns=[*.layers.20.*,*.layers.1.*]")
+    assert {job.architecture.weights[key].layer for key in job.frozen} == {1}
+    with pytest.raises(InputError, match="matches no weight"):
+        make_job(*words, "freeze.patterns=[*.layers.36.*]")
+
+
 def test_a_small_machine_is_told_what_is_needed_and_what_runs_there(monkeypatch):
     monkeypatch.setattr(fit, "host_memory", lambda: 24 << 30)
     outcome = vlmkit("train", "recipe=llama4_omni_8b", "launcher.accelerator=cpu")

@@ -1,6 +1,7 @@
 """Compose a recipe, presets and typed keys over the schema, with Hydra."""
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from vlmkit.config import files
-from vlmkit.config.keys import check_value, flatten, kind_of
+from vlmkit.config.keys import check_value, flatten, kind_of, merged
 from vlmkit.config.overrides import Overrides
 from vlmkit.config.schema import CONFIG_FORMAT, Config
 from vlmkit.errors import InputError, alternatives
@@ -62,10 +63,13 @@ def with_keys(config: Config, keys: dict[str, Any]) -> Config:
 
 def _with_keys(config: DictConfig, keys: dict[str, Any]) -> Config:
     for key, value in (_displaced_length(keys) | keys).items():
-        mapping = ".".join(key.split(".")[:2])
-        if kind_of(key) is None and OmegaConf.select(config, mapping) is None:
-            OmegaConf.update(config, mapping, {})
-        OmegaConf.update(config, key, files.as_literal(value), force_add=kind_of(key) in (None, dict))
+        section, name, *inside = key.split(".") if "." in key else (key, "")
+        if inside:  # A key within a free-form mapping, which may still be null.
+            change = functools.reduce(lambda inner, part: {part: inner}, reversed(inside), files.as_literal(value))
+            held = config[section][name]
+            config[section][name] = merged(OmegaConf.to_container(held) if held else {}, change)  # type: ignore[arg-type]
+        else:
+            OmegaConf.update(config, key, files.as_literal(value), merge=False)
     return cast(Config, OmegaConf.to_object(config))
 
 

@@ -1,6 +1,7 @@
 """Find, read and write the YAML files that recipes, presets and resolved configs live in."""
 
 import dataclasses
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,16 @@ def _folder(group: str) -> Path:
     return Path(_FOLDERS.get(group, f"conf/{group}"))
 
 
+def typed_path(key: str, text: str) -> Path:
+    """Return the absolute path that a user typed, which is then safe to ask about."""
+    path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 - pathlib's raises for an unknown user.
+    try:
+        path.exists()
+    except OSError as error:
+        raise InputError(f"{key}={text}: {error.strerror}; check the path") from None
+    return path
+
+
 def shipped(group: str) -> dict[str, Path]:
     """Return the files of a group by name: inside the package in a wheel, and at the top of a checkout."""
     package = Path(__file__).resolve().parents[1]
@@ -31,7 +42,7 @@ def find(group: str, name: str, beside: Path | None = None) -> Path:
     """Return the file that `group=name` means. `beside` is the file that names it, if one does."""
     base = beside.parent if beside else Path()
     if name.endswith((".yaml", ".yml")) or "/" in name:
-        path = base / Path(name).expanduser()
+        path = typed_path(group, name if name.startswith("~") else str(base / name))
         if not path.is_file():
             raise InputError(f"{group}={name}: there is no file {path.absolute()}; check the path")
         return path

@@ -1,6 +1,7 @@
 """Check keys and values against the schema, with messages that say what to type instead."""
 
 import dataclasses
+import difflib
 import math
 import typing
 from collections.abc import Iterator, Mapping
@@ -38,9 +39,12 @@ def kind_of(key: str) -> Any:
     section = key.split(".")[0]
     if section == key and key in SECTIONS:
         raise InputError(f"{key} is a group of keys; set one, such as {next(k for k in FIELDS if k.startswith(key))}")
-    same_name = [name for name in FIELDS if name.endswith("." + key.split(".")[-1])]
+    likely = [name for name in FIELDS if name.endswith("." + key.split(".")[-1])]
+    likely = likely or difflib.get_close_matches(key, FIELDS, n=1, cutoff=0.8)
     nearby = [name for name in FIELDS if name.startswith(f"{section}.")]
-    hint = f"did you mean {alternatives(same_name)}?" if same_name else suggestion(key, nearby or [*FIELDS, "recipe"])
+    hint = (
+        f"did you mean {alternatives(likely)}?" if likely else suggestion(key, nearby or [*SECTIONS, "recipe", "scale"])
+    )
     raise InputError(f"there is no key {key}; {hint}")
 
 
@@ -81,3 +85,11 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield from flatten(value, f"{name}.")
         else:
             yield f"{prefix}{name}", value
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for name, value in changes.items():
+        both_mappings = isinstance(value, Mapping) and isinstance(base.get(name), Mapping)
+        result[name] = merged(base[name], value) if both_mappings else value
+    return result

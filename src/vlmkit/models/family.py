@@ -10,10 +10,11 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from vlmkit.config.keys import merged
 from vlmkit.config.sections.model import ParallelConfig
 from vlmkit.config.shapes import DecoderShape, TowerShape
 from vlmkit.errors import InputError, alternatives
-from vlmkit.models.settings import Settings, merged
+from vlmkit.models.settings import Settings
 from vlmkit.weights.table import Weight
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ class SmallSizes:
         return cls(
             layers=sum(parallel.pp_layers or []) or max(4, parallel.pp * parallel.vpp),
             kv_heads=math.lcm(2, parallel.tp),
-            ffn=48 * math.lcm(2, parallel.tp, parallel.etp or 1),
+            ffn=32 * math.lcm(2, parallel.tp, parallel.etp or 1),
             experts=math.lcm(8, parallel.ep),
             tower_heads=math.lcm(4, parallel.encoder_tp or parallel.tp),
         )

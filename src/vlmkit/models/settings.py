@@ -1,5 +1,6 @@
 """Read a Hugging Face config so that no setting is passed over in silence. Imports no torch."""
 
+import difflib
 import math
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -58,6 +59,12 @@ class Settings:
             self.refuse(name, "must be a number, zero or more")
         return float(value)
 
+    def flag(self, name: str, default: bool) -> bool:
+        value = self.get(name, default)
+        if not isinstance(value, int):
+            self.refuse(name, "must be true or false")
+        return bool(value)
+
     def whole_numbers(self, name: str, default: list[int]) -> list[int]:
         values = self.get(name, default)
         if not isinstance(values, list) or not all(isinstance(value, int) and value >= 0 for value in values):
@@ -80,6 +87,8 @@ class Settings:
         self.ignore(*_WITHOUT_EFFECT.split())
         for name, value in self._values.items():
             if name not in self._seen and value is not None and not str(name).startswith("_"):
+                if nearest := difflib.get_close_matches(str(name), self._seen, n=1, cutoff=0.9):
+                    raise InputError(f"{self._path}{name} is not a setting; did you mean {nearest[0]}?")
                 self.refuse(name, "is not implemented; only null is")
         for section in self._sections:
             section.finish()
@@ -92,7 +101,12 @@ def rotary_settings(parent: Settings, default_theta: float) -> tuple[Settings, f
         parent.refuse("rope_scaling", "stands beside rope_parameters; put its settings there, and make it null")
     rotary = parent.section("rope_scaling" if older else "rope_parameters")
     rotary.require(partial_rotary_factor=1.0)
-    return rotary, rotary.number("rope_theta", parent.number("rope_theta", default_theta))
+    theta = rotary.number("rope_theta", parent.get("rope_theta", default_theta))
+    if theta <= 1:
+        rotary.refuse("rope_theta", "must be above 1")
+    if parent.get("rope_theta", theta) != theta:
+        parent.refuse("rope_theta", f"disagrees with the {theta:g} among the rotary settings")
+    return rotary, theta
 
 
 def rotary_scaling(rotary: Settings) -> Llama3Scaling | YarnScaling | None:
@@ -114,7 +128,7 @@ def rotary_scaling(rotary: Settings) -> Llama3Scaling | YarnScaling | None:
         attention_factor=rotary.number("attention_factor", 0.1 * math.log(factor) + 1),
         beta_fast=rotary.number("beta_fast", 32),
         beta_slow=rotary.number("beta_slow", 1),
-        truncate=bool(rotary.get("truncate", True)),
+        truncate=rotary.flag("truncate", True),
     )
 
 
@@ -126,16 +140,15 @@ def attention_heads(text: Settings) -> tuple[int, int]:
     return heads, kv_heads
 
 
+def head_size(text: Settings, default: int) -> int:
+    size = text.size("head_dim", default)
+    if size % 2:
+        text.refuse("head_dim", "must be even, for the rotary embedding")
+    return size
+
+
 def tower_width(vision: Settings, heads: int) -> int:
     width = vision.size("hidden_size")
     if width % (4 * heads):  # A 2D rotary embedding turns pairs of channels along each of two axes.
         vision.refuse("hidden_size", f"must be a multiple of 4 x {heads} heads")
     return width
-
-
-def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    result = dict(base)
-    for name, value in changes.items():
-        both_mappings = isinstance(value, Mapping) and isinstance(base.get(name), Mapping)
-        result[name] = merged(base[name], value) if both_mappings else value
-    return result

@@ -89,8 +89,9 @@ def attend(
     options: dict[str, Any] = {"enable_gqa": True} if groups > 1 else {}
     if flash:
         bounds = (queries.boundaries, keys.boundaries, max(queries.lengths), max(keys.lengths))
-        options["window_size"] = (-1, 0) if causal else (-1, -1)
-        output: Any = varlen.varlen_attn(query, key, value.contiguous(), *bounds, **options)
+        # With no window at all, torch picks cuDNN, which plans anew for each mix of lengths.
+        options["window_size"] = (-1, 0) if causal else (max(bounds[2:]),) * 2
+        output: Any = varlen.varlen_attn(query.contiguous(), key.contiguous(), value.contiguous(), *bounds, **options)
         return output
 
     # Neighbours of one size, such as tiles, go through as a batch.

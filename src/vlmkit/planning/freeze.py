@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from vlmkit.config.sections.model import FreezeConfig
@@ -15,11 +16,28 @@ def frozen_keys(freeze: FreezeConfig, table: Mapping[str, Weight]) -> frozenset[
     return frozenset((by_part | by_pattern) - _matched("freeze.except_patterns", freeze.except_patterns, table))
 
 
+def within(freeze: FreezeConfig, table: Mapping[str, Weight]) -> FreezeConfig:
+    """Return the policy for a shrunk model, less the patterns for layers that it does not have."""
+
+    def kept(patterns: list[str]) -> list[str]:
+        return [pattern for pattern in patterns if _matches(pattern, _names(table))]
+
+    return replace(freeze, patterns=kept(freeze.patterns), except_patterns=kept(freeze.except_patterns))
+
+
+def _names(table: Mapping[str, Weight]) -> list[str]:
+    return [name for weight in table.values() for name in (*weight.published, *weight.aliases)]
+
+
+def _matches(pattern: str, names: list[str]) -> set[str]:
+    return {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
+
+
 def _matched(key: str, patterns: list[str], table: Mapping[str, Weight]) -> set[str]:
-    names = [name for weight in table.values() for name in (*weight.published, *weight.aliases)]
+    names = _names(table)
     matched: set[str] = set()
     for pattern in patterns:
-        found = {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
+        found = _matches(pattern, names)
         if not found:
             inside = any(fnmatchcase(name, f"*{pattern}*") for name in names)
             example = difflib.get_close_matches(pattern, names, n=1, cutoff=0)[0]

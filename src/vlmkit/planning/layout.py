@@ -8,7 +8,6 @@ from vlmkit.config.sections.training import TrainConfig
 from vlmkit.errors import InputError, alternatives
 from vlmkit.models.family import Architecture
 
-_EXPERT_ALIGNMENT = 8  # Grouped matrix products need rows of a multiple of 16 bytes.
 _MOST_SUGGESTED = 128
 
 
@@ -23,7 +22,7 @@ def _check_divides(key: str, degree: int, sizes: dict[str, int], model: str, als
             raise InputError(f"{key}={degree} does not divide the {size:,} {what} of {model}; use {working}")
 
 
-def check_degrees(parallel: ParallelConfig, architecture: Architecture, model: str) -> None:
+def check_degrees(parallel: ParallelConfig, architecture: Architecture, model: str, fp8: bool = False) -> None:
     decoder, tower, experts = architecture.decoder, architecture.tower, architecture.decoder.experts
     sizes = {"KV heads": decoder.kv_heads, "vocabulary entries": decoder.output_vocab, "embeddings": decoder.vocab}
     if not experts or len(experts.layers) < decoder.layers:
@@ -41,9 +40,10 @@ def check_degrees(parallel: ParallelConfig, architecture: Architecture, model: s
 
     if experts:
         _check_divides("parallel.ep", parallel.ep, {"experts": experts.count}, model)
-        if experts.ffn % _EXPERT_ALIGNMENT or decoder.hidden % _EXPERT_ALIGNMENT:
-            raise InputError(f"the experts of {model} are {decoder.hidden} x {experts.ffn}; make both multiples of 8")
-        sizes = {"groups of 8 channels in each expert": experts.ffn // _EXPERT_ALIGNMENT}
+        unit = 16 if fp8 else 8  # Grouped matrix products need rows of a multiple of 16 bytes.
+        if experts.ffn % unit or decoder.hidden % unit:
+            raise InputError(f"the experts of {model} are {decoder.hidden} x {experts.ffn}; use multiples of {unit}")
+        sizes = {f"groups of {unit} channels in each expert": experts.ffn // unit}
         _check_divides("parallel.etp", parallel.etp or parallel.tp, sizes, model)
     elif parallel.ep > 1 or (parallel.etp or 1) > 1:
         key, degree = ("ep", parallel.ep) if parallel.ep > 1 else ("etp", parallel.etp)

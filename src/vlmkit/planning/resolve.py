@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from vlmkit.config.compose import compose, with_keys
+from vlmkit.config.files import typed_path
+from vlmkit.config.keys import merged
 from vlmkit.config.overrides import Overrides, parse_overrides
 from vlmkit.config.schema import CONFIG_FORMAT, Config
 from vlmkit.errors import InputError
 from vlmkit.models.family import Architecture, read_architecture, shrunk
-from vlmkit.models.settings import merged
 from vlmkit.planning.data import settle_data
 from vlmkit.planning.fit import check_fit
-from vlmkit.planning.freeze import frozen_keys
+from vlmkit.planning.freeze import frozen_keys, within
 from vlmkit.planning.job import Job, Task
 from vlmkit.planning.layout import check_batch, check_degrees, micro_batch_multiple, settle_layout
 from vlmkit.planning.machine import rank_count, settle_machine
@@ -41,14 +42,16 @@ def settle(words: Sequence[str], task: Task = Task.TRAIN, download: bool = False
     shrink = config.scale == "tiny" and not already_tiny
 
     architecture = _settle_architecture(config, typed, download)
-    check_degrees(config.parallel, architecture, config.name)
+    check_degrees(config.parallel, architecture, config.name, fp8=config.train.precision == "fp8")
     if shrink:
         config = with_keys(config, tiny_keys(config, architecture, typed))
     if task == Task.VERIFY:
         config.model.pretrained = config.model.processor = None
     if task == Task.VERIFY or (shrink and not config.model.pretrained):
+        frozen_keys(config.freeze, architecture.weights)  # Patterns must match the real model.
         config.model.architecture = _small_architecture(config, typed)
         architecture = read_architecture(config.model.architecture)
+        config.freeze = within(config.freeze, architecture.weights)
         check_degrees(config.parallel, architecture, f"{config.name} at small width")
 
     settle_machine(config, architecture)
@@ -112,7 +115,7 @@ def _settle_paths(config: Config) -> None:
     model = config.model
     if model.processor:
         model.processor = checked_source("model.processor", model.processor)
-    config.run.dir = str(Path(str(config.run.dir)).expanduser().absolute())
+    config.run.dir = str(typed_path("run.dir", str(config.run.dir)))
 
 
 def _check_together(config: Config, architecture: Architecture) -> None:
@@ -125,6 +128,8 @@ def _check_together(config: Config, architecture: Architecture) -> None:
         raise InputError(f"optim.min_lr={optim.min_lr} is above optim.lr={optim.lr}; lower it")
     if max(optim.beta1, optim.beta2) >= 1:
         raise InputError(f"optim.beta1={optim.beta1} and optim.beta2={optim.beta2} must be below 1")
+    if not optim.eps:
+        raise InputError("optim.eps=0 divides by zero wherever a gradient is zero; use, for example, 1e-8")
     if optim.warmup > 1 and optim.warmup % 1:
         raise InputError(f"optim.warmup={optim.warmup} must be a share below 1, or a whole number of steps")
     if config.train.precision == "fp8" and model.backend == "torch":

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vlmkit.config.compose import compose
+from vlmkit.config.files import typed_path
 from vlmkit.config.overrides import Overrides
 from vlmkit.config.run_folder import RunFolder, read_json
 from vlmkit.errors import InputError
@@ -16,9 +17,9 @@ PROCESSOR_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
 
 def checked_source(key: str, source: str) -> str:
     """Return a folder's absolute path, or a hub id as it is."""
-    path = Path(source).expanduser()
+    path = typed_path(key, source)
     if path.is_dir():
-        return str(path.absolute())
+        return str(path)
     if path.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
         raise InputError(f"{key}={source} is not a folder or a hub id; give the folder that holds config.json")
     return source

@@ -15,9 +15,9 @@ from vlmkit.planning.job import Job
 from vlmkit.weights.mapping import to_published
 
 _FORMAT = 1
-# Height and width of each sample's images, and its exchanges. The first has one image that is all of its row's.
+# Height and width of each sample's images, and its exchanges.
 _SAMPLES: list[tuple[list[tuple[int, int]], int]] = [
-    ([(150, 170)], 1),
+    ([(210, 230)], 1),
     ([], 2),
     ([(37, 101), (90, 33)], 2),
     ([], 1),
@@ -30,7 +30,7 @@ _SAMPLES: list[tuple[list[tuple[int, int]], int]] = [
     ([], 1),
 ]
 SEQ_LENGTH = 251  # Prime, so that no degree divides it.
-MAX_PIXELS = 128 * 128
+MAX_PIXELS = 224 * 224  # Kernels change their ways for a sequence of more than 128.
 
 
 def fixture_folder(job: Job) -> Path:

@@ -9,9 +9,9 @@ from typing import Any
 from vlmkit.cli.commands import add_command
 from vlmkit.config import files
 from vlmkit.config.compose import recipe_layers
+from vlmkit.config.keys import merged
 from vlmkit.config.schema import Config
 from vlmkit.models.family import read_architecture
-from vlmkit.models.settings import merged
 
 
 def register(subparsers: Any) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from vlmkit.config.shapes import DecoderShape, Experts, Rotary, Temperature, TowerShape
 from vlmkit.models.family import Architecture, SmallSizes
 from vlmkit.models.llama4.weights import llama4_weights
-from vlmkit.models.settings import Settings, attention_heads, rotary_scaling, rotary_settings, tower_width
+from vlmkit.models.settings import Settings, attention_heads, head_size, rotary_scaling, rotary_settings, tower_width
 from vlmkit.weights.table import Weight
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class Llama4Architecture(Architecture):
             image_token_id=settings.size("image_token_index", 200092),
             tile=tile,
             adapter_width=adapter_width,
-            drop_class_token=bool(vision.get("drop_class_token", True)),
+            drop_class_token=vision.flag("drop_class_token", True),
         )
 
     def small_settings(self, sizes: SmallSizes, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -116,15 +116,19 @@ def _read_decoder(text: Settings) -> DecoderShape:
     kinds = text.get(
         "layer_types", ["chunked_attention" if used and chunk else "full_attention" for used in uses_rotary]
     )
-    if len(kinds) < layers or not set(kinds) <= {"full_attention", "chunked_attention" if chunk else ""}:
+    known = ["full_attention", "chunked_attention"] if chunk else ["full_attention"]
+    if not isinstance(kinds, list) or len(kinds) < layers or any(kind not in known for kind in kinds):
         text.refuse("layer_types", f"needs full_attention or chunked_attention for each of the {layers} layers")
 
     step, expert_ffn = text.size("interleave_moe_layer_step", 1), text.size("intermediate_size", 8192)
+    moe_layers = text.whole_numbers("moe_layers", list(range(step - 1, layers, step)))
+    if moe_layers and min(moe_layers) >= layers:
+        text.refuse("moe_layers", f"names none of the {layers} layers")
     experts = Experts(
         count=text.size("num_local_experts", 16),
         top_k=1,
         ffn=expert_ffn,
-        layers=frozenset(text.whole_numbers("moe_layers", list(range(step - 1, layers, step)))) & set(range(layers)),
+        layers=frozenset(moe_layers) & set(range(layers)),
         score="sigmoid",
         scale_input=True,
         router_loss=text.number("router_aux_loss_coef", 0.001),
@@ -138,16 +142,16 @@ def _read_decoder(text: Settings) -> DecoderShape:
         hidden=hidden,
         heads=heads,
         kv_heads=kv_heads,
-        head_dim=text.size("head_dim", 128),
+        head_dim=head_size(text, 128),
         ffn=text.size("intermediate_size_mlp", 16384),
         eps=text.number("rms_norm_eps", 1e-5),
         init_std=text.number("initializer_range", 0.02),
-        tied=bool(text.get("tie_word_embeddings", False)),
+        tied=text.flag("tie_word_embeddings", False),
         rotary=Rotary(theta, adjacent_pairs=True, scaling=rotary_scaling(rotary)),
-        qk_norm="weightless" if text.get("use_qk_norm", True) else None,
+        qk_norm="weightless" if text.flag("use_qk_norm", True) else None,
         experts=experts if experts.layers else None,
         nope_layers=frozenset(layer for layer in range(layers) if not uses_rotary[layer]),
-        temperature=temperature if text.get("attn_temperature_tuning", True) else None,
+        temperature=temperature if text.flag("attn_temperature_tuning", True) else None,
         chunked_layers=frozenset(layer for layer in range(layers) if kinds[layer] == "chunked_attention"),
         chunk=chunk,
     )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from vlmkit.config.shapes import DecoderShape, Experts, Rotary, TowerShape
 from vlmkit.models.family import Architecture, SmallSizes
 from vlmkit.models.qwen3_vl.weights import qwen3_vl_weights
-from vlmkit.models.settings import Settings, attention_heads, rotary_scaling, rotary_settings, tower_width
+from vlmkit.models.settings import Settings, attention_heads, head_size, rotary_scaling, rotary_settings, tower_width
 from vlmkit.weights.table import Weight
 
 if TYPE_CHECKING:
@@ -43,7 +43,8 @@ class Qwen3VLArchitecture(Architecture):
         taps = vision.whole_numbers("deepstack_visual_indexes", [8, 16, 24])
         if taps != sorted(set(taps)) or any(tap >= tower.layers for tap in taps):
             vision.refuse("deepstack_visual_indexes", f"must rise and stay below the depth, {tower.layers}")
-        tied = bool(settings.get("tie_word_embeddings", text.get("tie_word_embeddings", False)))
+        # The outer setting decides, as in transformers, whose MoE text config says true whatever the model does.
+        tied = settings.flag("tie_word_embeddings", text.flag("tie_word_embeddings", False))
         decoder = _read_decoder(text, settings.get("model_type") == "qwen3_vl_moe", tied, len(taps))
         if len(taps) > decoder.layers:
             vision.refuse("deepstack_visual_indexes", f"has more entries than the {decoder.layers} decoder layers")
@@ -105,7 +106,7 @@ def _read_decoder(text: Settings, moe: bool, tied: bool, deepstack_levels: int) 
     text.require(hidden_act="silu", attention_bias=False, attention_dropout=0.0, use_sliding_window=False)
     layers, hidden = text.size("num_hidden_layers"), text.size("hidden_size")
     heads, kv_heads = attention_heads(text)
-    head_dim = text.size("head_dim", hidden // heads if moe else 128)
+    head_dim = head_size(text, hidden // heads if moe else 128)
     rotary, theta = rotary_settings(text, default_theta=5e5)
     rotary.require(mrope_interleaved=True)
     sections = rotary.whole_numbers("mrope_section", [24, 20, 20])
