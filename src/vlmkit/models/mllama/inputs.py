@@ -79,6 +79,9 @@ class MllamaTaskEncoder(ChatTaskEncoder):
     def image_tokens(self, grid: ImageGrid) -> np.ndarray:
         return np.array([self.feature_id])
 
+    def image_cost(self, grid: ImageGrid) -> int:
+        return self.architecture.tiles * self.architecture.tile_tokens
+
     def encode_image(self, image: Image.Image) -> tuple[Patches, ImageGrid]:
         processed = self.processor.image_processor(images=[[image]], return_tensors="pt")
         tiles, tokens, patch = self.architecture.tiles, self.architecture.tile_tokens, self.architecture.tower.patch
