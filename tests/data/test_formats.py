@@ -43,7 +43,7 @@ def parts(image_part, answer):
 
 
 def llava(image, answer):
-    turns = [{"from": "human", "value": f"<image>\n{PROMPT}"}, {"from": "gpt", "value": answer}]
+    turns = [{"from": "human", "value": f"<image>\n{PROMPT}"}, {"from": "gpt", "value": answer, "lang": "fr"}]
     return {"id": image, "image": image, "conversations": turns}
 
 
@@ -125,7 +125,7 @@ FORMATS = {
     "data URIs": (lambda: lines(lambda i, a: parts({"type": "image_url", "image_url": {"url": uri(i)}}, a)), "parts"),
     "parts beside images": (lambda: lines(lambda i, a: parts({"type": "image"}, a) | {"images": [i]}), "parts"),
     "absolute, no mark": (lambda: lines(lambda i, a: chat(PROMPT, a, images=[Path(i).absolute()])), "JSONL: messages"),
-    "LLaVA, indented": (lambda: array(llava, indent=2), "JSON array: conversations; keys not read: id"),
+    "LLaVA, indented": (lambda: array(llava, indent=2), "JSON array: conversations; keys not read: id, lang"),
     "array on one line": (lambda: array(marks, "utf-16"), "JSON array: messages"),
     "question": (lambda: lines(lambda i, a: {"Image": i, "Question": PROMPT, "Answer": a}), "question and answer"),
     "captions": (lambda: lines(lambda i, a: {"file_name": i, "text": a}), "JSONL: captions"),
@@ -248,6 +248,13 @@ def test_other_row_shapes_supervise_their_answers(qwen):
     answers = [supervised_text(encoder, sample).split("<|im_end|>")[:-1] for sample in encoded]
     assert answers == [["two"], ["b", "d"], ["columns"], ["as text"], ["new"], ["long"]]
     assert "Add\n1 + 1" in encoder.processor.decode(encoded[0].tokens)
+
+
+def test_floats_in_a_column_take_their_shortest_spelling(qwen):
+    answers = pyarrow.array([3, 0.1], pyarrow.float32())
+    pyarrow.parquet.write_table(pyarrow.table({"question": ["q", "r"], "answer": answers}), "data.parquet")
+    encoder, encoded = encode_all(*qwen, "data.train=data.parquet")
+    assert [supervised_text(encoder, sample) for sample in encoded] == ["3<|im_end|>", "0.1<|im_end|>"]
 
 
 def test_entries_of_a_long_array_keep_their_lines(qwen):

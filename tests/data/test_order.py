@@ -140,7 +140,7 @@ def test_blends_in_a_recipe_and_in_a_metadataset_train_alike(qwen):
 def test_a_metadataset_can_repeat_sources_nest_and_name_a_media_folder(qwen):
     Path("pictures").mkdir(), noise_image("pictures/p.png", 40, 40), captions()
     write_jsonl(Path("b.jsonl"), [chat("q", "b", images=["p.png"])])
-    inner = metadataset("inner.yaml", train={"path": "b.jsonl", "aux": {"media": "filesystem://./pictures"}})
+    inner = metadataset("inner.YAML", train={"path": "b.jsonl", "aux": {"media": "filesystem://./pictures"}})
     entries = [{"path": inner, "repetitions": 3}, {"path": "set", "split_part": "val"}]
     _, corpus = open_data(*qwen, f"data.train={metadataset('meta.yaml', train={'blend_epochized': entries})}")
     assert corpus.draws == ((1, 3), (11, 11)) and answers(corpus)[:2] == ["b", "val0"]

@@ -16,7 +16,7 @@ def is_url(name: str) -> bool:
 
 
 def is_metadataset(path: Path) -> bool:
-    return path.suffix in (".yaml", ".yml")
+    return path.suffix.lower() in (".yaml", ".yml")
 
 
 def may_have_splits(path: Path) -> bool:

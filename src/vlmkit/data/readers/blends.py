@@ -64,7 +64,7 @@ def _read_entry(
         raise InputError(f"{path}: each entry of the {split} split needs a `path`")
     amount = entry.get(amount_key, 1)
     if isinstance(amount, bool) or not isinstance(amount, int | float) or not 0 < amount < math.inf:
-        raise InputError(f"{path}: {entry['path']} has `{amount_key}: {amount}`; give a number above 0")
+        raise InputError(f"{path}: {entry['path']} has `{amount_key}: {amount!r}`; give a number above 0")
     part = str(entry.get("split_part") or split)
     sources = find_sources(checked_source(entry["path"], str(path), path.parent), part, parents)
     if not sources:

@@ -77,7 +77,8 @@ def parse(record: Record, media_root: str, data: DataConfig) -> Parsed | None:
     _fill_objects(turns, fields)
     tools = read_tools(take_one(fields, ("tools", "functions")))
     sample = conversation(turns, images, record.file, record.line, entry=record.entry, videos=videos, tools=tools)
-    return Parsed(sample, content.format or format_ + " with content parts" * reader.typed_parts, list(fields))
+    unread = [*fields, *reader.unread_keys]
+    return Parsed(sample, content.format or format_ + " with content parts" * reader.typed_parts, unread)
 
 
 def _messages(fields: dict[str, Any], data: DataConfig) -> tuple[str, list[Any]]:

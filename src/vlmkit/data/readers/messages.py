@@ -16,7 +16,8 @@ _SPELLINGS = {
     "tool": ("tool", "observation", "function", "tool_response", "function_response", "ipython"),
 }
 _ROLES: dict[str, Any] = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
-_BOOKKEEPING = ("id", "name", "tool_call_id", "timestamp", "index", "detail", "markdown", "annotations")
+# Other keys that we do not know are only reported. These sound as if they were meant to change what is learnt.
+_MEANINGFUL = re.compile("loss|mask|weight|train|image|video|audio|calls?$|reasoning|think|pixels|resize|frames|fps")
 _MARKS = re.compile("(<image>|<video>)")
 
 
@@ -29,6 +30,7 @@ class MessageReader:
     images: list[Media] = field(default_factory=list)
     videos: list[Video] = field(default_factory=list)
     typed_parts: bool = False
+    unread_keys: set[str] = field(default_factory=set)
 
     def add(self, message: Any) -> None:
         fields = by_lower_key(message) if isinstance(message, dict) else {}
@@ -48,7 +50,7 @@ class MessageReader:
             reasoning = take_one(fields, ("reasoning_content", "reasoning", "thinking"))
         elif loss:
             raise SampleError(f"a {role} turn asks for loss, but only assistant turns are supervised; remove that")
-        _refuse_rest(fields, f"a {role} message")
+        self._report_rest(fields, f"a {role} message")
         if content is None and not calls:
             raise SampleError(f'a {role} message has no "content"; add it, or remove the message')
 
@@ -96,8 +98,14 @@ class MessageReader:
                 self.videos.append(self.finder.video(named, fps))
         else:
             raise SampleError(f"a content part has the type {shown(kind)}; use text, image, video or box")
-        _refuse_rest(fields, f"a content part of type {kind}")
+        self._report_rest(fields, f"a content part of type {kind}")
         return parts
+
+    def _report_rest(self, fields: dict[str, Any], where: str) -> None:
+        for key in (key for key, value in fields.items() if value not in ("", [])):
+            if _MEANINGFUL.search(key):
+                raise SampleError(f'"{key}" is not supported in {where}; remove it')
+            self.unread_keys.add(key)
 
 
 def box_part(values: Any, image: Any, units: Any) -> Box:
@@ -158,10 +166,3 @@ def _loss_switch(value: Any) -> bool | None:
     if switch is None and value is not None:
         raise SampleError(f"a turn's loss or weight is {shown(value)}; it is a switch, so use true or false")
     return switch
-
-
-def _refuse_rest(fields: dict[str, Any], where: str) -> None:
-    """A key that we do not know might be meant to change what is learnt."""
-    for key, value in fields.items():
-        if key not in _BOOKKEEPING and value not in ("", []):
-            raise SampleError(f'"{key}" is not supported in {where}; remove it')

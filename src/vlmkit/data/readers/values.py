@@ -10,6 +10,8 @@ from decimal import Decimal
 from typing import Any
 from urllib.parse import unquote
 
+import numpy as np
+
 from vlmkit.data.conversation import Media, SampleError, ShardPart, Video
 from vlmkit.data.paths import is_url
 from vlmkit.data.readers.record import Spelt, parse_json
@@ -34,6 +36,10 @@ def as_text(value: Any) -> str:
         return value
     if not is_number(value):
         raise SampleError(f"the content {shown(value)} is not text; write the words that the model should see")
+    if type(value) is float:  # From a column, which keeps no spelling and may have only 32 bits.
+        return np.format_float_positional(
+            np.float32(value) if np.float32(value) == np.float64(value) else value, trim="-"
+        )
     return value.text if isinstance(value, Spelt) else str(value)
 
 
