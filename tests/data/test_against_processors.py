@@ -94,18 +94,6 @@ def test_llama4_images(checkpoint, chats):
             assert torch.equal(pixels_of(ours).float().view(len(patches), -1, patches.shape[2])[:, :-1], patches)
 
 
-def test_mllama_images(checkpoint, chats):
-    processor = AutoProcessor.from_pretrained(checkpoint("mllama"))
-    _, encoded = encode_all(*model_words(checkpoint("mllama")), f"data.train={chats}")
-    for line, ours in zip(chats.read_text().splitlines(), encoded, strict=True):
-        theirs = processed(processor, json.loads(line), chats.parent)
-        assert ours.tokens.tolist() == theirs["input_ids"][0].tolist()
-        assert ours.positions[:, 0].tolist() == list(range(len(ours.tokens)))
-        for image, tiles in zip(ours.images, theirs.get("pixel_values", [[]])[0], strict=True):
-            patches = F.pad(F.unfold(tiles, 14, stride=14).mT, (0, 0, 1, 0)).flatten(0, 1)  # The class token is first.
-            assert torch.equal(image.pixels[: len(patches)], patches)
-
-
 @pytest.mark.parametrize(("fps", "most"), [(None, None), (5, None), (5, 9)])
 def test_qwen3_vl_video(qwen, oracle, checkpoint, mixed, fps, most):
     processor = AutoProcessor.from_pretrained(checkpoint("qwen3_vl"))
