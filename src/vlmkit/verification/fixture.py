@@ -59,7 +59,7 @@ def _write_model(job: Job, folder: Path) -> None:
     processor.save_pretrained(folder)
     ids = {key: processor.tokenizer.convert_tokens_to_ids(token) for key, token in architecture.token_settings.items()}
     config: dict[str, Any] = {**(job.config.model.architecture or {}), **ids}
-    config["text_config"] = config["text_config"] | dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+    config["text_config"] = config["text_config"] | {"pad_token_id": None}  # The real one is past the small vocabulary.
     (folder / "config.json").write_text(json.dumps(config))
 
 
