@@ -4,7 +4,7 @@ UV := .uv/bin/uv
 BIN := .venv/bin
 PYTEST := -m pytest --numprocesses 2 --dist worksteal -rs
 
-.PHONY: install demo lint test test-all test-gpu test-te pins
+.PHONY: install demo lint test test-all test-faults test-gpu test-te pins
 
 install: .venv/.installed
 
@@ -22,6 +22,10 @@ test: install
 
 test-all: install
 	$(BIN)/python $(PYTEST) -m "not gpu and not te" $(ARGS)
+
+# Kills a rank or a launcher at 30 random moments. VLMKIT_FAULT_SEED picks others.
+test-faults: install
+	$(BIN)/python -m pytest -m exhaustive tests/launch/test_faults.py $(ARGS)
 
 test-gpu: install
 	$(BIN)/python -m pytest -rs -m gpu $(ARGS)

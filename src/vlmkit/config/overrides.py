@@ -43,6 +43,8 @@ def _value(key: str, text: str) -> Any:
     kind = kind_of(key)
     if not text:
         raise InputError(f"{key}= has no value; give one, or null to unset it")
+    if kind is None and key.startswith("launcher."):  # A variable's or an sbatch option's value is text too.
+        return _unquoted(text)
     if kind is str:  # Paths hold spaces, commas and brackets, which Hydra's grammar would refuse or split.
         return None if text == "null" and is_optional(key) else _unquoted(text)
     try:
@@ -50,5 +52,5 @@ def _value(key: str, text: str) -> Any:
     except HydraException:
         raise InputError(f"{key}={text} cannot be read; write a list as [a,b] and quote odd text") from None
     if parsed.is_sweep_override():
-        raise InputError(f"{key}={text} has several values; give one, or write a list as [{text}]")
+        raise InputError(f"{key}={text} has several values; give one, write a list as [{text}], or add --multirun")
     return parsed.value()

@@ -1,8 +1,11 @@
 """The files of a run. docs/runs.md describes the format."""
 
+import contextlib
+import errno
 import json
 import os
 import re
+import uuid
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -49,9 +52,18 @@ class RunFolder:
         steps = self.saved_steps()
         return self.checkpoint(steps[-1]) if steps else None
 
-    def write_manifest(self) -> None:
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Return the whole lines. A crash can leave the last one cut."""
+        lines = []
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
+            with contextlib.suppress(ValueError):
+                lines.append(json.loads(line))
+        return lines
+
+    def write_manifest(self, steps: int) -> None:
         versions = {name: metadata.version(name) for name in _PACKAGES}
-        write_whole(self.manifest, json.dumps({"format": RUN_FORMAT, "packages": versions}, indent=2) + "\n")
+        content = {"format": RUN_FORMAT, "steps": steps, "packages": versions}
+        write_whole(self.manifest, json.dumps(content, indent=2) + "\n")
 
     def check_format(self) -> None:
         if self.manifest.exists():
@@ -79,6 +91,22 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
 
 def write_whole(path: Path, text: str) -> None:
     """Write a file so that a reader, or a crash, sees the old content or the new."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        flush_to_disk(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def flush_to_disk(path: Path) -> None:
+    """Make a file's content, or a folder's list of names, outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some network file systems cannot flush a folder.
+            raise
+    finally:
+        os.close(descriptor)

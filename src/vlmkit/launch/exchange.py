@@ -1,15 +1,30 @@
-"""The files through which a launcher and its ranks talk, so that no user text passes through a shell."""
+"""The files through which one launch and its ranks talk, so that no user text passes through a shell."""
 
+import contextlib
+import json
+import time
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
-from vlmkit.config.run_folder import read_json
+from vlmkit.config.run_folder import RunFolder, read_json
 from vlmkit.errors import InputError, RunError
+from vlmkit.planning.job import Job, Task
 
 
 @dataclass(frozen=True)
 class Exchange:
     folder: Path
+
+    @classmethod
+    def named(cls, run: RunFolder, name: str) -> Self:
+        return cls(run.logs / "launches" / name)
+
+    @classmethod
+    def new(cls, job: Job, meeting: str | None = None) -> Self:
+        """Processes that start apart find the same one by the name of their `meeting`."""
+        return cls.named(job.run, f"{job.task}_{meeting or time.strftime('%Y%m%d-%H%M%S_') + uuid.uuid4().hex[:4]}")
 
     @property
     def config(self) -> Path:
@@ -21,23 +36,45 @@ class Exchange:
         return self.folder / "console.txt"
 
     @property
-    def interactive(self) -> Path:
-        """Exists if the console is shown on a terminal."""
-        return self.folder / "interactive"
-
-    @property
     def result(self) -> Path:
         return self.folder / "result.json"
 
-    def failure(self, rank: int | str) -> Path:
-        return self.folder / f"failure_{rank}.json"
+    @property
+    def failure(self) -> Path:
+        """The first failure. The ranks end when they see it."""
+        return self.folder / "failure.json"
 
-    def first_failure(self) -> RunError | None:
-        """Return the earliest failure. Later ones are ranks that lost touch with it."""
-        failures = [read_json(path) for path in self.folder.glob(self.failure("*").name)]
-        if not failures:
-            return None
-        first = min(failures, key=lambda failure: failure["time"])
-        if first["status"] == InputError.exit_status:
-            return InputError(first["message"])
-        return RunError(f"rank {first['rank']} failed: {first['message']}")
+    @property
+    def stop(self) -> Path:
+        """Asks the ranks to save and stop, as if on the signal that it names."""
+        return self.folder / "stop"
+
+    def logs(self, job: Job) -> Path:
+        return job.run.logs if job.task == Task.TRAIN else self.folder
+
+    def open(self) -> None:
+        """Make the folder, or clear what an earlier launch under its name left."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for path in (self.result, self.failure, self.stop):
+            path.unlink(missing_ok=True)
+        self.console.write_text("")
+
+    def report(self, error: RunError) -> bool:
+        """Return whether this is the first failure. Later ones only follow from it."""
+        try:
+            with self.failure.open("x") as stream:
+                stream.write(json.dumps({"status": error.exit_status, "message": str(error)}))
+        except FileExistsError:
+            return False
+        except OSError:  # A full disk; the caller prints the error too.
+            pass
+        return True
+
+    def read_failure(self) -> RunError | None:
+        with contextlib.suppress(InputError):
+            failure = read_json(self.failure)
+            return (InputError if failure["status"] == InputError.exit_status else RunError)(failure["message"])
+        return None
+
+    def read_result(self) -> dict[str, Any] | None:
+        return read_json(self.result) if self.result.exists() else None

@@ -1,64 +1,79 @@
-"""What each rank runs. `python -m vlmkit.launch.rank TASK FOLDER LOGS` is one rank of a launched job."""
+"""What each rank runs. `python -m vlmkit.launch.rank TASK EXCHANGE [LAUNCHER]` is one rank of a launched job."""
 
 import contextlib
+import errno
 import gc
 import json
 import os
+import re
+import signal
 import sys
 import time
 import traceback
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 from vlmkit.config.run_folder import write_whole
 from vlmkit.errors import RunError
 from vlmkit.launch.exchange import Exchange
+from vlmkit.launch.output import copy_of, output_to, tee
+from vlmkit.launch.ownership import writing
+from vlmkit.launch.watch import LocalLauncher, Watch
+from vlmkit.planning.allocation import allocation
 from vlmkit.planning.job import Job, Task
+from vlmkit.planning.machine import settle_accelerator
 from vlmkit.planning.resolve import reopen
 from vlmkit.training.console import Console
+from vlmkit.training.interrupts import stop_request
+
+_LOST_TOUCH = re.compile(r"Dist(Backend|Network|Store)Error|Connection (closed|reset)|Broken pipe|gloo/transport")
+_SECONDS_FOR_THE_CAUSE = 3
+_FIRST_PORT, _PORTS = 20_000, 10_000
 
 
-@contextlib.contextmanager
-def output_to(log: Path) -> Iterator[None]:
-    """Send what libraries print, from Python or C, to a file."""
-    streams = (sys.stdout, sys.stderr)
-    originals = {number: os.dup(number) for number in (1, 2)}
-    with log.open("a") as file:
+def run_rank(watch: Watch, out: TextIO | None, interactive: bool) -> dict[str, Any]:
+    """Do this rank's part of the task. With other ranks, a failure ends the process; alone, it is a RunError."""
+    job, exchange, first = watch.job, watch.exchange, watch.rank == 0
+    said = tee(exchange.console, out) if first else tee(Path(os.devnull), None)
+    log = exchange.logs(job) / f"rank_{watch.rank}.log"
+    with output_to(log), watch.watching():
         try:
-            for stream, number in zip(streams, originals, strict=True):
-                stream.flush()
-                os.dup2(file.fileno(), number)
-            yield
-        finally:
-            for stream, (number, original) in zip(streams, originals.items(), strict=True):
-                stream.flush()
-                os.dup2(original, number)
-                os.close(original)
-
-
-def run_task(job: Job, console: Console, log: Path) -> dict[str, Any]:
-    """Any failure comes out as a RunError, with its traceback in the log."""
-    with output_to(log):
-        try:
-            return _import_and_run(job, console)
-        except RunError:
-            traceback.print_exc()
-            raise
-        except SystemExit:  # How Lightning answers Ctrl-C.
+            with writing(job.run) if first and job.task == Task.TRAIN else contextlib.nullcontext():
+                result = _import_and_run(job, Console(said, interactive, first))
+                if first:
+                    write_whole(exchange.result, json.dumps(result))
+                return result
+        except (KeyboardInterrupt, SystemExit):  # The second is how Lightning answers Ctrl-C.
+            with contextlib.suppress(OSError):
+                exchange.stop.touch()
+            if job.layout.world > 1:
+                watch.end(RunError("stopped by Ctrl-C, with nothing new saved"))
             raise KeyboardInterrupt from None
         except Exception as error:
-            traceback.print_exc()
-            reason = f"{type(error).__name__}: {str(error).strip()[:600]}"
-            if "out of memory" in reason.lower() or "can't allocate memory" in reason:
-                reason += (
-                    "\nTry train.recompute=full, or a lower data.seq_length, data.max_pixels or train.micro_batch."
-                )
-            raise RunError(f"{reason}\nThe traceback is in {log}") from error
+            with contextlib.suppress(OSError):
+                traceback.print_exc()
+            failure = error if isinstance(error, RunError) else _explained(error, watch, log)
+            if job.layout.world == 1:
+                exchange.report(failure)
+                raise failure from error
+            if _LOST_TOUCH.search(f"{type(error).__name__}: {error}"):
+                time.sleep(_SECONDS_FOR_THE_CAUSE)  # Another rank has failed, and is the one to be heard.
+            watch.end(failure)
+
+
+def _explained(error: Exception, watch: Watch, log: Path) -> RunError:
+    reason = f"{type(error).__name__}: {str(error).strip()[:600]}"
+    if "out of memory" in reason.lower() or "can't allocate memory" in reason:
+        reason += "\nTry train.recompute=full, or a lower data.seq_length, data.max_pixels or train.micro_batch."
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        reason += "\nThe disk is full. Make room, and the same command goes on from the last checkpoint."
+    who = f"rank {watch.rank} failed: " * (watch.job.layout.world > 1)
+    return RunError(f"{who}{reason}\nThe traceback is in {log}")
 
 
 def _import_and_run(job: Job, console: Console) -> dict[str, Any]:
     gc.disable()  # Imports create millions of objects and no garbage, and collecting takes a fifth of their time.
+    _set_environment(job)
     from vlmkit.training.backend_choice import choose_backend
 
     backend_reason = choose_backend(job.config)
@@ -67,23 +82,55 @@ def _import_and_run(job: Job, console: Console) -> dict[str, Any]:
 
     gc.freeze()
     gc.enable()
+    if job.task == Task.VERIFY:  # It goes on with fewer ranks by lowering launcher.devices alone.
+        job.config.launcher.nodes, job.config.launcher.devices = 1, job.layout.world
     return {Task.TRAIN: train, Task.EVAL: evaluate, Task.VERIFY: verify}[job.task](job, console, backend_reason)
 
 
-def main(task: str, folder: str, logs: str) -> None:
-    exchange, rank = Exchange(Path(folder)), int(os.environ["RANK"])
-    out: TextIO = (exchange.console if rank == 0 else Path(os.devnull)).open(
-        "a", buffering=1, errors="backslashreplace"
-    )
-    console = Console(out, interactive=exchange.interactive.exists(), is_first_rank=rank == 0)
+def _set_environment(job: Job) -> None:
+    """Before torch loads. Under srun, it sets what torchrun would have."""
+    env, launcher = os.environ, job.config.launcher
+    env.update({name: str(value) for name, value in launcher.env.items()})
+    settle_accelerator(job.config)
+    if launcher.accelerator == "cuda" and job.layout.sequence_shards > 1:
+        env.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's overlap relies on kernels starting in order.
+    if launcher.accelerator == "cpu" and job.layout.world > 1 and sys.platform == "linux":
+        with contextlib.suppress(OSError):  # Short of cores, gloo's threads spin whenever they preempt a lock's holder.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if job.task == Task.VERIFY:
+        env["NVIDIA_TF32_OVERRIDE"] = "0"  # Or Transformer Engine's fp32 would be TF32.
+    if job.layout.world == 1:
+        env.pop("LOCAL_RANK", None)
+    elif (tasks := allocation()) and tasks.starter == "srun":
+        env.setdefault("OMP_NUM_THREADS", env.get("SLURM_CPUS_PER_TASK", "1"))
+        from lightning.fabric.plugins.environments import SLURMEnvironment
+
+        local_rank = "0" if tasks.binds_gpus else env["SLURM_LOCALID"]
+        env.update(RANK=str(tasks.rank), WORLD_SIZE=str(tasks.world), LOCAL_RANK=local_rank)
+        env.setdefault("MASTER_ADDR", SLURMEnvironment.resolve_root_node_address(env["SLURM_STEP_NODELIST"]))
+        port = _FIRST_PORT + (10 * int(env["SLURM_JOB_ID"]) + int(env["SLURM_STEP_ID"])) % _PORTS
+        env["MASTER_PORT"] = str(launcher.master_port or env.get("MASTER_PORT") or port)
+
+
+def main(task: str, folder: str, launcher_folder: str | None = None) -> None:
+    signal.signal(signal.SIGUSR1, stop_request.note)
+    exchange, launcher = Exchange(Path(folder)), LocalLauncher(Path(launcher_folder)) if launcher_folder else None
+    rank = int(os.environ["RANK" if launcher else "SLURM_PROCID"])
+    if launcher:
+        write_whole(launcher.pid_file(rank), str(os.getpid()))
     try:
-        result = run_task(reopen(exchange.config, Task(task)), console, Path(logs) / f"rank_{rank}.log")
+        job = reopen((launcher or exchange).config, Task(task))
     except RunError as error:
-        failure = {"time": time.time(), "rank": rank, "message": str(error), "status": error.exit_status}
-        write_whole(exchange.failure(rank), json.dumps(failure))
-        os._exit(error.exit_status)  # A normal exit could wait on collectives that will never finish.
-    if rank == 0:
-        write_whole(exchange.result, json.dumps(result))
+        if exchange.report(error):
+            print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    watch = Watch(job, exchange, rank, copy_of(sys.stderr), launcher)
+    try:
+        run_rank(watch, None if launcher else copy_of(sys.stdout), bool(launcher and launcher.interactive.exists()))
+    except RunError as error:  # Of a lone rank.
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        watch.exit(error.exit_status)
+    watch.exit(0)
 
 
 if __name__ == "__main__":

@@ -1,64 +1,174 @@
-"""Run a job: a single rank in this process, and more through the launcher."""
+"""Run a job: in this process, as one of the ranks that the user started, on this machine, or through Slurm."""
 
 import contextlib
-import os
+import shlex
 import shutil
+import signal
+import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from filelock import FileLock, Timeout
-
+from vlmkit.config.checkpoint_files import state_damage
+from vlmkit.config.files import to_yaml
+from vlmkit.config.overrides import parse_overrides
+from vlmkit.config.run_folder import write_whole
 from vlmkit.errors import InputError
-from vlmkit.launch.local import launch_local, rank_script
-from vlmkit.launch.rank import run_task
+from vlmkit.launch import sbatch, scheduler, slurm
+from vlmkit.launch.exchange import Exchange
+from vlmkit.launch.local import launch_local, local_script, meeting_point
+from vlmkit.launch.output import copy_of
+from vlmkit.launch.ownership import Launch, launching, make_logs
+from vlmkit.launch.rank import run_rank
+from vlmkit.launch.watch import LocalLauncher, Watch
+from vlmkit.planning.allocation import Allocation, allocation
+from vlmkit.planning.hardware import visible_gpus
 from vlmkit.planning.job import Job, Task
-from vlmkit.training.console import Console
+from vlmkit.planning.resolve import resolve
+from vlmkit.training.identity import check_same, model_identity, training_identity
+from vlmkit.training.interrupts import handling, stop_request
+from vlmkit.training.summary import shown
+
+_SECONDS_FOR_THE_FIRST_RANK = 5
+
+
+def prepare(words: Sequence[str], task: Task, dry_run: bool = False) -> Job:
+    """Return the checked job. Inside the user's own srun or torchrun, that decides how many ranks there are."""
+    tasks = allocation()
+    try:
+        if tasks:
+            typed = parse_overrides(words).keys
+            for key, count in tasks.keys().items():
+                if typed.get(key) not in (None, count):
+                    raise InputError(f"{key}={typed[key]}, but {tasks.starter} has started {count}; leave the key out")
+            words = [*words, *(f"{key}={count}" for key, count in tasks.keys().items())]
+        job = resolve(words, task, download=not dry_run)
+        job.run.check_format()
+        if is_queued(job) and not dry_run:
+            _check_early(job)
+            slurm.check_submission(job)
+        elif not is_queued(job) and not tasks:
+            meeting_point(job)
+        return job
+    except InputError:
+        if tasks and tasks.rank:  # The first rank most likely has the same to say, and its exit ends the rest.
+            time.sleep(_SECONDS_FOR_THE_FIRST_RANK)
+        raise
+
+
+def _check_early(job: Job) -> None:
+    """Refuse now what the ranks would refuse after a wait in the queue, as far as that needs no data."""
+    checkpoint = job.run.latest_checkpoint()
+    if checkpoint and job.task != Task.VERIFY and not state_damage(checkpoint):
+        identity = training_identity(job) if job.task == Task.TRAIN else model_identity(job)
+        check_same(checkpoint, identity, prefix=("model.", *identity))
+    elif not checkpoint and job.task == Task.EVAL and not job.config.model.pretrained:
+        raise InputError(f"{job.run.path} has no checkpoint to evaluate; train first, or set run.dir")
+
+
+def is_queued(job: Job) -> bool:
+    return job.config.launcher.kind == "slurm" and not allocation()
 
 
 def start(job: Job, stream: TextIO) -> dict[str, Any]:
     """Return the task's result. What it says to the user goes to `stream`, and all else to its logs."""
-    job.run.check_format()
-    if job.task == Task.VERIFY:
-        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # Or Transformer Engine's fp32 would be TF32.
-    # A copy of the stream, as the original is about to be pointed at a log.
-    with os.fdopen(os.dup(stream.fileno()), "w", errors="backslashreplace") as out, _log_folder(job) as logs:
-        console = Console(out, interactive=out.isatty())
+    with copy_of(stream) as out:
+        if is_queued(job):
+            submitted, exchange = submit(job, out)
+            if job.task == Task.TRAIN and not job.config.launcher.wait:
+                return {}
+            return slurm.follow(submitted, exchange, out)
+        with handling((signal.SIGUSR1,), stop_request.note):
+            tasks = allocation()
+            result = _join(job, tasks, out) if tasks else _run_here(job, out)
+            if (
+                result.get("stopped") == "SIGUSR1"
+                and not job.config.launcher.node_rank
+                and (own := scheduler.own_job())
+            ):
+                print(f"Requeueing job {own.id}.", file=out, flush=True)
+                own.requeue()
+                result["requeued"] = True
+        return result
+
+
+def submit(job: Job, out: TextIO) -> tuple[scheduler.SlurmJob, Exchange]:
+    exchange, run, trains = Exchange.new(job), job.run, job.task == Task.TRAIN
+    with launching(run) if trains else contextlib.nullcontext():
+        make_logs(run, exchange)
+        exchange.open()
+        submitted = slurm.submit(job, exchange)
+        if trains:
+            Launch(exchange.folder.name, submitted, submitted=True).record(run)
+            if not run.config.exists():
+                write_whole(run.config, to_yaml(job.config))
+    lines = [f"Submitted Slurm job {submitted.id}", f"Log: {submitted.log}"]
+    if trains:
+        lines.append(f"Next: {shlex.join(['vlmkit', 'jobs', 'status', shown(run.path)])}")
+    print("\n".join(lines), file=out, flush=True)
+    return submitted, exchange
+
+
+def _run_here(job: Job, out: TextIO) -> dict[str, Any]:
+    point, node = meeting_point(job), job.config.launcher.node_rank
+    with _exchange(job, point and f"{point[0]}_{point[1]}", leads=not node) as exchange:
+        if point:
+            role = "Its progress shows on node 0." if node else "Waiting for the others."
+            print(f"Node {node} of {job.config.launcher.nodes}, at {point[0]}:{point[1]}. {role}", file=out, flush=True)
         if job.layout.world > 1:
-            return launch_local(job, console, logs)
-        os.environ.pop("LOCAL_RANK", None)
-        return run_task(job, console, logs / "rank_0.log")
+            return launch_local(job, exchange, out)
+        with copy_of(sys.stderr) as errors:
+            return run_rank(Watch(job, exchange, 0, errors), out, out.isatty())
 
 
-def describe_launch(job: Job) -> str:
-    if job.layout.world == 1:
-        return "One rank, in the calling process: there is no launch script."
-    script = rank_script(job, Path("TEMPORARY_FOLDER"), job.run.logs)
-    return f"NeMo-Run starts {job.layout.world} ranks with torchrun, each running:\n{script}"
+def _join(job: Job, tasks: Allocation, out: TextIO) -> dict[str, Any]:
+    with _exchange(job, tasks.name, leads=tasks.rank == 0) as exchange, copy_of(sys.stderr) as errors:
+        watch = Watch(job, exchange, tasks.rank, errors)
+        watch.old_failure = watch.failure_stamp()  # The first rank may not have cleared it yet.
+        idle = len(visible_gpus()) - (job.config.launcher.devices or 1)
+        if tasks.rank == 0 and idle > 0 and job.config.launcher.accelerator == "cuda":
+            print(
+                f"Warning: {idle} GPUs on each node are idle; have {tasks.starter} start one task for each.", file=out
+            )
+        result = run_rank(watch, out, interactive=False)
+    if tasks.rank:  # The first rank's output and exit status speak for all.
+        watch.exit(0)
+    return result
 
 
 @contextlib.contextmanager
-def _log_folder(job: Job) -> Iterator[Path]:
-    """Only training writes to the run folder. Other tasks' logs are kept only if a message points at them."""
-    if job.task != Task.TRAIN:
-        logs = Path(tempfile.mkdtemp(prefix=f"vlmkit-{job.task}-"))
+def _exchange(job: Job, meeting: str | None, leads: bool) -> Iterator[Exchange]:
+    """On one machine only training writes to the run folder, and other logs are kept only if a message names them."""
+    trains = job.task == Task.TRAIN
+    if not trains and not meeting:
+        exchange = Exchange(Path(tempfile.mkdtemp(prefix=f"vlmkit-{job.task}-")))
         try:
-            yield logs
+            yield exchange
         except (InputError, KeyboardInterrupt):
-            shutil.rmtree(logs)
+            shutil.rmtree(exchange.folder)
             raise
-        shutil.rmtree(logs)
+        shutil.rmtree(exchange.folder)
         return
-    run = job.run
-    if not run.manifest.exists() and (run.config.exists() or run.metrics.exists()) and not run.logs.exists():
-        raise InputError(f"run.dir={run.path} holds files that vlmkit did not write and would replace; choose another")
-    try:
-        run.logs.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(run.logs / "lock").acquire(timeout=0)
-    except Timeout:
-        raise InputError(f"another job is writing {run.path}; wait for it, or choose another run.dir") from None
-    except OSError as error:
-        raise InputError(f"run.dir={run.path} cannot be written ({error.strerror}); choose another") from None
-    with lock:
-        yield run.logs
+    exchange = Exchange.new(job, meeting)
+    with launching(job.run) if trains and leads else contextlib.nullcontext():
+        make_logs(job.run, exchange)
+        if leads:
+            exchange.open()
+        if leads and trains:
+            Launch(exchange.folder.name, scheduler.own_job()).record(job.run)
+        yield exchange
+
+
+def describe_launch(job: Job) -> str:
+    exchange, launcher = Exchange.new(job), job.config.launcher
+    if tasks := allocation():
+        return f"This is one of {tasks.world} ranks that {tasks.starter} has started: there is no launch script."
+    if is_queued(job):
+        script = slurm.batch_script(job, exchange)
+        return f"sbatch gets:\n{script}\n\nEach rank runs ranks.sh:\n{sbatch.slurm_rank_script(job, exchange)}"
+    if job.layout.world == 1:
+        return "One rank, in the calling process: there is no launch script."
+    script = local_script(job, exchange, LocalLauncher(Path("TEMPORARY_FOLDER")))
+    return f"NeMo-Run starts {launcher.devices} ranks with torchrun, each running:\n{script}"

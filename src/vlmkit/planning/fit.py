@@ -4,11 +4,13 @@ import shlex
 from collections.abc import Callable, Sequence
 
 from vlmkit.errors import InputError
+from vlmkit.planning.allocation import allocation
 from vlmkit.planning.hardware import host_memory, visible_gpus
 from vlmkit.planning.job import Job, Task
 from vlmkit.planning.memory import state_bytes
 
 _USABLE_SHARE = 0.9  # The rest is the least that activations and the runtime need.
+_H100_BYTES = 80 << 30
 _SHORT = ("data.seq_length=512", "train.steps=3")
 _LIGHTER = (
     ("parallel=single",),
@@ -21,14 +23,19 @@ def shortfall(job: Job) -> str | None:
     config, layout = job.config, job.layout
     frozen = job.frozen if job.task == Task.TRAIN else frozenset(job.architecture.weights)
     stages = state_bytes(job.architecture, layout, str(config.train.precision), frozen)
-    if config.launcher.accelerator == "cuda":
+    devices, joined = config.launcher.devices or 1, allocation()
+    if config.launcher.kind == "slurm" and not joined:
+        if config.launcher.accelerator != "cuda":  # The nodes' memory is not known here.
+            return None
+        needed, memory, where = max(stages), _H100_BYTES, "on each GPU, and an H100 has"
+    elif config.launcher.accelerator == "cuda":
         gpus = visible_gpus()
-        if layout.world > len(gpus):
-            return f"{config.name} with {layout} needs {layout.world} GPUs, and this machine has {len(gpus)}."
+        if devices > len(gpus) and not (joined and joined.binds_gpus):
+            return f"{config.name} with {layout} needs {devices} GPUs, and this machine has {len(gpus)}."
         needed, memory, where = max(stages), min(gpu.memory for gpu in gpus), f"on each {gpus[0].name}, which has"
     else:
         needed, memory, where = (
-            sum(stages) * layout.ranks_per_stage,
+            sum(stages) * layout.ranks_per_stage * devices // layout.world,
             host_memory(),
             "in CPU memory, of which this machine has",
         )

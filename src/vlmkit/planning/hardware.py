@@ -41,5 +41,11 @@ def host_memory() -> int:
     return min(limits)
 
 
+def resident_memory() -> int:
+    """The host memory that this process holds, or 0 where the system does not tell."""
+    pages = Path("/proc/self/statm")
+    return int(pages.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") if pages.exists() else 0
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

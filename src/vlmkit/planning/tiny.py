@@ -28,6 +28,8 @@ def tiny_keys(config: Config, architecture: Architecture, typed: dict[str, Any])
         "launcher.devices": None,
         "run.dir": f"{config.run.dir}-tiny",
     }
+    if config.launcher.kind == "slurm":
+        keys["launcher.nodes"] = None
     if "data.seq_length" not in typed:  # A longer sample gets a row to itself, so the user's whole file is rehearsed.
         keys["data.max_sample_length"] = _BYTES_PER_TOKEN * (data.max_sample_length or data.seq_length)
     if not typed.get("train.epochs"):

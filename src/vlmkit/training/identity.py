@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from vlmkit.config.checkpoint_files import read_state
 from vlmkit.errors import InputError
 from vlmkit.planning.job import Job
-from vlmkit.weights.checkpoint import read_state
 
 _DIFFERENCES_SHOWN = 6
 
@@ -21,9 +21,8 @@ def model_identity(job: Job) -> dict[str, Any]:
 
 def training_identity(job: Job) -> dict[str, Any]:
     """The optimizer has state only for what trained."""
-    return model_identity(job) | {
-        f"freeze.{key}": value for key, value in dataclasses.asdict(job.config.freeze).items()
-    }
+    freeze = {f"freeze.{key}": value for key, value in dataclasses.asdict(job.config.freeze).items()}
+    return model_identity(job) | freeze | {"train.global_batch": job.config.train.global_batch}
 
 
 def _leaves(value: Any, key: str) -> list[tuple[str, Any]]:
@@ -34,7 +33,7 @@ def _leaves(value: Any, key: str) -> list[tuple[str, Any]]:
     ]
 
 
-def check_same(checkpoint: Path, identity: dict[str, Any], prefix: str = "") -> None:
+def check_same(checkpoint: Path, identity: dict[str, Any], prefix: str | tuple[str, ...] = "") -> None:
     """Compare the keys that start with `prefix`."""
     saved, now = read_state(checkpoint)["identity"], json.loads(json.dumps(identity))
     keys = [key for key in saved | now if key.startswith(prefix) and saved.get(key) != now.get(key)]

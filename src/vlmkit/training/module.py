@@ -1,14 +1,20 @@
 """The Lightning module."""
 
 import contextlib
-import math
+import dataclasses
+import itertools
 import time
 from typing import Any, cast
 
-from lightning.pytorch import LightningModule
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule, seed_everything
+from megatron.core import parallel_state, tensor_parallel
 
+from vlmkit.data.batch import PackedBatch
 from vlmkit.data.loader import StepBatch
 from vlmkit.errors import RunError
+from vlmkit.nn.loss import Loss
 from vlmkit.planning.job import Job
 from vlmkit.training.data_module import ChatDataModule
 from vlmkit.training.engine import Engine, Totals
@@ -30,11 +36,34 @@ class VisionLanguageModule(LightningModule):
         self.validation = Totals()
         self._validating = contextlib.ExitStack()
         self._step_began = 0.0
+        self._losses: list[torch.Tensor] = []  # Of this step's micro-batches, on the last stage.
 
     def configure_model(self) -> None:
-        self.engine = Engine(self.job, cast(MegatronStrategy, self.trainer.strategy).grid, self.fill, self.functions)
+        functions = dataclasses.replace(self.functions, forward_step=self._forward_step)
+        self.engine = Engine(self.job, cast(MegatronStrategy, self.trainer.strategy).grid, self.fill, functions)
         for number, chunk in enumerate(self.engine.chunks):
             self.add_module(f"chunk_{number}", chunk)
+
+    def _forward_step(self, model: torch.nn.Module, batch: PackedBatch) -> Loss | torch.Tensor:
+        output = self.functions.forward_step(model, batch)
+        if isinstance(output, Loss) and torch.is_grad_enabled():
+            self._losses.append(output.total.detach())
+        return output
+
+    def sources_of_bad_loss(self, batch: StepBatch) -> list[str]:
+        """Return this rank's samples whose micro-batch had a loss that is not finite."""
+        sources = iter(batch.sources)
+        groups = [list(itertools.islice(sources, each.sample_count)) for each in batch.micro_batches]
+        return [
+            name for group, loss in zip(groups, self._losses, strict=False) if not loss.isfinite() for name in group
+        ]
+
+    def _seed_step(self, step: int) -> None:
+        """Random numbers depend on the step and the rank's place alone, so a resume has no state to restore."""
+        place = [self.job.config.train.seed, step, self.engine.grid.stage, parallel_state.get_data_parallel_rank(True)]
+        seed = int(np.random.SeedSequence(place).generate_state(1)[0])
+        seed_everything(seed, verbose=False)
+        tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
     def configure_optimizers(self) -> ShardedAdamW:
         self.optimizer = self.engine.prepare_training()
@@ -52,13 +81,11 @@ class VisionLanguageModule(LightningModule):
         factor = rate_factor(optim, step, self.data.total_steps)
         self.optimizer.scale_rates(factor)
         self.optimizer.zero_grad()
+        self._losses.clear()
+        self._seed_step(step)
         totals = self.engine.accumulate_gradients(batch.micro_batches, len(batch.problems))
+        updates, self.optimizer.loss = self.optimizer.updates, totals.loss
         cast(Any, self.optimizers()).step()  # Through Lightning's wrapper, which counts the step.
-        if not math.isfinite(totals.loss + self.optimizer.grad_norm):
-            raise RunError(
-                f"step {step} has loss {totals.loss} and gradient norm {self.optimizer.grad_norm}. Checkpoints from "
-                "before it are sound; go on from there with a lower optim.lr"
-            )
         self.data.cursor, self.data.steps_taken = batch.cursor, step
         self.trainer.should_stop = step == self.data.total_steps  # Which makes Lightning validate once more.
 
@@ -79,10 +106,13 @@ class VisionLanguageModule(LightningModule):
             metrics["aux_loss"] = totals.router_loss / len(experts.layers)
         if totals.skipped:
             metrics["skipped_samples"] = totals.skipped
+        if self.optimizer.updates == updates:
+            metrics["skipped_update"] = True
         return {"metrics": metrics}
 
     def on_validation_start(self) -> None:
         self.validation = Totals()
+        self._seed_step(0)
         self._validating.enter_context(self.engine.whole_parameters())
 
     def validation_step(self, batch: StepBatch, batch_idx: int) -> None:

@@ -1,6 +1,7 @@
 """Megatron's distributed AdamW, in the shape that Lightning expects, with its state as placed tensors."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,10 @@ from vlmkit.weights.table import Weight
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _NORM_PIECE = 1 << 20
+
+
+class _NotFinite(Exception):
+    """Leaves Megatron's step between the gradient norm and the update. Its own threshold lets NaN through."""
 
 
 class ShardedAdamW(torch.optim.Optimizer):
@@ -48,12 +53,14 @@ class ShardedAdamW(torch.optim.Optimizer):
                 tag(placed.local, **{f"in_{table[placed.key].part}": True})
         with tensors_pass_as_cuda() if self._device.type == "cpu" else contextlib.nullcontext():
             self.megatron = get_megatron_optimizer(config, list(chunks), overrides, use_gloo_process_groups=False)
-        self.megatron.get_grad_norm = self._gradient_norm
+        self.megatron.get_grad_norm = self._checked_norm
         # A pipeline stage with nothing to train has only stubs.
         self._shards = [each for each in self.megatron.chained_optimizers if not each.is_stub_optimizer]
         self.megatron.chained_optimizers = self._shards
         self.param_groups = [group for shard in self._shards for group in shard.optimizer.param_groups]
         self.defaults, self.grad_norm = {}, 0.0
+        self.loss = 0.0  # Of the coming step. There is no update unless both it and the gradient are finite.
+        self.updates = 0
         self.state = {}  # type: ignore[assignment]
         for group in self.param_groups:
             group["weight_decay"] = optim.weight_decay * group["wd_mult"]
@@ -67,10 +74,18 @@ class ShardedAdamW(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> None:  # type: ignore[override]
         if closure:
             closure()
-        self.grad_norm = self.megatron.step()[1]
+        with contextlib.suppress(_NotFinite):
+            self.megatron.step()
+            self.updates += 1
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.megatron.zero_grad(set_to_none)
+
+    def _checked_norm(self) -> float:
+        self.grad_norm = self._gradient_norm()
+        if not math.isfinite(self.loss + self.grad_norm):
+            raise _NotFinite
+        return self.grad_norm
 
     def _gradient_norm(self) -> float:
         """Without Transformer Engine, Megatron's own waits for the device once per tensor."""
@@ -116,6 +131,7 @@ class ShardedAdamW(torch.optim.Optimizer):
 
     def set_steps_taken(self, steps: int) -> None:
         """Adam's bias correction counts by parameter in torch, and by group in Transformer Engine."""
+        self.updates = steps
         for _, _, master, inner in self._stretches():
             if isinstance(inner, torch.optim.AdamW):
                 inner.state[master]["step"] = torch.tensor(float(steps), device=master.device)

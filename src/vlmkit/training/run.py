@@ -1,23 +1,30 @@
 """One rank's part in `train` and `eval`."""
 
+import contextlib
 import shlex
+import signal
 from collections.abc import Sequence
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from vlmkit.config.checkpoint_files import prune, set_aside
 from vlmkit.config.files import to_yaml
 from vlmkit.config.run_folder import write_whole
 from vlmkit.errors import InputError
 from vlmkit.planning.job import Job
 from vlmkit.training import summary
-from vlmkit.training.callbacks import Checkpointer, MetricsWriter, Progress, describe_results
+from vlmkit.training.callbacks import MetricsWriter, Progress, describe_results
+from vlmkit.training.checkpointer import Checkpointer, Stopped
 from vlmkit.training.console import Console
 from vlmkit.training.data_module import ChatDataModule
+from vlmkit.training.guards import NonFiniteGuard, StallGuard
 from vlmkit.training.identity import check_same, model_identity, training_identity
+from vlmkit.training.interrupts import handling, shielded_workers, stop_request
 from vlmkit.training.module import VisionLanguageModule
-from vlmkit.training.starting_weights import starting_weights
+from vlmkit.training.ranks import check_shared, connected
+from vlmkit.training.resume import checked_starting_weights, newest_sound_step
 from vlmkit.training.steps import StepFunctions
 from vlmkit.training.strategy import MegatronStrategy
 
@@ -29,18 +36,40 @@ def train(
     functions: StepFunctions | None = None,
     callbacks: Sequence[Callback] = (),
 ) -> dict[str, Any]:
+    """Return the `step` that was saved last, and as `stopped` the name of the signal if one ended the run early."""
+    with handling((signal.SIGUSR1,), stop_request.note), contextlib.ExitStack() as handlers:
+        data = ChatDataModule(job, ("train", "val"), console.say)
+        if job.config.checkpoint.keep_best and not data.validates:
+            raise InputError("checkpoint.keep_best=true goes by the validation loss; add data.val=FILE")
+        with connected(job):
+            checkpointer = Checkpointer(job, data.validates, handlers)
+            return _train(job, data, console, backend_reason, functions or StepFunctions(), [*callbacks, checkpointer])
+
+
+def _train(
+    job: Job,
+    data: ChatDataModule,
+    console: Console,
+    backend_reason: str,
+    functions: StepFunctions,
+    callbacks: Sequence[Callback],
+) -> dict[str, Any]:
     config, run = job.config, job.run
-    data = ChatDataModule(job, ("train", "val"), console.say)
-    identity, checkpoint = training_identity(job) | data.identity(), run.latest_checkpoint()
+    identity, step = training_identity(job) | data.identity(), newest_sound_step(run, console.say)
+    checkpoint = run.checkpoint(step) if step else None
     if checkpoint:
         check_same(checkpoint, identity)
-        if (step := run.saved_steps()[-1]) >= data.total_steps:
-            console.say(
-                f"{summary.shown(run.path)} is finished, at step {step}. "
-                "Raise train.steps or train.epochs to go on, or set another run.dir."
-            )
-            return {"step": step}
-    fill = None if checkpoint else starting_weights(job)
+    fill = None if checkpoint else checked_starting_weights(job)
+    if console.is_first_rank:
+        for damaged in (later for later in run.saved_steps() if later > step):
+            console.say(f"The damaged checkpoint is kept as {summary.shown(set_aside(run.checkpoint(damaged)))}")
+        prune(run, config.checkpoint)
+    if step >= data.total_steps:
+        console.say(
+            f"{summary.shown(run.path)} is finished, at step {step}. "
+            "Raise train.steps or train.epochs to go on, or set another run.dir."
+        )
+        return {"step": step}
 
     lines = summary.model_lines(job, checkpoint, backend_reason)
     share = job.trainable_parameters / job.architecture.parameters
@@ -53,28 +82,30 @@ def train(
     console.say(summary.table(lines))
     if console.is_first_rank:
         run.path.mkdir(parents=True, exist_ok=True)
+        run.write_manifest(data.total_steps)
         write_whole(run.config, to_yaml(config))
-        data.encoder.processor.save_pretrained(run.processor)
-        run.write_manifest()
+        if not checkpoint or not run.processor.exists():  # It is whole by the first checkpoint, and then left alone.
+            data.encoder.processor.save_pretrained(run.processor)
+    check_shared(run.path)
 
+    progress = Progress(console)
     trainer = _trainer(
         job,
         identity,
-        callbacks=[
-            MetricsWriter(run),
-            Progress(console.out, console.interactive),
-            Checkpointer(run, config.checkpoint, config.train.val_every if data.validates else None),
-            *callbacks,
-        ],
-        logger=TensorBoardLogger(run.path, name="tensorboard", version="", default_hp_metric=False),
+        [MetricsWriter(run), progress, NonFiniteGuard(job, progress.say), *callbacks],
+        logger=TensorBoardLogger(run.path, "tensorboard", version="", default_hp_metric=False, purge_step=step + 1),
         max_steps=data.total_steps,
         # The whole run is one Lightning epoch, and validation goes by the step.
         check_val_every_n_epoch=None,
         val_check_interval=config.train.val_every or data.total_steps,
         limit_val_batches=None if data.validates else 0,
     )
-    module = VisionLanguageModule(job, data, fill, functions or StepFunctions())
-    trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
+    try:
+        with shielded_workers():
+            trainer.fit(VisionLanguageModule(job, data, fill, functions), datamodule=data, ckpt_path=checkpoint)
+    except Stopped as stop:
+        console.say(f"Stopped by {stop.signal.name}. Saved {summary.shown(run.checkpoint(trainer.global_step))}")
+        return {"step": trainer.global_step, "stopped": stop.signal.name}
     console.say(f"Saved {summary.shown(run.checkpoint(trainer.global_step))}")
     next_command = ["vlmkit", "eval", f"recipe={summary.shown(run.config)}", "eval.generate=true"]
     console.say(f"Next: {shlex.join(next_command)}{' data.val=FILE' * (not data.validates)}")
@@ -82,20 +113,20 @@ def train(
 
 
 def evaluate(job: Job, console: Console, backend_reason: str, functions: StepFunctions | None = None) -> dict[str, Any]:
-    checkpoint = job.run.latest_checkpoint()
-    if checkpoint:
-        check_same(checkpoint, model_identity(job), prefix="model.")
-    elif not job.config.model.pretrained:
+    if not job.run.saved_steps() and not job.config.model.pretrained:
         raise InputError(
             f"{job.run.path} has no checkpoint to evaluate; train first, or set run.dir or model.pretrained"
         )
-    data = ChatDataModule(job, ("val",), console.say)
-    module = VisionLanguageModule(
-        job, data, None if checkpoint else starting_weights(job), functions or StepFunctions()
-    )
-    lines = summary.model_lines(job, checkpoint, backend_reason)
-    console.say(summary.table(lines + data.summary()))
-    _trainer(job, {}, logger=False).validate(module, datamodule=data, ckpt_path=checkpoint, verbose=False)
+    with connected(job):
+        step = newest_sound_step(job.run, console.say)
+        checkpoint = job.run.checkpoint(step) if step else None
+        if checkpoint:
+            check_same(checkpoint, model_identity(job), prefix="model.")
+        data = ChatDataModule(job, ("val",), console.say)
+        fill = None if checkpoint else checked_starting_weights(job)
+        module = VisionLanguageModule(job, data, fill, functions or StepFunctions())
+        console.say(summary.table(summary.model_lines(job, checkpoint, backend_reason) + data.summary()))
+        _trainer(job, {}, [], logger=False).validate(module, datamodule=data, ckpt_path=checkpoint, verbose=False)
     results = module.validation_results()
     console.say(summary.table([("Result", describe_results(results))]))
     if skipped := data.unreadable_validation_samples + results.get("skipped_samples", 0):
@@ -103,11 +134,12 @@ def evaluate(job: Job, console: Console, backend_reason: str, functions: StepFun
     return results | {"weights": str(checkpoint or job.config.model.pretrained)}
 
 
-def _trainer(job: Job, identity: dict[str, Any], **options: Any) -> Trainer:
+def _trainer(job: Job, identity: dict[str, Any], callbacks: list[Callback], **options: Any) -> Trainer:
     return Trainer(
         accelerator=job.config.launcher.accelerator,
-        devices=job.layout.world,
+        devices=1,  # Of this process.
         strategy=MegatronStrategy(job, identity),
+        callbacks=[StallGuard(job.config.train.stall_seconds), *callbacks],
         default_root_dir=job.run.path,
         num_sanity_val_steps=0,
         use_distributed_sampler=False,

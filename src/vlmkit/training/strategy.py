@@ -1,27 +1,46 @@
 """A thin Lightning strategy: Megatron owns the process groups, the wrapping and the checkpoint's tensors."""
 
-import signal
-import threading
+import logging
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import lightning
 import torch
+import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
+from megatron.core import parallel_state
 
+from vlmkit.config.checkpoint_files import prune, read_state
+from vlmkit.config.run_folder import flush_to_disk
 from vlmkit.parallel import groups
 from vlmkit.parallel.replicas import is_first_copy
+from vlmkit.planning.hardware import host_memory, resident_memory
 from vlmkit.planning.job import Job
-from vlmkit.weights.checkpoint import load_tensors, read_state, save_checkpoint, weights_to_write
+from vlmkit.training.ranks import patience
+from vlmkit.weights.checkpoint import host_copy, load_tensors, save_checkpoint, weights_to_write
+from vlmkit.weights.placement import Placed
+
+log = logging.getLogger(__name__)
+
+_USABLE_HOST_SHARE = 0.8
 
 
-class _AlreadyLaunched(LightningEnvironment):
+class _AlreadyConnected(LightningEnvironment):
+    """The ranks have met before Lightning starts, so it has none to launch or to number."""
+
     @property
     def creates_processes_externally(self) -> bool:
         return True
+
+    def world_size(self) -> int:
+        return dist.get_world_size() if dist.is_initialized() else 1
+
+    def global_rank(self) -> int:
+        return dist.get_rank() if dist.is_initialized() else 0
 
 
 class MegatronStrategy(DDPStrategy):
@@ -29,29 +48,38 @@ class MegatronStrategy(DDPStrategy):
 
     def __init__(self, job: Job, identity: dict[str, Any]) -> None:
         """`identity` goes into each checkpoint, for a resume to compare."""
-        super().__init__(cluster_environment=_AlreadyLaunched())
+        super().__init__(cluster_environment=_AlreadyConnected())
         self.job, self.identity = job, identity
+        self._saving: Future[None] | None = None
+
+    @property
+    def root_device(self) -> torch.device:
+        return groups.local_device(self.job.config.launcher.accelerator)
 
     def setup_distributed(self) -> None:
         self.set_world_ranks()
-        self.grid = groups.join(self.job.layout, self.root_device, self.job.config.train.seed)
+        self.grid = grid = groups.join(self.job.layout, self.root_device, self.job.config.train.seed)
+        if self.world_size > 1:
+            for group in (None, grid.tower.tp, grid.tower.cp, grid.tower_copies):
+                parallel_state.update_pg_timeout(patience(self.job), group)
 
     def setup(self, trainer: Trainer) -> None:
+        # Lightning's SIGTERM handler starts a collective wherever the signal finds a rank, and has no switch.
+        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
-
-    def on_train_start(self) -> None:
-        # Lightning's handler waits for the step to end, which it never does once another rank has died.
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            self._savers: Any = dist.new_group(backend="gloo", timeout=patience(self.job))
 
     def teardown(self) -> None:
         """Lightning's would copy the model and the optimizer to the host."""
-        groups.leave()
 
     def on_exception(self, exception: BaseException) -> None:
-        if self.job.layout.world == 1:  # With other ranks this could wait for ever; the process ends instead.
-            groups.leave()
+        if self._saving and self.world_size == 1:  # With other ranks, it may never end.
+            self._saving.exception()
+
+    def on_validation_start(self) -> None:
+        if self.job.config.data.workers:  # They are about to be forked, which is not safe beside a thread that writes.
+            self.finish_saving()
 
     @property
     def restore_checkpoint_after_setup(self) -> bool:
@@ -68,11 +96,44 @@ class MegatronStrategy(DDPStrategy):
     def load_optimizer_state_dict(self, checkpoint: Any) -> None: ...
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        """With `storage_options={"background": True}`, return once this rank has a copy of what it writes."""
+        self.finish_saving()
         module: Any = self.lightning_module
-        state = module.data.state_dict() | {"identity": self.identity, "callbacks": checkpoint["callbacks"]}
+        state = module.data.state_dict() | {
+            "updates": module.optimizer.updates,
+            "identity": self.identity,
+            "callbacks": checkpoint["callbacks"],
+        }
         moments = module.optimizer.state_tensors(of=lambda parameter: is_first_copy(parameter, self.grid))
         with module.engine.whole_parameters():
-            save_checkpoint(Path(filepath), [*weights_to_write(module.engine.parameters, self.grid), *moments], state)
+            tensors = [*weights_to_write(module.engine.parameters, self.grid), *moments]
+            if (storage_options or {}).get("background") and self._has_room_for(tensors):
+                thread = ThreadPoolExecutor(1, "checkpoint")
+                self._saving = thread.submit(self._write, Path(filepath), host_copy(tensors), state)
+                thread.shutdown(wait=False)
+            else:
+                self._write(Path(filepath), tensors, state)
+
+    def finish_saving(self, wait: bool = True) -> None:
+        """Raise the error of a save in the background, if it had one."""
+        if self._saving and (wait or self._saving.done()):
+            saving, self._saving = self._saving, None
+            saving.result()
+
+    def _write(self, folder: Path, tensors: list[Placed], state: dict[str, Any]) -> None:
+        if self.is_global_zero:
+            flush_to_disk(self.job.run.metrics)
+        save_checkpoint(folder, tensors, state, self._savers)
+        if self.is_global_zero:
+            prune(self.job.run, self.job.config.checkpoint)
+        dist.barrier(self._savers)  # So that no rank begins the next save while the first is pruning.
+
+    def _has_room_for(self, tensors: list[Placed]) -> bool:
+        needed = resident_memory() + sum(placed.local.nbytes for placed in tensors)
+        if needed * (self.job.config.launcher.devices or 1) > _USABLE_HOST_SHARE * host_memory():
+            log.warning("there is no host memory for a copy of the checkpoint, so training waits while it is written")
+            return False
+        return True
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         module: Any = self.lightning_module
@@ -82,7 +143,7 @@ class MegatronStrategy(DDPStrategy):
         restored = {"pytorch-lightning_version": lightning.__version__, "callbacks": state["callbacks"]}
         if not fitting:
             return restored
-        module.optimizer.set_steps_taken(state["step"])
+        module.optimizer.set_steps_taken(state["updates"])
         module.data.load_state_dict(state)
         loops = {"fit_loop": _fit_loop_after(trainer, state["step"])}
         return restored | {"loops": loops, "optimizer_states": [], "lr_schedulers": []}

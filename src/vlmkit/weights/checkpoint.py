@@ -1,27 +1,32 @@
 """Megatron's distributed checkpoints. Each rank reads and writes only its blocks, so any layout opens them."""
 
-import json
 import pickle
 import shutil
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from megatron.core import dist_checkpointing
-from megatron.core.dist_checkpointing.core import CheckpointingException
-from megatron.core.dist_checkpointing.mapping import ShardedTensor
-from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
+import torch.distributed.checkpoint as dcp
+from megatron.core.dist_checkpointing.core import CheckpointingConfig, CheckpointingException, save_config
+from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor
+from megatron.core.dist_checkpointing.strategies.torch import (
+    MCoreSavePlanner,
+    TorchDistLoadShardedStrategy,
+    mcore_to_pyt_state_dict,
+)
 from torch.distributed.checkpoint import CheckpointException
 
-from vlmkit.config.run_folder import read_versioned
+from vlmkit.config.checkpoint_files import checksum, commit, partial_folder, read_state
+from vlmkit.config.run_folder import flush_to_disk
 from vlmkit.errors import InputError, RunError
 from vlmkit.parallel.groups import Grid
 from vlmkit.parallel.replicas import data_parallel_group, is_first_copy
 from vlmkit.weights.placement import Placed
 
-CHECKPOINT_FORMAT = 1
-_STATE_FILE = "state.json"
+__all__ = ["host_copy", "load_tensors", "read_state", "save_checkpoint", "weights_to_write"]
 
 
 def weights_to_write(parameters: Iterable[Placed], grid: Grid) -> Iterator[Placed]:
@@ -32,27 +37,59 @@ def weights_to_write(parameters: Iterable[Placed], grid: Grid) -> Iterator[Place
             yield placed
 
 
-def save_checkpoint(folder: Path, tensors: Iterable[Placed], state: dict[str, Any]) -> None:
-    """The folder appears whole or not at all. All ranks call this, each with the blocks that it alone writes."""
-    partial = folder.with_name(f".{folder.name}.partial")
+def host_copy(tensors: Iterable[Placed]) -> list[Placed]:
+    """Return the tensors as they are now, to be written while training changes them."""
+    return [replace(placed, local=placed.local.detach().to("cpu", copy=True)) for placed in tensors]
+
+
+def save_checkpoint(
+    folder: Path, tensors: Iterable[Placed], state: dict[str, Any], group: dist.ProcessGroup | None = None
+) -> None:
+    """The folder appears whole or not at all. All ranks call this, each with the blocks that it alone writes.
+
+    With a `group` of its own, it can run in a thread beside training.
+    """
+    partial, rank = partial_folder(folder), dist.get_rank()
     try:
-        if dist.get_rank() == 0:
-            for stale in folder.parent.glob(".*.partial"):
-                shutil.rmtree(stale)
-            partial.mkdir(parents=True)
-        dist.barrier()
-        # The save planner itself checks that the blocks cover each tensor exactly once.
-        dist_checkpointing.save(_sharded(tensors), str(partial), validate_access_integrity=False)
-        if dist.get_rank() == 0:
-            (partial / _STATE_FILE).write_text(json.dumps({"format": CHECKPOINT_FORMAT} | state, indent=2) + "\n")
-            partial.rename(folder)
+        _write_tensors(partial, tensors, group)
+        if rank == 0:
+            save_config(CheckpointingConfig("torch_dist", 1), str(partial))
+            flush_to_disk(partial / "metadata.json")
+        own = [*partial.glob(f"__{rank}_*"), *(partial.glob("*metadata*") if rank == 0 else ())]
+        shares: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(shares, {path.name: checksum(path) for path in own}, group)
+        if rank == 0:
+            commit(folder, state, {name: sums for share in shares for name, sums in share.items()})
     except (OSError, CheckpointException) as error:
-        raise RunError(f"cannot write {folder}: {_cause(error)}. Earlier checkpoints are untouched") from error
-    dist.barrier()
+        shutil.rmtree(partial, ignore_errors=True)  # On a full disk, this also makes room for the logs.
+        raise RunError(
+            f"cannot write {folder}: {_cause(error)}. Earlier checkpoints are untouched; "
+            "make room or mend the disk, and the same command goes on from the last one"
+        ) from error
 
 
-def remove_checkpoint(folder: Path) -> None:
-    shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.partial")))  # A crash leaves no half under its name.
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:  # torch.save hides a failed write behind an error of its own.
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def _write_tensors(folder: Path, tensors: Iterable[Placed], group: dist.ProcessGroup | None) -> None:
+    """What Megatron's `save` does, but on a given group. The planner checks that the blocks cover each tensor once."""
+    by_key: dict[str, list[Any]] = defaultdict(list)
+    for shard in _sharded(tensors).values():
+        by_key[shard.key].append(shard)
+    if dist.get_rank() == 0:  # Megatron's own `load` looks for this.
+        common = ShardedObject("common_state", {}, (1,), (0,))
+        by_key[common.unique_key].append(common)
+    dcp.save(
+        mcore_to_pyt_state_dict(by_key),
+        storage_writer=_Writer(folder, per_thread_copy_ahead=0),  # Copying ahead would touch GPU 0.
+        planner=MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
+        process_group=group,
+    )
 
 
 def load_tensors(folder: Path, tensors: Iterable[Placed]) -> None:
@@ -63,10 +100,6 @@ def load_tensors(folder: Path, tensors: Iterable[Placed]) -> None:
         raise InputError(
             f"cannot read {folder}: {_cause(error)}. Remove it to go on from the checkpoint before"
         ) from error
-
-
-def read_state(folder: Path) -> dict[str, Any]:
-    return read_versioned(folder / _STATE_FILE, CHECKPOINT_FORMAT)
 
 
 def _cause(error: BaseException) -> str:

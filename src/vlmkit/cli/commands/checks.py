@@ -7,9 +7,9 @@ from typing import Any
 
 from vlmkit.cli.commands import add_command
 from vlmkit.errors import RunError
-from vlmkit.launch.start import start
+from vlmkit.launch.ssh import forward_job, remote_launcher
+from vlmkit.launch.start import prepare, start
 from vlmkit.planning.job import Task
-from vlmkit.planning.resolve import resolve
 
 
 def register(subparsers: Any) -> None:
@@ -21,7 +21,9 @@ def register(subparsers: Any) -> None:
 
 
 def check(arguments: argparse.Namespace) -> int:
-    result = start(resolve(arguments.overrides, Task(arguments.command)), sys.stderr if arguments.json else sys.stdout)
+    if launcher := remote_launcher(arguments.overrides):
+        return forward_job(launcher, [arguments.command, *["--json"] * arguments.json], arguments.overrides)
+    result = start(prepare(arguments.overrides, Task(arguments.command)), sys.stderr if arguments.json else sys.stdout)
     if arguments.json:
         print(json.dumps(result))
     return 0 if result.get("passed", True) else RunError.exit_status

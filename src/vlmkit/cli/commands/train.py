@@ -6,9 +6,12 @@ from typing import Any
 
 from vlmkit.cli.commands import add_command
 from vlmkit.config.files import to_yaml
-from vlmkit.launch.start import describe_launch, start
-from vlmkit.planning.job import Task
-from vlmkit.planning.resolve import resolve
+from vlmkit.config.sweep import sweep_points
+from vlmkit.errors import RunError
+from vlmkit.launch.ssh import forward_job, remote_launcher
+from vlmkit.launch.start import describe_launch, prepare, start
+from vlmkit.launch.sweep import point_words, run_sweep
+from vlmkit.planning.job import Job, Task
 
 
 def register(subparsers: Any) -> None:
@@ -16,12 +19,28 @@ def register(subparsers: Any) -> None:
         subparsers, "train", train, "Check, launch and train. The same command again resumes.", overrides=True
     )
     parser.add_argument("--dry-run", action="store_true", help="print the resolved config and the launch script")
+    parser.add_argument("--multirun", "-m", action="store_true", help="one run for each of KEY=A,B,... in turn")
 
 
 def train(arguments: argparse.Namespace) -> int:
-    job = resolve(arguments.overrides, Task.TRAIN, download=not arguments.dry_run)
-    if arguments.dry_run:  # The script is a comment, so that the output is a recipe.
-        print(to_yaml(job.config) + "\n".join(f"# {line}" for line in describe_launch(job).splitlines()))
-    else:
-        start(job, sys.stdout)
-    return 0
+    words, dry_run = arguments.overrides, arguments.dry_run
+    shared, points = sweep_points(words) if arguments.multirun else (words, {"": []})
+    if launcher := remote_launcher([*shared, *next(iter(points.values()))]):
+        command = ["train", *["--dry-run"] * dry_run]
+        return max(forward_job(launcher, command, [*shared, *own], name) for name, own in points.items())
+    # All of a sweep is checked before any of it starts.
+    jobs = [prepare(each, Task.TRAIN, dry_run) for each in (point_words(words) if arguments.multirun else [words])]
+    if dry_run:
+        print("\n---\n".join(map(_as_recipe, jobs)))
+        return 0
+    if arguments.multirun:
+        return run_sweep(jobs)
+    result = start(jobs[0], sys.stdout)
+    if "stopped" in result and "requeued" not in result:
+        print("The same command resumes.")
+    return RunError.exit_status if "stopped" in result else 0
+
+
+def _as_recipe(job: Job) -> str:
+    """The script is a comment, so that the output is a recipe."""
+    return to_yaml(job.config) + "\n".join(f"# {line}" for line in describe_launch(job).splitlines())

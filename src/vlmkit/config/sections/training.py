@@ -15,6 +15,8 @@ class TrainConfig:
     recompute: str = one_of("none", "none", "selective", "full")
     seed: int = at_least(0, 1234)
     val_every: int = at_least(0, 500)
+    max_skipped_updates: int = at_least(0, 3)  # In a row.
+    stall_seconds: int = at_least(0, 1800)
 
 
 @dataclass
@@ -36,6 +38,8 @@ class OptimConfig:
 class CheckpointConfig:
     every: int = at_least(0, 500)
     keep: int = at_least(1, 2)
+    keep_best: bool = False
+    async_save: bool = True
 
 
 @dataclass

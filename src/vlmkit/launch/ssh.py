@@ -1,0 +1,57 @@
+"""Run a command on a login node. There, `python -m vlmkit.cli.remote` takes the request from its input.
+
+It is checked and submitted where its paths mean something. The user's own `ssh` carries it, since NeMo-Run's tunnel
+accepts any host key.
+"""
+
+import json
+import shlex
+import subprocess
+from collections.abc import Sequence
+from typing import Any
+
+from vlmkit.config.compose import compose
+from vlmkit.config.files import shipped, to_yaml
+from vlmkit.config.overrides import parse_overrides
+from vlmkit.config.sections.launcher import LauncherConfig
+from vlmkit.errors import InputError
+
+REQUEST_FORMAT = 1
+_SSH_FAILED, _NOT_FOUND = 255, 127
+
+
+def remote_launcher(words: Sequence[str]) -> LauncherConfig | None:
+    overrides = parse_overrides(words)
+    typed = "launcher" in overrides.presets or "launcher.ssh_host" in overrides.keys
+    if not typed and overrides.recipe in shipped("recipe"):  # None names a host, and composing takes a moment.
+        return None
+    launcher = compose(overrides).launcher
+    return launcher if launcher.ssh_host else None
+
+
+def forward_job(launcher: LauncherConfig, command: Sequence[str], words: Sequence[str], point: str = "") -> int:
+    """Recipes and presets are read here, and typed keys stay typed. `point` names the folder of a sweep's run."""
+    overrides = parse_overrides(words)
+    typed = [word for word in words if word.lstrip("+").partition("=")[0] in overrides.keys]
+    overrides.keys.pop("scale", None)
+    config = compose(overrides)
+    if point:
+        tiny = "-tiny" * ("run.dir" not in overrides.keys and compose(parse_overrides(words)).scale == "tiny")
+        typed.append(f"run.dir={config.run.dir or f'runs/{config.name}'}{tiny}/{point}")
+    return forward(launcher, [*command, *typed, "launcher.ssh_host=null"], to_yaml(config))
+
+
+def forward(launcher: LauncherConfig, argv: Sequence[str], recipe: str | None = None) -> int:
+    request: dict[str, Any] = {"format": REQUEST_FORMAT, "folder": launcher.ssh_dir, "argv": argv, "recipe": recipe}
+    python = launcher.ssh_python
+    remote = f"~/{shlex.quote(python[2:])}" if python.startswith("~/") else shlex.quote(python)
+    command = ["ssh", *launcher.ssh_options, "--", str(launcher.ssh_host), f"{remote} -m vlmkit.cli.remote"]
+    try:
+        status = subprocess.run(command, input=json.dumps(request), text=True).returncode
+    except FileNotFoundError:
+        raise InputError("launcher.ssh_host needs the ssh command; install OpenSSH's client") from None
+    if status == _SSH_FAILED:
+        raise InputError(f"ssh did not reach launcher.ssh_host={launcher.ssh_host}; check it and launcher.ssh_options")
+    if status == _NOT_FOUND:
+        raise InputError(f"{launcher.ssh_host} has no {python}; set launcher.ssh_python to a Python that has vlmkit")
+    return status

@@ -1,0 +1,121 @@
+"""What became of a run's latest launch, from its folder and from Slurm."""
+
+import statistics
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+from vlmkit.config.run_folder import RunFolder, read_json, write_whole
+from vlmkit.errors import InputError, RunError
+from vlmkit.launch import scheduler
+from vlmkit.launch.exchange import Exchange
+from vlmkit.launch.output import Follower
+from vlmkit.launch.ownership import Launch, is_locked, latest_launch
+from vlmkit.launch.slurm import failure_of
+
+ACTIVE = ("pending", "running")
+_STEPS_TIMED = 50
+_POLL_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Status:
+    state: str  # pending, running, finished, stopped, failed or unknown
+    step: int
+    steps: int | None
+    loss: float | None
+    seconds_left: float | None  # Of training, at the pace of the latest steps.
+    checkpoint: int | None
+    error: str | None
+    log: str
+    job_id: str | None
+    slurm_state: str | None
+    slurm_reason: str | None
+    slurm_time_left: str | None
+
+
+def open_run(path: str) -> tuple[RunFolder, Launch]:
+    run = RunFolder(Path(path).expanduser().absolute())
+    run.check_format()
+    if not (launch := latest_launch(run)):
+        raise InputError(f"no job has been launched in {run.path}; give the run.dir of a `vlmkit train`")
+    return run, launch
+
+
+def _log(run: RunFolder, launch: Launch) -> Path:
+    return Path(launch.slurm.log) if launch.slurm and launch.slurm.log else Exchange.named(run, launch.name).console
+
+
+def _state(run: RunFolder, launch: Launch, slurm_state: str | None) -> tuple[str, RunError | None]:
+    exchange = Exchange.named(run, launch.name)
+    if slurm_state in scheduler.WAITING:
+        return "pending", None
+    if is_locked(run) or (launch.submitted and slurm_state not in (*scheduler.ENDED, scheduler.UNKNOWN)):
+        return "running", None
+    if (result := exchange.read_result()) is not None:
+        return "stopped" if "stopped" in result else "finished", None
+    if exchange.stop.exists() or slurm_state == "CANCELLED":
+        return "stopped", None
+    if failure := exchange.read_failure():
+        return "failed", failure
+    if launch.slurm and launch.submitted:
+        if slurm_state == scheduler.UNKNOWN:
+            return "unknown", RunError("Slurm does not answer here; ask on a login node")
+        return "failed", failure_of(launch.slurm, str(slurm_state), exchange)
+    return "failed", RunError(f"it was killed, on {launch.host}; the same command resumes it")
+
+
+def status(run: RunFolder, launch: Launch) -> Status:
+    report = launch.slurm.report() if launch.slurm else None
+    state, error = _state(run, launch, report.state if report else None)
+    lines = [line for line in run.read_metrics() if "loss" in line][-_STEPS_TIMED:]
+    step = lines[-1]["step"] if lines else 0
+    steps = read_json(run.manifest).get("steps") if run.manifest.exists() else None
+    pace = statistics.median(line["step_seconds"] for line in lines) if lines else None
+    return Status(
+        state=state,
+        step=step,
+        steps=steps,
+        loss=lines[-1]["loss"] if lines else None,
+        seconds_left=max(0, steps - step) * pace if steps and pace else None,
+        checkpoint=max(run.saved_steps(), default=None),
+        error=str(error) if error else None,
+        log=str(_log(run, launch)),
+        job_id=launch.slurm.id if launch.slurm else None,
+        slurm_state=report.state if report else None,
+        slurm_reason=report.reason if report and state == "pending" else None,
+        slurm_time_left=report.time_left if report and state == "running" else None,
+    )
+
+
+def _is_active(run: RunFolder, launch: Launch) -> bool:
+    return _state(run, launch, launch.slurm.report().state if launch.slurm else None)[0] in ACTIVE
+
+
+def show_log(run: RunFolder, launch: Launch, out: TextIO, follow: bool) -> None:
+    log = Follower(_log(run, launch), out)
+    while follow and _is_active(run, launch):
+        log.copy()
+        time.sleep(3 * _POLL_SECONDS)
+    log.copy()
+    now = status(run, launch)
+    if now.state == "pending":
+        print(f"Job {now.job_id} is waiting in the queue.", file=out)
+    elif now.error and not launch.submitted:  # Slurm's log has it already.
+        print(f"error: {now.error}", file=out)
+
+
+def cancel(run: RunFolder, launch: Launch, seconds: float) -> None:
+    """Have the job save and stop. Slurm ends one that is waiting, or that takes more than `seconds`."""
+    write_whole(Exchange.named(run, launch.name).stop, "SIGTERM")
+    deadline, cancelled = time.monotonic() + seconds, False
+    while _is_active(run, launch):
+        late = time.monotonic() > deadline
+        waiting = launch.slurm and launch.slurm.report().state in scheduler.WAITING
+        if launch.slurm and not cancelled and (waiting or (late and launch.submitted)):
+            launch.slurm.cancel()
+            cancelled = True
+        elif late and not cancelled:  # The user's own allocation may hold other work.
+            raise RunError(f"the job on {launch.host} has not stopped yet; it will once its step is saved")
+        time.sleep(_POLL_SECONDS)

@@ -1,0 +1,83 @@
+"""Run or submit each point of a sweep, in a run folder of its own."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from vlmkit.config.sweep import sweep_points
+from vlmkit.errors import InputError, RunError
+from vlmkit.launch import slurm
+from vlmkit.launch.start import is_queued, start, submit
+from vlmkit.planning.allocation import allocation
+from vlmkit.planning.job import Job
+from vlmkit.planning.resolve import settle
+from vlmkit.training.interrupts import handling
+from vlmkit.training.summary import shown
+
+_STOPPED = 3
+
+
+def point_words(words: Sequence[str]) -> list[list[str]]:
+    """Return each run's words, with its folder under the one that a single run would have had."""
+    if allocation():
+        raise InputError("--multirun cannot share the ranks of one srun or torchrun; use launcher=slurm, or a loop")
+    shared, points = sweep_points(words)
+    return [[*shared, *own, f"run.dir={settle([*shared, *own]).run.path / name}"] for name, own in points.items()]
+
+
+def run_sweep(jobs: Sequence[Job]) -> int:
+    """A run that fails does not hold up the rest; one that is stopped ends the sweep. Return the worst status."""
+    statuses, waiting = [0], []
+    for job in jobs:
+        print(f"== {shown(job.run.path)}", flush=True)
+        if not is_queued(job):
+            statuses.append(_run_apart(job))
+            if statuses[-1] == _STOPPED:
+                raise KeyboardInterrupt
+            continue
+        try:
+            submitted = submit(job, sys.stdout)
+            waiting += [(job, submitted)] * job.config.launcher.wait
+        except RunError as error:
+            statuses.append(_shown(error))
+    for job, submitted in waiting:
+        print(f"== {shown(job.run.path)}", flush=True)
+        try:
+            statuses.append(int("stopped" in slurm.follow(*submitted, sys.stdout)))
+        except RunError as error:
+            statuses.append(_shown(error))
+    return max(statuses)
+
+
+def _shown(error: RunError) -> int:
+    print(f"error: {error}", file=sys.stderr, flush=True)
+    return error.exit_status
+
+
+def _run_apart(job: Job) -> int:
+    """In a process of its own, which gives back its memory and chooses its backend anew."""
+
+    def run() -> None:
+        try:
+            sys.exit(_STOPPED * ("stopped" in start(job, sys.stdout)))
+        except RunError as error:
+            sys.exit(_shown(error))
+        except KeyboardInterrupt:
+            sys.exit(_STOPPED)
+
+    def pass_on(number: int, frame: Any) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid or 0, number)
+
+    process = multiprocessing.get_context("fork").Process(target=run)
+    process.start()
+    with handling((signal.SIGTERM, signal.SIGUSR1), pass_on), handling((signal.SIGINT,), signal.SIG_IGN):
+        process.join()  # The terminal gives Ctrl-C to both.
+    status = process.exitcode or 0
+    if status < 0 and status != -signal.SIGTERM:
+        return _shown(RunError(f"{shown(job.run.path)} was ended by signal {-status}"))
+    return _STOPPED if status < 0 else status
