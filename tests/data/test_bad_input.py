@@ -173,10 +173,12 @@ def test_a_cut_that_would_fall_in_an_image_drops_whole_turns_and_is_counted(qwen
 
 def test_mending_an_image_or_editing_the_file_indexes_again(qwen):
     path = write_jsonl(Path("data.jsonl"), [chat("q", "a"), chat("q", "a", images=["late.png"])])
-    assert open_data(*qwen, f"data.train={path}")[1].bad_samples == 1
+    _, running = open_data(*qwen, f"data.train={path}")
+    assert running.bad_samples == 1
     noise_image("late.png", 40, 40)
     _, corpus = open_data(*qwen, f"data.train={path}")
     assert corpus.bad_samples == 0
+    assert len(running.members[0].index.lengths()) == 1  # A job that is reading it sees no change.
     built = (corpus.members[0].index.folder / "lengths.bin").stat().st_mtime_ns
     assert (
         open_data(*qwen, f"data.train={path}")[1].members[0].index.folder / "lengths.bin"

@@ -11,13 +11,15 @@ import pyarrow.parquet
 import pytest
 import torch
 import torch.nn.functional as F
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from tests.support.commands import vlmkit
 from tests.support.data import encode_all, energon_dataset, open_data, supervised_text, typed_as
 from tests.support.ranks import run_alone
 from tests.support.samples import chat, write_jsonl
+from vlmkit.data.images import load_image
+from vlmkit.data.readers.values import as_text
 
 PROMPT = "Describe this image."
 ANSWERS = ["Un café, 猫 🙂", "3.50", "42"]
@@ -241,13 +243,45 @@ def test_other_row_shapes_supervise_their_answers(qwen):
         {"conversations": {"from": ["human", "gpt"], "value": ["q", "columns"]}},
         {"messages": json.dumps(chat("q", "as text")["messages"])},
         {"prompt": chat("q", "old", "r")["messages"], "completion": [{"role": "assistant", "content": "new"}]},
-        {"problem": "q", "answer": "short", "solution": "long", "image": ""},
+        {"problem": "q", "solution": "long", "image": ""},
     ]
     path = write_jsonl(Path("data.jsonl"), samples)
-    encoder, encoded = encode_all(*qwen, f"data.train={path}", "data.answer_key=Solution")
+    encoder, encoded = encode_all(*qwen, f"data.train={path}")
     answers = [supervised_text(encoder, sample).split("<|im_end|>")[:-1] for sample in encoded]
     assert answers == [["two"], ["b", "d"], ["columns"], ["as text"], ["new"], ["long"]]
     assert "Add\n1 + 1" in encoder.processor.decode(encoded[0].tokens)
+
+
+def test_a_named_key_wins_and_is_never_replaced_by_a_usual_one(qwen):
+    path = write_jsonl(Path("data.jsonl"), [{"question": "q", "answer": "short", "rationale": "long"}])
+    encoder, (encoded,) = encode_all(*qwen, f"data.train={path}", "data.answer_key=Rationale")
+    assert supervised_text(encoder, encoded) == "long<|im_end|>"
+    (problem,) = open_data(*qwen, f"data.train={path}", "data.answer_key=rationle")[1].problems()
+    assert "correct data.answer_key" in problem.reason
+
+
+def test_rows_that_would_teach_something_else_are_refused(qwen):
+    rows = {
+        "no answer": {"question": "How many?", "caption": "Two cats."},
+        "is a list": {"question": "Which?", "answer": ["red", "blue"]},
+        'an image in "picture"': {"question": "What?", "answer": "A cat.", "picture": "cat.jpg"},
+    }
+    path = write_jsonl(Path("data.jsonl"), list(rows.values()))
+    for said, problem in zip(rows, open_data(*qwen, f"data.train={path}")[1].problems(), strict=True):
+        assert said in problem.reason
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_each_orientation_is_turned_as_pillow_turns_it(orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)).save("a.png", exif=exif)
+    with Image.open("a.png") as opened:
+        assert np.array_equal(load_image("a.png"), ImageOps.exif_transpose(opened))
+
+
+def test_doubles_in_a_column_keep_their_digits():
+    assert [as_text(value) for value in (1234567.125, 2.0**40, 0.1)] == ["1234567.125", "1099511627776", "0.1"]
 
 
 def test_floats_in_a_column_take_their_shortest_spelling(qwen):

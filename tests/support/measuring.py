@@ -1,7 +1,5 @@
 """Losses and gradients of real steps, on any number of ranks."""
 
-import os
-
 import torch
 
 from tests.support.commands import make_job
@@ -30,7 +28,7 @@ def on_grid(job, function):
     return run_ranks(
         job.layout.world,
         lambda: function(groups.join(job.layout, CPU, seed=0)),
-        seconds=int(os.environ.get("HANG", 120)),
+        seconds=300,
     )
 
 

@@ -18,7 +18,10 @@ from vlmkit.config.schema import CONFIG_FORMAT, Config
 from vlmkit.errors import InputError, alternatives
 
 # What picking a preset puts back to the default, where that is not its whole group.
-_RESET_BY_PRESET = {"data": ("train", "val", "media_root"), "model": ("pretrained", "processor", "architecture")}
+_RESET_BY_PRESET = {
+    "data": ("train", "blend", "val", "val_fraction", "media_root"),
+    "model": ("pretrained", "processor", "architecture"),
+}
 
 Layer = dict[str, Any]
 
@@ -83,6 +86,8 @@ def _displaced_length(keys: dict[str, Any]) -> dict[str, None]:
 
 def _preset_layers(group: str, path: Path, parents: tuple[Path, ...]) -> list[Layer]:
     defaults = dataclasses.asdict(getattr(Config(), group))
+    if group == "data":
+        defaults["blend"] = None  # An empty mapping would be merged into the old one.
     return [
         {group: {key: defaults[key] for key in _RESET_BY_PRESET.get(group, defaults)}},
         *_layers(group, path, parents),

@@ -15,18 +15,17 @@ def cache_root() -> Path:
     return Path(os.environ.get("VLMKIT_CACHE") or default).absolute()
 
 
-def cached_folder(name: str, build: Callable[[Path], None], is_current: Callable[[Path], bool] = Path.is_dir) -> Path:
-    """Return the folder, which appears whole or not at all. One process builds it while the others wait."""
+def cached_folder(name: str, build: Callable[[Path], None]) -> Path:
+    """Return the folder, which appears whole and then never changes. One process builds it while the others wait."""
     folder = cache_root() / name
     partial = folder.with_name(f"{name}.partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_name(f"{name}.lock")):
-            if not (folder.is_dir() and is_current(folder)):
+            if not folder.is_dir():
                 shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir()
                 build(partial)
-                shutil.rmtree(folder, ignore_errors=True)
                 partial.rename(folder)
     except OSError as error:
         raise InputError(

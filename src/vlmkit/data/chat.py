@@ -19,6 +19,8 @@ _BREAK, _LITERAL = "\ufdd0", "\ufdd1"
 _TYPEABLE = re.compile(r"</?(think|tool_call|tool_response)>|<\|(box|quad|object_ref)_(start|end)\|>")
 _THINK = re.compile("</?think>")
 _OTHER_TEMPLATE = "write it into the text, or choose a template that does with model.processor"
+# Llama 3.2's template writes today's date unless it is given one, so a resumed run would see other tokens.
+_DATE = "26 Jul 2024"
 _SHORT = 24  # Characters. Pieces as short as a role's name recur in every sample.
 
 Tools = Sequence[dict[str, Any]]
@@ -28,7 +30,7 @@ class ChatTokenizer:
     """Special tokens come from the template alone, so its headers and end-of-turn tokens mark the turns exactly."""
 
     def __init__(self, tokenizer: Any, template: str) -> None:
-        self._template, self._variables = template, tokenizer.special_tokens_map
+        self._template, self._variables = template, {**tokenizer.special_tokens_map, "date_string": _DATE}
         self._special = {token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
         spellings = sorted(self._special, key=len, reverse=True)
         self._spelling = re.compile(f"({'|'.join(map(re.escape, spellings))})")

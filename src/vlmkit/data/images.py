@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from vlmkit.data.conversation import Media, SampleError
 from vlmkit.data.limits import MAX_IMAGE_PIXELS
@@ -20,6 +20,15 @@ Size = tuple[int, int]  # Height and width.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _SIDEWAYS = (5, 6, 7, 8)
+_UPRIGHTING = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 @contextlib.contextmanager
@@ -60,14 +69,19 @@ def _read_size(media: Media) -> Size:
             stream.seek(-len(ending), os.SEEK_END)
             if stream.read() != ending:
                 image.load()
-        # PNG's own getexif decodes the whole image, to look for a late chunk that almost no file has.
-        sideways = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in _SIDEWAYS and image.format != "TIFF"
-        return (image.width, image.height) if sideways else (image.height, image.width)
+        return (image.width, image.height) if _orientation(image) in _SIDEWAYS else (image.height, image.width)
+
+
+def _orientation(image: Image.Image) -> int:
+    """Pillow turns a TIFF itself. Its `exif_transpose` also rewrites the EXIF block, and raises on odd tags."""
+    # PNG's own getexif decodes the whole image, to look for a late chunk that almost no file has.
+    return 1 if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
 
 
 def load_image(media: Media, pixel_cap: int | None = None) -> Image.Image:
     with _opened(media) as (opened, _):
-        image = ImageOps.exif_transpose(opened)
+        turn = _UPRIGHTING.get(_orientation(opened))
+        image = opened if turn is None else opened.transpose(turn)
         if image.mode.startswith("I"):  # 16 bits, which `convert` would clip.
             image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
         if image.has_transparency_data:

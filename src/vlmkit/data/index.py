@@ -1,7 +1,9 @@
 """One checked pass over a source, cached: its usable samples as an Energon JSONL, and their lengths."""
 
 import dataclasses
+import functools
 import hashlib
+import itertools
 import json
 import time
 from collections import Counter
@@ -11,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import transformers
 from megatron.energon.epathlib import EPath
 from megatron.energon.flavors.jsonl.ijsonl_reader import IJsonlReader
 from megatron.energon.flavors.jsonl.jsonl_prepare import JsonlPreparator
@@ -23,7 +26,6 @@ from vlmkit.data.readers.sources import Source
 from vlmkit.data.task_encoder import ChatTaskEncoder
 from vlmkit.data.workers import in_chunks, map_on_cores
 
-_INDEX_FORMAT = 2
 _SECONDS_BETWEEN_LINES = 10
 _UNREAD_KEYS_KEPT = 12
 
@@ -60,12 +62,17 @@ class SampleIndex:
 def load_index(source: Source, encoder: ChatTaskEncoder, say: Callable[[str], None]) -> SampleIndex:
     data = encoder.data
     identity = [
-        [_INDEX_FORMAT, str(cache_root()), encoder.fingerprint()],
+        [_code_digest(), str(cache_root()), encoder.fingerprint()],
         [str(source), str(source.media_root), data.question_key, data.answer_key, data.caption_prompt],
         [[str(file), _stamp(str(file))] for file in source.files()],
     ]
-    name = f"index-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]}"
-    folder = cached_folder(name, lambda out: _build(source, encoder, out, cache_root() / name, say), _is_current)
+    stem = f"index-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]}"
+    for generation in itertools.count():  # A running job may be reading an outdated one, so that is left as it is.
+        final = cache_root() / f"{stem}-{generation}"
+        is_new = not final.is_dir()
+        folder = cached_folder(final.name, functools.partial(_build, source, encoder, final=final, say=say))
+        if is_new or _is_current(folder):
+            break
     return SampleIndex(source, folder, **json.loads((folder / "summary.json").read_text()))
 
 
@@ -83,6 +90,14 @@ def content_hash(sample: Conversation, media_root: str) -> bytes:
 def lot_of(content: bytes) -> int:
     """A number below 2**32 that decides whether a sample is held out."""
     return int.from_bytes(content[:4], "little")
+
+
+@functools.cache
+def _code_digest() -> str:
+    """An upgrade can change how a sample is read or counted."""
+    package = Path(__file__).parents[1]
+    files = sorted([*package.glob("data/**/*.py"), *package.glob("models/*/inputs.py")])
+    return hashlib.sha256(b"".join([transformers.__version__.encode(), *map(Path.read_bytes, files)])).hexdigest()
 
 
 def _stamp(path: str) -> list[int] | None:

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import av
 import numpy as np
 
 from vlmkit.data.conversation import Clip, Media, SampleError, Video
@@ -97,6 +96,8 @@ def _quarter_turns(frame: Any) -> int:
 
 @contextlib.contextmanager
 def _opened(media: Media) -> Iterator[tuple[Any, Any]]:
+    import av  # Only where there is video, so a machine without it still trains on images.
+
     name = media_name(media)
     options = {"format_whitelist": _CONTAINERS, "max_pixels": str(MAX_IMAGE_PIXELS)}
     try:

@@ -97,7 +97,7 @@ def _set_environment(job: Job) -> None:
     if launcher.accelerator == "cpu" and job.layout.world > 1 and sys.platform == "linux":
         with contextlib.suppress(OSError):  # Short of cores, gloo's threads spin whenever they preempt a lock's holder.
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    if job.task == Task.VERIFY:
+    if job.task == Task.VERIFY or job.config.train.precision == "fp32":
         env["NVIDIA_TF32_OVERRIDE"] = "0"  # Or Transformer Engine's fp32 would be TF32.
     if job.layout.world == 1:
         env.pop("LOCAL_RANK", None)

@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+from vlmkit.config.files import typed_path
 from vlmkit.config.sections.data import DataConfig
 from vlmkit.data.limits import MAX_SAMPLED_FRAMES
 from vlmkit.data.paths import checked_source, may_have_splits
@@ -34,7 +35,7 @@ def _settle_paths(data: DataConfig) -> None:
         if given := getattr(data, name):
             setattr(data, name, str(checked_source(given, f"data.{name}={given}")))
     if data.media_root:
-        root = Path(data.media_root).expanduser().absolute()
+        root = typed_path("data.media_root", data.media_root)
         if not root.is_dir():
             raise InputError(f"data.media_root={data.media_root}: there is no folder {root}; check the path")
         data.media_root = str(root)

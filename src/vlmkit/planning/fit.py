@@ -11,6 +11,7 @@ from vlmkit.planning.memory import state_bytes
 
 _USABLE_SHARE = 0.9  # The rest is the least that activations and the runtime need.
 _H100_BYTES = 80 << 30
+_PROCESS_BYTES = 600 << 20  # What a rank holds once it has imported torch and Megatron.
 _SHORT = ("data.seq_length=512", "train.steps=3")
 _LIGHTER = (
     ("parallel=single",),
@@ -34,11 +35,8 @@ def shortfall(job: Job) -> str | None:
             return f"{config.name} with {layout} needs {devices} GPUs, and this machine has {len(gpus)}."
         needed, memory, where = max(stages), min(gpu.memory for gpu in gpus), f"on each {gpus[0].name}, which has"
     else:
-        needed, memory, where = (
-            sum(stages) * layout.ranks_per_stage * devices // layout.world,
-            host_memory(),
-            "in CPU memory, of which this machine has",
-        )
+        needed = sum(stages) * layout.ranks_per_stage * devices // layout.world + devices * _PROCESS_BYTES
+        memory, where = host_memory(), f"with {devices} CPU process{'es' * (devices > 1)}, and this machine has"
     if not config.launcher.check_fit or needed <= _USABLE_SHARE * memory:
         return None
     state = "weights, gradients and optimizer state" if job.task == Task.TRAIN else "weights"

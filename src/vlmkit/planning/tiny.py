@@ -46,6 +46,8 @@ def _tiny_layout(config: Config, architecture: Architecture, typed: dict[str, An
     for name in free:  # The kinds that change least are given up first.
         if fewest_ranks(tiny, architecture) > _MOST_RANKS and name != "vpp":
             setattr(tiny, name, 1)
+    if (typed.get("parallel.encoder_tp") or 0) > tiny.tp and "tp" in free:
+        tiny.tp = typed["parallel.encoder_tp"]
     if full.encoder_tp:
         tiny.encoder_tp = tiny.tp if full.encoder_tp == full.tp else 1
     if tiny.pp == 1:

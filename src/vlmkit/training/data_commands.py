@@ -14,7 +14,7 @@ from tqdm import tqdm
 from vlmkit.config.sections.data import DataConfig
 from vlmkit.data.conversation import Problem, printable
 from vlmkit.data.corpus import Corpus
-from vlmkit.data.splits import given_splits, open_corpus, split_sources
+from vlmkit.data.splits import given_splits, is_demo, open_corpus, split_sources
 from vlmkit.data.tools.check import encode_everything
 from vlmkit.data.tools.page import as_page
 from vlmkit.data.tools.prepare import prepare, sources_to_prepare
@@ -96,9 +96,12 @@ def _description_lines(job: Job, split: str, corpus: Corpus, description: dict[s
 def show_data(job: Job, console: Console, count: int, lines: Sequence[int], page: Path | None, colour: bool) -> None:
     data = job.config.data
     sources = split_sources(data, given_splits(data)[0])
-    found = list(itertools.islice(views(sources, task_encoder(job), lines), max(count, len(lines))))
-    if not found:
-        where = f" at line {', '.join(map(str, lines))}; check --line" if lines else "; check the file"
+    if page and page.is_file() and page.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--html {page} would replace a file that is no page; choose a name that ends in .html")
+    found = list(itertools.islice(views(sources, task_encoder(job), lines), None if lines else count))
+    missing = sorted(set(lines) - {view.line if isinstance(view, Problem) else view.sample.line for view in found})
+    if missing or not found:
+        where = f" at line {', '.join(map(str, missing))}; check --line" if missing else "; check the file"
         raise InputError(f"{sources[0]} holds no sample{where}")
     if page is None:
         console.say(for_terminal(found, colour))
@@ -112,6 +115,8 @@ def show_data(job: Job, console: Console, count: int, lines: Sequence[int], page
 
 
 def prepare_data(data: DataConfig, console: Console, out: Path) -> None:
+    if is_demo(data, "train") and not data.val:
+        console.say("Writing the demo set of handwritten digits, as data.train is not set")
     total = sum(source.count() for _, source in sources_to_prepare(data))
     with _bar(console, "Writing", total, always=True) as bar:
         written = prepare(data, out, bar.update)

@@ -12,6 +12,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from vlmkit.config.checkpoint_files import prune, set_aside
 from vlmkit.config.files import to_yaml
 from vlmkit.config.run_folder import write_whole
+from vlmkit.data.splits import is_demo
 from vlmkit.errors import InputError
 from vlmkit.planning.job import Job
 from vlmkit.training import summary
@@ -38,12 +39,19 @@ def train(
 ) -> dict[str, Any]:
     """Return the `step` that was saved last, and as `stopped` the name of the signal if one ended the run early."""
     with handling((signal.SIGUSR1,), stop_request.note), contextlib.ExitStack() as handlers:
-        data = ChatDataModule(job, ("train", "val"), console.say)
+        data = ChatDataModule(job, ("train",) if _spares_validation(job) else ("train", "val"), console.say)
         if job.config.checkpoint.keep_best and not data.validates:
             raise InputError("checkpoint.keep_best=true goes by the validation loss; add data.val=FILE")
         with connected(job):
             checkpointer = Checkpointer(job, data.validates, handlers)
             return _train(job, data, console, backend_reason, functions or StepFunctions(), [*callbacks, checkpointer])
+
+
+def _spares_validation(job: Job) -> bool:
+    """Nobody asked for the demo set's 360 held-out samples, and a large model on CPU would take hours over them."""
+    config = job.config
+    unasked = is_demo(config.data, "val") and not (config.data.val_fraction or config.checkpoint.keep_best)
+    return unasked and config.launcher.accelerator == "cpu" and job.architecture.parameters > 10**9
 
 
 def _train(
@@ -75,6 +83,8 @@ def _train(
     share = job.trainable_parameters / job.architecture.parameters
     lines.insert(1, ("Trainable", f"{job.trainable_parameters:,} parameters ({share:.1%})"))
     lines += data.summary()
+    if _spares_validation(job):
+        lines.append(("Validation", "none, as it would take hours on CPU at this size; data.val=FILE asks for it"))
     rows = f"rows of up to {config.data.seq_length:,} tokens" if config.data.pack else "samples"
     lines.append(
         ("Run", f"{data.total_steps:,} steps of {config.train.global_batch} {rows}, in {summary.shown(run.path)}")

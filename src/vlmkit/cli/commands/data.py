@@ -13,7 +13,7 @@ from vlmkit.cli.commands import add_command
 from vlmkit.config.compose import compose
 from vlmkit.config.overrides import parse_overrides
 from vlmkit.errors import InputError, RunError
-from vlmkit.launch.rank import output_to
+from vlmkit.launch.output import output_to
 from vlmkit.planning.data import settle_data
 from vlmkit.planning.job import Task
 from vlmkit.planning.resolve import settle

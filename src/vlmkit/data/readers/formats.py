@@ -34,6 +34,7 @@ _CHATS = ("messages", "conversations", "conversation")
 _QUESTIONS = ("question", "query", "prompt", "instruction", "problem")
 _ANSWERS = ("answer", "answers", "response", "output", "completion", "solution")
 _CAPTIONS = ("caption", "captions", "text")
+_VOTED = {"answers", "answer_weights"}  # With these, a list holds rival answers and not the parts of one.
 _OTHER_IMAGE_KEYS = ("image_path", "image_paths", "image_file", "image_url", "img", "file_name", "filename")
 _UNSUPPORTED = ("audio", "audios", "history", "chosen", "rejected", "rejected_response")
 _BOX_UNITS = {"real": "pixels", "norm1": "fractions", "norm1000": "thousandths"}
@@ -59,7 +60,9 @@ def parse(record: Record, media_root: str, data: DataConfig) -> Parsed | None:
         if fields.get(key):
             raise SampleError(f'"{key}" is not supported; a sample is one conversation, with images and videos')
     reader = MessageReader(MediaFinder(media_root, content.parts))
-    format_, messages = _messages(fields, data)
+    # A typed shard names its own fields.
+    keys = (None, None) if content.format else (data.question_key, data.answer_key)
+    format_, messages = _messages(fields, *keys, data.caption_prompt)
     if system := take_one(fields, ("system", "system_prompt")):
         reader.add({"role": "system", "content": system})
     for message in messages:
@@ -74,6 +77,8 @@ def parse(record: Record, media_root: str, data: DataConfig) -> Parsed | None:
     _place(turns, len(images), len(videos))
     if format_.startswith("caption") and not (images or videos):
         raise SampleError(f'has a caption but names no image; add "image". A chat looks like {_EXAMPLE}')
+    if not (images or videos):
+        _refuse_unread_images(fields)
     _fill_objects(turns, fields)
     tools = read_tools(take_one(fields, ("tools", "functions")))
     sample = conversation(turns, images, record.file, record.line, entry=record.entry, videos=videos, tools=tools)
@@ -81,7 +86,9 @@ def parse(record: Record, media_root: str, data: DataConfig) -> Parsed | None:
     return Parsed(sample, content.format or format_ + " with content parts" * reader.typed_parts, unread)
 
 
-def _messages(fields: dict[str, Any], data: DataConfig) -> tuple[str, list[Any]]:
+def _messages(
+    fields: dict[str, Any], question_key: str | None, answer_key: str | None, caption_prompt: str
+) -> tuple[str, list[Any]]:
     keys = list(fields)
     if key := next((key for key in _CHATS if key in fields), None):
         return "messages" if key == "messages" else "conversations", _listed(take_one(fields, _CHATS), key)
@@ -89,11 +96,11 @@ def _messages(fields: dict[str, Any], data: DataConfig) -> tuple[str, list[Any]]
         turns = [(role, pair.get(role)) for pair in fields.pop("texts") for role in ("user", "assistant")]
         return "user and assistant pairs", [{"role": role, "content": text} for role, text in turns]
 
-    format_, question = "question and answer", _chosen(fields, data.question_key, _QUESTIONS, "data.question_key")
+    format_, question = "question and answer", _chosen(fields, question_key, _QUESTIONS, "data.question_key")
     if "instruction" in keys and isinstance(question, str) and fields.get("input"):  # Alpaca's two halves.
         question = f"{question}\n{as_text(fields.pop('input'))}"
-    answer = _chosen(fields, data.answer_key, _ANSWERS, "data.answer_key")
-    if answer is None and (question is None or "text" not in fields):
+    answer = _chosen(fields, answer_key, _ANSWERS, "data.answer_key")
+    if answer is None and question is None:
         format_, answer = "captions", take_one(fields, _CAPTIONS, "choose one with data.answer_key")
     if answer is None and question is not None:
         raise SampleError("has a question but no answer, so nothing is supervised; add it, or set data.answer_key")
@@ -102,21 +109,27 @@ def _messages(fields: dict[str, Any], data: DataConfig) -> tuple[str, list[Any]]
             f"the keys {shown(keys)} match no format; write {_EXAMPLE}, or set data.question_key and data.answer_key"
         )
     if question is None:
-        if format_ != "captions" and not data.answer_key:
+        if format_ != "captions" and not answer_key:
             raise SampleError("has an answer but no question; add it, or set data.question_key")
-        format_, question = "captions", data.caption_prompt
+        format_, question = "captions", caption_prompt
     if _is_chat(question) and _is_chat(answer):
         return "prompt and completion", [{**turn, "loss": False} for turn in question] + answer
     if isinstance(answer, list):
+        if len(answer) > 1 and not (format_ == "captions" or _VOTED.intersection(keys)):
+            raise SampleError(
+                f'the answer {shown(answer)} is a list; write it as text, or name it "answers" to learn the commonest'
+            )
         format_ += " (the likeliest of several)" * (len(answer) > 1)
         answer = _likeliest(answer, fields.pop("answer_weights", None))
     return format_, [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
 
 
 def _chosen(fields: dict[str, Any], named: str | None, usual: tuple[str, ...], key: str) -> Any:
-    if named and named.lower() in fields:
-        return fields.pop(named.lower())
-    return take_one(fields, usual, f"choose one with {key}")
+    if not named:
+        return take_one(fields, usual, f"choose one with {key}")
+    if named.lower() not in fields:
+        raise SampleError(f'has no "{named}" among {shown(list(fields))}; add it, or correct {key}')
+    return fields.pop(named.lower())
 
 
 def _is_chat(value: Any) -> bool:
@@ -159,6 +172,13 @@ def _media(fields: dict[str, Any], reader: MessageReader) -> tuple[list[Media], 
         if inline and beside and inline != beside:
             raise SampleError(f'names {kind} inside its messages and others in "{kind}"; keep one way')
     return reader.images or images, reader.videos or videos
+
+
+def _refuse_unread_images(fields: dict[str, Any]) -> None:
+    """Or a question about a picture would be learnt without it."""
+    for key, value in fields.items():
+        if any(isinstance(name, str) and "." in name and IMAGE_NAME.search(name) for name in _as_list(value)):
+            raise SampleError(f'names an image in "{key}", which is not read; rename that key to "image", or remove it')
 
 
 def _as_list(value: Any) -> list[Any]:

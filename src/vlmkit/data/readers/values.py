@@ -37,9 +37,8 @@ def as_text(value: Any) -> str:
     if not is_number(value):
         raise SampleError(f"the content {shown(value)} is not text; write the words that the model should see")
     if type(value) is float:  # From a column, which keeps no spelling and may have only 32 bits.
-        return np.format_float_positional(
-            np.float32(value) if np.float32(value) == np.float64(value) else value, trim="-"
-        )
+        widened = len(repr(value)) > 15 and not value.is_integer() and np.float32(value) == np.float64(value)
+        return np.format_float_positional(np.float32(value) if widened else value, trim="-")
     return value.text if isinstance(value, Spelt) else str(value)
 
 

@@ -185,7 +185,7 @@ def _as_row(sample: Conversation) -> dict[str, Any]:
     messages = []
     for turn in sample.turns:
         optional = {"tool_calls": turn.get("calls"), "loss": turn.get("loss")}
-        message = {"role": turn["role"], "content": [typed(part) for part in turn["parts"]]}
+        message = {"role": turn["role"], "content": [typed(part) for part in turn["parts"]] or ""}
         messages.append(message | {key: value for key, value in optional.items() if value is not None})
     return {"messages": messages} | ({"tools": sample.tools} if sample.tools else {})
 

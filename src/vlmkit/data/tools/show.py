@@ -34,6 +34,8 @@ def views(sources: Sequence[Source], encoder: ChatTaskEncoder, lines: Sequence[i
 
 def _source_views(source: Source, encoder: ChatTaskEncoder, lines: Sequence[int]) -> Iterator[View | Problem]:
     for record in source.records():
+        if lines and record.line > max(lines) and len(source.files()) == 1:
+            return
         if lines and record.line not in lines:
             continue
         if isinstance(record, Problem):
