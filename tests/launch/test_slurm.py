@@ -36,7 +36,7 @@ def status(run, *more):
 
 def test_a_signalled_job_of_two_nodes_requeues_and_ends_as_the_unbroken_local_run(slurm, tmp_path, one_rank):
     data, run = write_samples(tmp_path / f"data {HOSTILE}"), tmp_path / f"run {HOSTILE}"
-    keys = ("parallel.tp=2", "train.steps=16", "checkpoint.every=0")
+    keys = ("parallel.tp=2", "train.steps=30", "checkpoint.every=0")
     expected = train_on_ranks(*short_run(data, "whole", *keys, "launcher.devices=4"))
     Path("site.yaml").write_text("defaults: [slurm, _self_]\nnodes: 2\ndevices: 2\npartition: main\nretries: 0\n")
     keys += ("launcher=./site.yaml", "launcher.nodes=2", "launcher.devices=2", f"launcher.env.NOTE={HOSTILE}")

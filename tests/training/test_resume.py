@@ -123,6 +123,21 @@ def test_a_run_folder_has_its_documented_files_and_its_config_repeats_the_run(da
 
 def test_a_folder_of_someone_elses_files_is_not_taken_for_a_run(data, tmp_path):
     (tmp_path / "config.yaml").write_text("mine: true\n")
+    (tmp_path / "logs").mkdir()
     vlmkit("train", *short_run(data, tmp_path)).refused("did not write")
     assert (tmp_path / "config.yaml").read_text() == "mine: true\n"
     vlmkit("train", *short_run(data, tmp_path / "config.yaml" / "run")).refused("cannot be written")
+
+
+def test_a_failure_in_validation_loses_no_training_and_a_rerun_deletes_no_checkpoint(data, tmp_path):
+    class FailsToValidate(Callback):
+        def on_validation_start(self, trainer, module):
+            raise MemoryError
+
+    words = short_run(data, "run", "train.steps=3", "checkpoint.every=1", "checkpoint.keep=3", f"data.val={data}")
+    with pytest.raises(pytest.fail.Exception, match="MemoryError"):
+        train_on_ranks(*words, callbacks=[FailsToValidate()])
+    assert saved_steps("run") == [1, 2, 3]
+    assert "is finished" in vlmkit("train", *words, "checkpoint.keep=1").out
+    assert (metrics("run")[-1]["step"], metrics("run")[-1]["val_samples"]) == (3, SAMPLES)
+    assert saved_steps("run") == [1, 2, 3]

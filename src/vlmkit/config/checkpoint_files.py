@@ -8,7 +8,7 @@ from typing import Any
 
 from vlmkit.config.run_folder import RunFolder, flush_to_disk, read_json, read_versioned, write_whole
 from vlmkit.config.sections.training import CheckpointConfig
-from vlmkit.errors import InputError
+from vlmkit.errors import InputError, RunError
 
 CHECKPOINT_FORMAT = 1
 _STATE_FILE = "state.json"
@@ -48,8 +48,10 @@ def damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
     for name, written in list(read_state(folder)["files"].items())[rank::ranks]:
         try:
             now = checksum(folder / name)
-        except OSError as error:
-            return f"{name} cannot be read ({error.strerror})"
+        except FileNotFoundError:
+            return f"{name} is missing"
+        except OSError as error:  # A fault of the disk or of permissions may pass, so it costs no checkpoint.
+            raise RunError(f"{folder / name} cannot be read ({error.strerror}); check the disk and run again") from None
         if now["bytes"] != written["bytes"]:
             return f"{name} has {now['bytes']:,} bytes of {written['bytes']:,}"
         if now != written:
@@ -84,10 +86,15 @@ def best_saved(run: RunFolder) -> tuple[float, int] | None:
     return min(((line["val_loss"], line["step"]) for line in lines), default=None)
 
 
-def prune(run: RunFolder, config: CheckpointConfig) -> None:
-    """Delete the checkpoints that are no longer wanted, and what a crash left of others. No save may be under way."""
+def clear_partial(run: RunFolder) -> None:
+    """Delete what a crash left. No save may be under way."""
     for stale in run.path.glob("checkpoints/.step_*.partial"):
         shutil.rmtree(stale)
+
+
+def prune(run: RunFolder, config: CheckpointConfig) -> None:
+    """Delete the checkpoints that are no longer wanted. No save may be under way."""
+    clear_partial(run)
     best = best_saved(run) if config.keep_best else None
     for step in run.saved_steps()[: -config.keep]:
         if not best or step != best[1]:

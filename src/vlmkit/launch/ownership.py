@@ -77,7 +77,8 @@ def writing(run: RunFolder) -> contextlib.AbstractContextManager[None]:
 
 
 def make_logs(run: RunFolder, exchange: Exchange | None = None) -> None:
-    if not run.manifest.exists() and (run.config.exists() or run.metrics.exists()) and not run.logs.exists():
+    is_ours = run.manifest.exists() or (run.logs / "launches").exists()
+    if not is_ours and (run.config.exists() or run.metrics.exists()):
         raise InputError(f"run.dir={run.path} holds files that vlmkit did not write and would replace; choose another")
     try:
         (exchange.folder if exchange else run.logs).mkdir(parents=True, exist_ok=True)

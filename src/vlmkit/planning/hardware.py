@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUP_LIMITS = {"/sys/fs/cgroup": "memory.max", "/sys/fs/cgroup/memory": "memory.limit_in_bytes"}
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,10 @@ def visible_gpus() -> tuple[Gpu, ...]:
 
 def host_memory() -> int:
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for path in map(Path, _CGROUP_LIMITS):
+    lines = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []
+    own = [Path(line.split(":", 2)[2].lstrip("/")) for line in lines if line.split(":")[1] in ("", "memory")]
+    groups = {Path(), *own, *(parent for group in own for parent in group.parents)}  # Slurm limits a nested one.
+    for path in (Path(root, group, name) for root, name in _CGROUP_LIMITS.items() for group in groups):
         if path.is_file() and (limit := path.read_text().strip()).isdigit():
             limits.append(int(limit))
     return min(limits)

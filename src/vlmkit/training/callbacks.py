@@ -14,6 +14,16 @@ from vlmkit.training.console import Console
 _SECONDS_BETWEEN_LINES = 15
 
 
+def validation_line(step: int, module: Any) -> dict[str, Any]:
+    return {"step": step} | {f"val_{name}": value for name, value in module.validation_results().items()}
+
+
+def append_metrics(run: RunFolder, metrics: dict[str, Any]) -> None:
+    line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN.
+    with run.metrics.open("a") as stream:
+        stream.write(json.dumps(line) + "\n")
+
+
 class MetricsWriter(Callback):
     """Appends to metrics.jsonl, and gives the same values to the trainer's loggers."""
 
@@ -29,16 +39,11 @@ class MetricsWriter(Callback):
         self._write(trainer, outputs["metrics"])
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        results = {f"val_{name}": value for name, value in module.validation_results().items()}
-        self._write(trainer, {"step": trainer.global_step} | results)
+        self._write(trainer, validation_line(trainer.global_step, module))
 
     def _write(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
         if trainer.is_global_zero:
-            line = {
-                name: value if math.isfinite(value) else None for name, value in metrics.items()
-            }  # JSON has no NaN.
-            with self._run.metrics.open("a") as stream:
-                stream.write(json.dumps(line) + "\n")
+            append_metrics(self._run, metrics)
         for logger in trainer.loggers:
             logger.log_metrics({name: value for name, value in metrics.items() if name != "step"}, metrics["step"])
 

@@ -9,10 +9,11 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, Trainer
 
-from vlmkit.config.checkpoint_files import best_saved
+from vlmkit.config.checkpoint_files import best_saved, prune
 from vlmkit.planning.job import Job
 from vlmkit.training.interrupts import STOP_SIGNALS, handling, stop_request
 from vlmkit.training.ranks import from_all
+from vlmkit.training.resume import was_validated
 from vlmkit.training.strategy import MegatronStrategy
 
 
@@ -24,30 +25,30 @@ class Stopped(Exception):
 
 
 class Checkpointer(Callback):
-    """Saves once a step's validation is done too, so that a checkpoint stands for every line up to its step."""
+    """Saves before a step's validation, so that a failure there loses no training."""
 
     def __init__(self, job: Job, validates: bool, handlers: contextlib.ExitStack) -> None:
         """The signal handlers stay until `handlers` is closed."""
         self._job, self._validates, self._handlers = job, validates, handlers
-        self._saved_step = 0
+        self._saved_step, self._has_validated = 0, False
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         # Until now there was nothing to save, and a signal ended the process.
         self._handlers.enter_context(handling(STOP_SIGNALS, stop_request.note))
         self._handlers.callback(setattr, stop_request, "number", 0)
         self._saved_step = step = trainer.global_step
-        if step and self._validation_is_due(trainer):
-            lines = self._job.run.read_metrics() if trainer.is_global_zero else []
-            if not from_all(any(line["step"] == step and "val_loss" in line for line in lines))[0]:
-                trainer.validating = True  # A signal cut it short.
-                trainer.fit_loop.epoch_loop.val_loop.run()
-                trainer.training = True
+        if step and self._validation_is_due(trainer) and not was_validated(self._job.run, step):
+            trainer.validating = True  # A signal or a failure cut it short.
+            trainer.fit_loop.epoch_loop.val_loop.run()
+            trainer.training = True
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._stop_if_asked(trainer)
         _strategy(trainer).finish_saving(wait=False)
-        if self._is_due(trainer, self._job.config.checkpoint.every) and not self._validation_is_due(trainer):
-            self._save(trainer, background=not trainer.should_stop)
+        if self._is_due(trainer, self._job.config.checkpoint.every):
+            # A first validation is the likeliest to fail, and would take a save in the background with it.
+            untried = self._validation_is_due(trainer) and not self._has_validated
+            self._save(trainer, background=not (trainer.should_stop or untried))
             module.restart_clock()
 
     def on_validation_batch_end(
@@ -56,7 +57,14 @@ class Checkpointer(Callback):
         self._stop_if_asked(trainer)
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        if self._is_due(trainer, self._job.config.checkpoint.every) or self._is_best(trainer, module):
+        self._has_validated = True
+        if not self._job.config.checkpoint.keep_best:
+            return
+        _strategy(trainer).finish_saving()
+        if trainer.is_global_zero:  # This step's loss was not known when it was saved.
+            prune(self._job.run, self._job.config.checkpoint)
+        best = from_all(best_saved(self._job.run) if trainer.is_global_zero else None)[0]
+        if module.validation_results()["loss"] < (best[0] if best else math.inf):
             self._save(trainer, background=not trainer.should_stop)
 
     @staticmethod
@@ -65,13 +73,6 @@ class Checkpointer(Callback):
 
     def _validation_is_due(self, trainer: Trainer) -> bool:
         return self._validates and self._is_due(trainer, self._job.config.train.val_every)
-
-    def _is_best(self, trainer: Trainer, module: Any) -> bool:
-        if not self._job.config.checkpoint.keep_best:
-            return False
-        _strategy(trainer).finish_saving()
-        best = from_all(best_saved(self._job.run) if trainer.is_global_zero else None)[0]
-        return module.validation_results()["loss"] < (best[0] if best else math.inf)
 
     def _stop_if_asked(self, trainer: Trainer) -> None:
         """A signal reaches the ranks at different moments, or only one of them, so they vote."""

@@ -68,6 +68,14 @@ def check_shared(folder: Path) -> None:
         raise InputError(f"rank {seen.index(False)} does not see {folder}; put run.dir on a disk that all nodes share")
 
 
+def check_same_data(identity: dict[str, Any]) -> None:
+    """Machines with different copies at one path would repeat some samples and never see others."""
+    first, *others = from_all(identity)
+    for rank, other in enumerate(others, start=1):
+        if other != first:
+            raise InputError(f"ranks 0 and {rank} read different training data; give each machine the same copy")
+
+
 def _check_one_config(job: Job) -> None:
     """Machines that were started with different commands would train on in silence, and wrongly."""
     keys = {key: value for key, value in flatten(dataclasses.asdict(job.config)) if not key.startswith("launcher.")}

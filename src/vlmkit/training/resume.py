@@ -36,6 +36,11 @@ def newest_sound_step(run: RunFolder, say: Callable[[str], None]) -> int:
     return 0
 
 
+def was_validated(run: RunFolder, step: int) -> bool:
+    lines = run.read_metrics() if dist.get_rank() == 0 else []
+    return from_all(any(line["step"] == step and "val_loss" in line for line in lines))[0]
+
+
 def checked_starting_weights(job: Job) -> Fill:
     source = job.config.model.pretrained
     checkpoint = run.latest_checkpoint() if source and (run := as_run(source)) else None

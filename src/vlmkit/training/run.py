@@ -9,14 +9,14 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from vlmkit.config.checkpoint_files import prune, set_aside
+from vlmkit.config.checkpoint_files import clear_partial, set_aside
 from vlmkit.config.files import to_yaml
 from vlmkit.config.run_folder import write_whole
 from vlmkit.data.splits import is_demo
 from vlmkit.errors import InputError
 from vlmkit.planning.job import Job
 from vlmkit.training import summary
-from vlmkit.training.callbacks import MetricsWriter, Progress, describe_results
+from vlmkit.training.callbacks import MetricsWriter, Progress, append_metrics, describe_results, validation_line
 from vlmkit.training.checkpointer import Checkpointer, Stopped
 from vlmkit.training.console import Console
 from vlmkit.training.data_module import ChatDataModule
@@ -24,8 +24,8 @@ from vlmkit.training.guards import NonFiniteGuard, StallGuard
 from vlmkit.training.identity import check_same, model_identity, training_identity
 from vlmkit.training.interrupts import handling, shielded_workers, stop_request
 from vlmkit.training.module import VisionLanguageModule
-from vlmkit.training.ranks import check_shared, connected
-from vlmkit.training.resume import checked_starting_weights, newest_sound_step
+from vlmkit.training.ranks import check_same_data, check_shared, connected
+from vlmkit.training.resume import checked_starting_weights, newest_sound_step, was_validated
 from vlmkit.training.steps import StepFunctions
 from vlmkit.training.strategy import MegatronStrategy
 
@@ -64,6 +64,7 @@ def _train(
 ) -> dict[str, Any]:
     config, run = job.config, job.run
     identity, step = training_identity(job) | data.identity(), newest_sound_step(run, console.say)
+    check_same_data(data.identity())
     checkpoint = run.checkpoint(step) if step else None
     if checkpoint:
         check_same(checkpoint, identity)
@@ -71,8 +72,14 @@ def _train(
     if console.is_first_rank:
         for damaged in (later for later in run.saved_steps() if later > step):
             console.say(f"The damaged checkpoint is kept as {summary.shown(set_aside(run.checkpoint(damaged)))}")
-        prune(run, config.checkpoint)
+        clear_partial(run)
     if step >= data.total_steps:
+        if data.validates and not was_validated(run, step):  # The last step is saved before it is validated.
+            module = VisionLanguageModule(job, data, None, functions)
+            _trainer(job, {}, [], logger=False).validate(module, datamodule=data, ckpt_path=checkpoint, verbose=False)
+            console.say(f"step {step}: validation {describe_results(module.validation_results())}")
+            if console.is_first_rank:
+                append_metrics(run, validation_line(step, module))
         console.say(
             f"{summary.shown(run.path)} is finished, at step {step}. "
             "Raise train.steps or train.epochs to go on, or set another run.dir."

@@ -16,6 +16,7 @@ from megatron.core import parallel_state
 
 from vlmkit.config.checkpoint_files import prune, read_state
 from vlmkit.config.run_folder import flush_to_disk
+from vlmkit.errors import RunError
 from vlmkit.parallel import groups
 from vlmkit.parallel.replicas import is_first_copy
 from vlmkit.planning.hardware import host_memory, resident_memory
@@ -68,7 +69,13 @@ class MegatronStrategy(DDPStrategy):
         trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
-            self._savers: Any = dist.new_group(backend="gloo", timeout=patience(self.job))
+            try:
+                self._savers: Any = dist.new_group(backend="gloo", timeout=patience(self.job))
+            except RuntimeError as error:
+                raise RunError(
+                    f"the ranks cannot reach each other over gloo, which saving uses ({error}); "
+                    "name the network with launcher.env.GLOO_SOCKET_IFNAME=eth0"
+                ) from error
 
     def teardown(self) -> None:
         """Lightning's would copy the model and the optimizer to the host."""

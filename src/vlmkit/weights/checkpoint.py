@@ -21,7 +21,7 @@ from torch.distributed.checkpoint import CheckpointException
 
 from vlmkit.config.checkpoint_files import checksum, commit, partial_folder, read_state
 from vlmkit.config.run_folder import flush_to_disk
-from vlmkit.errors import InputError, RunError
+from vlmkit.errors import RunError
 from vlmkit.parallel.groups import Grid
 from vlmkit.parallel.replicas import data_parallel_group, is_first_copy
 from vlmkit.weights.placement import Placed
@@ -97,8 +97,9 @@ def load_tensors(folder: Path, tensors: Iterable[Placed]) -> None:
     try:
         TorchDistLoadShardedStrategy().load(_sharded(tensors), str(folder))
     except (OSError, KeyError, pickle.UnpicklingError, CheckpointException, CheckpointingException) as error:
-        raise InputError(
-            f"cannot read {folder}: {_cause(error)}. Remove it to go on from the checkpoint before"
+        raise RunError(
+            f"cannot load {folder}, though its files passed their checksums: {_cause(error)}. "
+            "Check the free memory and the disk, and run again"
         ) from error
 
 
