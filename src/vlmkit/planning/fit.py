@@ -24,7 +24,7 @@ def shortfall(job: Job) -> str | None:
     config, layout = job.config, job.layout
     frozen = job.frozen if job.task == Task.TRAIN else frozenset(job.architecture.weights)
     stages = state_bytes(job.architecture, layout, str(config.train.precision), frozen)
-    devices, joined = config.launcher.devices or 1, allocation()
+    devices, joined, runtime = config.launcher.devices or 1, allocation(), 0
     if config.launcher.kind == "slurm" and not joined:
         if config.launcher.accelerator != "cuda":  # The nodes' memory is not known here.
             return None
@@ -35,9 +35,10 @@ def shortfall(job: Job) -> str | None:
             return f"{config.name} with {layout} needs {devices} GPUs, and this machine has {len(gpus)}."
         needed, memory, where = max(stages), min(gpu.memory for gpu in gpus), f"on each {gpus[0].name}, which has"
     else:
-        needed = sum(stages) * layout.ranks_per_stage * devices // layout.world + devices * _PROCESS_BYTES
-        memory, where = host_memory(), f"with {devices} CPU process{'es' * (devices > 1)}, and this machine has"
-    if not config.launcher.check_fit or needed <= _USABLE_SHARE * memory:
+        needed, memory = sum(stages) * layout.ranks_per_stage * devices // layout.world, host_memory()
+        runtime = devices * _PROCESS_BYTES
+        where = f"and {runtime / 2**30:.1f} GiB for {devices} CPU process{'es' * (devices > 1)}; this machine has"
+    if not config.launcher.check_fit or needed + runtime <= _USABLE_SHARE * memory:
         return None
     state = "weights, gradients and optimizer state" if job.task == Task.TRAIN else "weights"
     return (
