@@ -1,5 +1,6 @@
 """What each rank runs. `python -m vlmkit.launch.rank TASK EXCHANGE [LAUNCHER]` is one rank of a launched job."""
 
+import atexit
 import contextlib
 import errno
 import gc
@@ -81,6 +82,7 @@ def _import_and_run(job: Job, console: Console) -> dict[str, Any]:
     from vlmkit.verification.run import verify
 
     gc.freeze()
+    atexit.register(gc.unfreeze)  # Or Triton reports its frozen objects as leaks.
     gc.enable()
     if job.task == Task.VERIFY:  # It goes on with fewer ranks by lowering launcher.devices alone.
         job.config.launcher.nodes, job.config.launcher.devices = 1, job.layout.world
