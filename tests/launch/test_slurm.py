@@ -58,9 +58,9 @@ def test_a_signalled_job_of_two_nodes_requeues_and_ends_as_the_unbroken_local_ru
     assert outcome.out.count("Stopped by SIGUSR1") == 1 and "Restarts=1" in slurm("scontrol", "show", "job", number)
     assert untimed(lines_of(run)) == untimed(expected)
     assert_same_tensors(saved_tensors(run), saved_tensors("whole"))
-    assert_follows(lines_of(run), one_rank(16))
+    assert_follows(lines_of(run), one_rank(30))
     now = status(run)
-    assert (now["state"], now["slurm_state"], now["step"], now["seconds_left"]) == ("finished", "COMPLETED", 16, 0)
+    assert (now["state"], now["slurm_state"], now["step"], now["seconds_left"]) == ("finished", "COMPLETED", 30, 0)
 
 
 def test_a_job_that_fails_without_progress_stops_requeueing_and_shows_its_error(slurm, data):

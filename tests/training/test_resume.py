@@ -96,10 +96,11 @@ def test_other_settings_under_an_old_run_folder_are_refused_with_the_difference(
 
 
 def test_a_run_folder_has_its_documented_files_and_its_config_repeats_the_run(data, tmp_path):
-    words, run = ["train", *short_run(data, "run", "train.steps=3", f"data.val={data}")], tmp_path / "run"
+    run = tmp_path / "run $HOME"
+    words = ["train", *short_run(data, run, "train.steps=3", f"data.val={data}")]
     assert vlmkit(*words).status == 0
     names = {"config.yaml", "manifest.json", "metrics.jsonl", "checkpoints", "logs", "processor", "tensorboard"}
-    assert {path.name for path in run.iterdir()} == names
+    assert {path.name for path in run.iterdir()} == names and list(tmp_path.glob("run*")) == [run]
     assert list(run.glob("tensorboard/events.out.tfevents.*")) and (run / "logs/rank_0.log").exists()
     manifest = json.loads((run / "manifest.json").read_text())
     assert (manifest["format"], manifest["steps"]) == (1, 3)

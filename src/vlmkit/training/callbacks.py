@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
 from tqdm import tqdm
 
 from vlmkit.config.run_folder import RunFolder, write_whole
@@ -22,6 +23,15 @@ def append_metrics(run: RunFolder, metrics: dict[str, Any]) -> None:
     line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN.
     with run.metrics.open("a") as stream:
         stream.write(json.dumps(line) + "\n")
+
+
+class RunTensorBoard(TensorBoardLogger):
+    def __init__(self, run: RunFolder, resumed_step: int) -> None:
+        super().__init__(run.path, "tensorboard", version="", default_hp_metric=False, purge_step=resumed_step + 1)
+
+    @property
+    def log_dir(self) -> str:
+        return self.root_dir  # Lightning's would expand a $NAME in the run's path, and write elsewhere.
 
 
 class MetricsWriter(Callback):

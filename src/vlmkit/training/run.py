@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
 
 from vlmkit.config.checkpoint_files import clear_partial, set_aside
 from vlmkit.config.files import to_yaml
@@ -16,7 +15,14 @@ from vlmkit.data.splits import is_demo
 from vlmkit.errors import InputError
 from vlmkit.planning.job import Job
 from vlmkit.training import summary
-from vlmkit.training.callbacks import MetricsWriter, Progress, append_metrics, describe_results, validation_line
+from vlmkit.training.callbacks import (
+    MetricsWriter,
+    Progress,
+    RunTensorBoard,
+    append_metrics,
+    describe_results,
+    validation_line,
+)
 from vlmkit.training.checkpointer import Checkpointer, Stopped
 from vlmkit.training.console import Console
 from vlmkit.training.data_module import ChatDataModule
@@ -110,7 +116,7 @@ def _train(
         job,
         identity,
         [MetricsWriter(run), progress, NonFiniteGuard(job, progress.say), *callbacks],
-        logger=TensorBoardLogger(run.path, "tensorboard", version="", default_hp_metric=False, purge_step=step + 1),
+        logger=RunTensorBoard(run, step),
         max_steps=data.total_steps,
         # The whole run is one Lightning epoch, and validation goes by the step.
         check_val_every_n_epoch=None,
