@@ -41,7 +41,8 @@ class Layout:
 
     def __str__(self) -> str:
         degrees = {"dp": self.dp, "tp": self.tp, "pp": self.pp, "vpp": self.vpp, "cp": self.cp, "ep": self.ep}
-        words = [f"{name}={degree}" for name, degree in (degrees | {"etp": self.etp}).items() if degree > 1]
+        words = [f"{name}={degree}" for name, degree in degrees.items() if degree > 1]
+        words += [f"etp={self.etp}"] * (self.etp != self.tp)
         words += ["sp"] * self.sp + ["encoder_pp=1"] * self.encoder_pp
         words += [f"encoder_tp={self.encoder_tp}"] * (self.encoder_tp != self.tp)
         return " ".join(words) or "no parallelism"

@@ -66,10 +66,13 @@ class Qwen3VLArchitecture(Architecture):
         rotary = "rope_scaling" if original.get("rope_scaling") else "rope_parameters"
         text: dict[str, Any] = {**sizes.text_settings(), rotary: {"mrope_section": [8, 4, 4]}}
         if experts := self.decoder.experts:
+            # transformers tells an expert matrix's orientation by its shape, and loads a square one wrongly.
+            widths = (halves * sizes.ffn // 2 for halves in (1, 3, 5))
+            width = next(width for width in widths if text["hidden_size"] not in (width, 2 * width))
             text |= {
                 "num_local_experts" if "num_local_experts" in original else "num_experts": sizes.experts,
                 "num_experts_per_tok": min(experts.top_k, 2),
-                "moe_intermediate_size": sizes.ffn // 2,
+                "moe_intermediate_size": width,
             }
             if experts.shared_ffn:
                 text["shared_expert_intermediate_size"] = sizes.ffn
