@@ -66,13 +66,13 @@ def compare_with_noise(title: str, measured: Measurement, reference: Measurement
     # One tensor's error, or one loss's, can be small by chance; the model's overall error bounds them from below.
     sizes = {name: reference.gradients[name].norm().item() if name in reference.gradients else 0.0 for name in names}
     overall = math.hypot(*(error(noisy, name) for name in names)) / math.hypot(*sizes.values())
-    # A gate is one number, so its error is a single draw that says little of the spread. The gates are pooled.
-    gates = [name for name, gradient in reference.gradients.items() if gradient.numel() == 1]
-    pooled = math.hypot(*(error(noisy, name) for name in gates)) / math.sqrt(len(gates) or 1)
+    # A gate is one number, so its error is a single draw. The tower's gates are pooled, and so are the decoder's.
+    gates = {name: name.partition(".")[0] for name, copies in reference.gradients.items() if copies[0].numel() == 1}
     shares = {}
     for name in names:
-        floor = max(GRADIENT_FLOOR * reference.grad_norms[0], pooled * (name in gates))
-        noise = max(error(noisy, name), overall * sizes[name], floor)
+        pool = [gate for gate, part in gates.items() if part == gates.get(name)] or [name]
+        own = max(error(noisy, member) for member in pool)
+        noise = max(own, overall * sizes[name], GRADIENT_FLOOR * reference.grad_norms[0])
         shares[name] = _worst([error(measured, name) / (NOISE_MARGIN * noise)])
     loss_noise = max(_relative(noisy.losses, reference.losses), overall / 10)
     return _verdict(title, measured, reference, shares, NOISE_MARGIN * loss_noise, NOISE_MARGIN * overall)
