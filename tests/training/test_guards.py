@@ -15,15 +15,9 @@ from tests.support.runs import (
     short_run,
     signal_after,
     untimed,
-    write_samples,
 )
 from vlmkit.nn.loss import Loss
 from vlmkit.training.steps import StepFunctions
-
-
-@pytest.fixture
-def data(tmp_path):
-    return write_samples(tmp_path / "data")
 
 
 class Poison(Callback):

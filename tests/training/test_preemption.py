@@ -16,13 +16,7 @@ from tests.support.runs import (
     short_run,
     signal_after,
     untimed,
-    write_samples,
 )
-
-
-@pytest.fixture
-def data(tmp_path):
-    return write_samples(tmp_path / "data")
 
 
 @pytest.mark.parametrize("layout", [pytest.param("launcher.devices=2", marks=pytest.mark.exhaustive), "parallel.pp=2"])

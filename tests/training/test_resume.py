@@ -23,11 +23,6 @@ from tests.support.samples import chat
 from vlmkit.training.steps import StepFunctions
 
 
-@pytest.fixture
-def data(tmp_path):
-    return write_samples(tmp_path / "data")
-
-
 class Sources(Callback):
     """Appends each step's samples to a file."""
 
