@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from vlmkit.config.schema import Config
 from vlmkit.errors import InputError, suggestion
 
-PRESET_GROUPS = ("model", "parallel", "freeze", "data", "launcher")
+PRESET_GROUPS = ("model", "parallel", "freeze", "peft", "data", "launcher")
 _FOLDERS = {"recipe": "recipes", "launcher": "launchers"}
 
 

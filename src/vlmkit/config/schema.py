@@ -3,10 +3,13 @@
 from dataclasses import dataclass, field
 
 from vlmkit.config.sections.data import DataConfig
+from vlmkit.config.sections.evaluation import EvalConfig
 from vlmkit.config.sections.launcher import ClusterConfig, LauncherConfig, RunConfig
 from vlmkit.config.sections.limits import one_of
-from vlmkit.config.sections.model import FreezeConfig, ModelConfig, ParallelConfig
-from vlmkit.config.sections.training import CheckpointConfig, EvalConfig, OptimConfig, TrainConfig
+from vlmkit.config.sections.model import FreezeConfig, ModelConfig
+from vlmkit.config.sections.parallel import ParallelConfig
+from vlmkit.config.sections.peft import PeftConfig
+from vlmkit.config.sections.training import CheckpointConfig, OptimConfig, TrainConfig
 
 CONFIG_FORMAT = 1
 
@@ -20,6 +23,7 @@ class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     freeze: FreezeConfig = field(default_factory=FreezeConfig)
+    peft: PeftConfig = field(default_factory=PeftConfig)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)

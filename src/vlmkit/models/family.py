@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from vlmkit.config.keys import merged
-from vlmkit.config.sections.model import ParallelConfig
+from vlmkit.config.sections.parallel import ParallelConfig
 from vlmkit.config.shapes import DecoderShape, TowerShape
 from vlmkit.errors import InputError, alternatives
 from vlmkit.models.settings import Settings

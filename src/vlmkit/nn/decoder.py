@@ -77,12 +77,12 @@ class LanguageModel(MegatronModule):
 
     def loss(self, hidden: torch.Tensor, batch: PackedBatch, labels: torch.Tensor) -> Loss:
         shards = context_shards(self.grid)
-        return self._output(hidden, batch.supervised.rows(shards), labels[batch.supervised.span(shards)])
+        return self.output(hidden, batch.supervised.rows(shards), labels[batch.supervised.span(shards)])
 
     def logits(self, hidden: torch.Tensor, batch: PackedBatch) -> torch.Tensor:
         """Return [tokens, vocabulary], whole on every rank."""
         rows = torch.arange(len(batch.tokens) // self.grid.layout.cp, device=hidden.device)
-        logits = self._output(hidden, rows, None)
+        logits = self.output(hidden, rows, None)
         whole = gather_from_sequence_parallel_region(
             logits, tensor_parallel_output_grad=False, group=self.grid.decoder.cp
         )
@@ -94,7 +94,7 @@ class LanguageModel(MegatronModule):
             copy.key, copy.replica_id = f"{prefix}embedding.word_embeddings.weight", (1, *copy.replica_id[1:])
         return state
 
-    def _output(self, hidden: torch.Tensor, rows: torch.Tensor, labels: torch.Tensor | None) -> Any:
+    def output(self, hidden: torch.Tensor, rows: torch.Tensor, labels: torch.Tensor | None) -> Any:
         selected = select_for_output_layer(hidden.squeeze(1), rows, self.grid)
         return self.output_layer(selected, labels, self.tied_weight() if self.shape.tied else None)
 

@@ -12,35 +12,35 @@ from vlmkit.weights.table import Weight
 
 def frozen_keys(freeze: FreezeConfig, table: Mapping[str, Weight]) -> frozenset[str]:
     by_part = {key for key, weight in table.items() if getattr(freeze, weight.part)}
-    by_pattern = _matched("freeze.patterns", freeze.patterns, table)
-    return frozenset((by_part | by_pattern) - _matched("freeze.except_patterns", freeze.except_patterns, table))
+    by_pattern = matched_keys("freeze.patterns", freeze.patterns, table)
+    return frozenset((by_part | by_pattern) - matched_keys("freeze.except_patterns", freeze.except_patterns, table))
 
 
 def within(freeze: FreezeConfig, table: Mapping[str, Weight]) -> FreezeConfig:
     """Return the policy for a shrunk model, less the patterns for layers that it does not have."""
 
     def kept(patterns: list[str]) -> list[str]:
-        return [pattern for pattern in patterns if _matches(pattern, _names(table))]
+        return [pattern for pattern in patterns if matching(pattern, published_names(table))]
 
     return replace(freeze, patterns=kept(freeze.patterns), except_patterns=kept(freeze.except_patterns))
 
 
-def _names(table: Mapping[str, Weight]) -> list[str]:
+def published_names(table: Mapping[str, Weight]) -> list[str]:
     return [name for weight in table.values() for name in (*weight.published, *weight.aliases)]
 
 
-def _matches(pattern: str, names: list[str]) -> set[str]:
+def matching(pattern: str, names: list[str]) -> set[str]:
     return {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
 
 
-def _matched(key: str, patterns: list[str], table: Mapping[str, Weight]) -> set[str]:
-    names = _names(table)
+def matched_keys(key: str, patterns: list[str], table: Mapping[str, Weight]) -> set[str]:
+    names = published_names(table)
     matched: set[str] = set()
     for pattern in patterns:
-        found = _matches(pattern, names)
+        found = matching(pattern, names)
         if not found:
             inside = any(fnmatchcase(name, f"*{pattern}*") for name in names)
-            example = difflib.get_close_matches(pattern, names, n=1, cutoff=0)[0]
+            example = difflib.get_closematching(pattern, names, n=1, cutoff=0)[0]
             hint = f"did you mean *{pattern}*?" if inside else f"write a glob over names such as {example}"
             raise InputError(f"{key}: {pattern} matches no weight; {hint}")
         matched |= found

@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from pathlib import Path
 
 from vlmkit.config.layout import Layout
 from vlmkit.config.run_folder import RunFolder
 from vlmkit.config.schema import Config
 from vlmkit.models.family import Architecture
+from vlmkit.weights.adapters import Adapter
+from vlmkit.weights.table import Weight
 
 
 class Task(StrEnum):
@@ -23,6 +26,13 @@ class Job:
     architecture: Architecture
     layout: Layout
     frozen: frozenset[str]  # Keys of the weight table.
+    adapters: tuple[Adapter, ...] = ()
+
+    @cached_property
+    def weights(self) -> dict[str, Weight]:
+        """The architecture's table, then the adapters' matrices."""
+        added = {weight.key: weight for adapter in self.adapters for weight in (adapter.a, adapter.b)}
+        return self.architecture.weights | added
 
     @property
     def run(self) -> RunFolder:
@@ -30,4 +40,4 @@ class Job:
 
     @property
     def trainable_parameters(self) -> int:
-        return sum(weight.size for key, weight in self.architecture.weights.items() if key not in self.frozen)
+        return sum(weight.size for key, weight in self.weights.items() if key not in self.frozen)

@@ -3,7 +3,7 @@
 import math
 
 from vlmkit.config.layout import Layout
-from vlmkit.config.sections.model import ParallelConfig
+from vlmkit.config.sections.parallel import ParallelConfig
 from vlmkit.config.sections.training import TrainConfig
 from vlmkit.errors import InputError, alternatives
 from vlmkit.models.family import Architecture

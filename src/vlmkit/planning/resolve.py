@@ -4,22 +4,22 @@ import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from vlmkit.config.compose import compose, with_keys
 from vlmkit.config.files import typed_path
-from vlmkit.config.keys import merged
 from vlmkit.config.overrides import Overrides, parse_overrides
 from vlmkit.config.schema import CONFIG_FORMAT, Config
 from vlmkit.errors import InputError
-from vlmkit.models.family import Architecture, read_architecture, shrunk
+from vlmkit.models.family import Architecture, read_architecture
+from vlmkit.planning.adapters import targets_within, what_trains
+from vlmkit.planning.architecture import has_weights, is_on_hub, settle_architecture, small_architecture, start_fresh
 from vlmkit.planning.data import settle_data
 from vlmkit.planning.fit import check_fit
-from vlmkit.planning.freeze import frozen_keys, within
+from vlmkit.planning.freeze import within
 from vlmkit.planning.job import Job, Task
 from vlmkit.planning.layout import check_batch, check_degrees, micro_batch_multiple, settle_layout
 from vlmkit.planning.machine import rank_count, settle_machine
-from vlmkit.planning.sources import checked_source, pretrained_config
+from vlmkit.planning.sources import checked_source
 from vlmkit.planning.tiny import tiny_keys
 
 
@@ -27,8 +27,7 @@ def resolve(words: Sequence[str], task: Task = Task.TRAIN, download: bool = True
     """A shipped recipe knows its model's shape, so one that cannot run here is refused with no download."""
     job = settle(words, task)
     check_fit(job, words, functools.partial(settle, task=task))
-    on_hub = not Path(job.config.model.pretrained or "/").is_absolute()
-    return settle(words, task, download=True) if download and on_hub else job
+    return settle(words, task, download=True) if download and is_on_hub(job.config.model) else job
 
 
 def settle(words: Sequence[str], task: Task = Task.TRAIN, download: bool = False) -> Job:
@@ -41,17 +40,18 @@ def settle(words: Sequence[str], task: Task = Task.TRAIN, download: bool = False
         raise InputError(f"{overrides.recipe} holds a model that is already shrunk; use recipe={config.name}")
     shrink = config.scale == "tiny" and not already_tiny
 
-    architecture = _settle_architecture(config, typed, download)
+    architecture = settle_architecture(config, typed, download)
     check_degrees(config.parallel, architecture, config.name, fp8=config.train.precision == "fp8")
     if shrink:
         config = with_keys(config, tiny_keys(config, architecture, typed))
     if task == Task.VERIFY:
-        config.model.pretrained = config.model.processor = None
-    if task == Task.VERIFY or (shrink and not config.model.pretrained):
-        frozen_keys(config.freeze, architecture.weights)  # Patterns must match the real model.
-        config.model.architecture = _small_architecture(config, typed)
+        start_fresh(config.model)
+    if task == Task.VERIFY or (shrink and not has_weights(config.model)):
+        what_trains(config, architecture)  # Patterns must match the real model.
+        config.model.architecture = small_architecture(config, typed)
         architecture = read_architecture(config.model.architecture)
         config.freeze = within(config.freeze, architecture.weights)
+        config.peft = targets_within(config.peft, architecture.weights)
         check_degrees(config.parallel, architecture, f"{config.name} at small width")
 
     settle_machine(config, architecture)
@@ -66,11 +66,11 @@ def settle(words: Sequence[str], task: Task = Task.TRAIN, download: bool = False
     settle_data(config.data, task)
     _settle_paths(config)
     _check_together(config, architecture)
-    frozen = frozen_keys(config.freeze, architecture.weights)
-    if task != Task.EVAL and len(frozen) == len(architecture.weights):
+    job = Job(task, config, architecture, layout, *what_trains(config, architecture))
+    if task != Task.EVAL and not job.trainable_parameters:
         raise InputError("the freeze keys leave nothing to train; use, for example, freeze=projector_only")
     config.resolved_format = CONFIG_FORMAT
-    return Job(task, config, architecture, layout, frozen)
+    return job
 
 
 def reopen(resolved: Path, task: Task) -> Job:
@@ -81,34 +81,7 @@ def reopen(resolved: Path, task: Task) -> Job:
 def job_of(config: Config, task: Task) -> Job:
     architecture = read_architecture(config.model.architecture or {})
     layout = settle_layout(config.parallel, architecture, rank_count(config))
-    return Job(task, config, architecture, layout, frozen_keys(config.freeze, architecture.weights))
-
-
-def _settle_architecture(config: Config, typed: dict[str, Any], download: bool) -> Architecture:
-    model, origin = config.model, "model.architecture"
-    if model.pretrained:
-        model.pretrained = checked_source("model.pretrained", model.pretrained)
-        keeps_weights = config.scale == "full" or "model.pretrained" in typed
-        if keeps_weights and any(key.startswith("model.architecture") for key in typed):
-            raise InputError("model.pretrained sets the architecture; change a setting with model.overrides.NAME")
-        known = (model.architecture or {}).get("_name_or_path") == model.pretrained
-        if not known or (download and not config.resolved_format):
-            settings, origin = pretrained_config(model.pretrained)
-            model.architecture = settings | {"_name_or_path": model.pretrained}
-    if not model.architecture:
-        raise InputError(
-            "the recipe names no model; add model.pretrained=FOLDER, or pick one such as model=qwen3_vl_2b"
-        )
-    model.architecture, model.overrides = merged(model.architecture, model.overrides or {}), None
-    return read_architecture(model.architecture, origin)
-
-
-def _small_architecture(config: Config, typed: dict[str, Any]) -> dict[str, Any]:
-    """Typed settings of the architecture win here too."""
-    small = Config()
-    small.model.architecture = shrunk(config.model.architecture or {}, config.parallel)
-    model = with_keys(small, {key: value for key, value in typed.items() if key.startswith("model.")}).model
-    return merged(model.architecture or {}, model.overrides or {})
+    return Job(task, config, architecture, layout, *what_trains(config, architecture))
 
 
 def _settle_paths(config: Config) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from vlmkit.config.schema import Config
 from vlmkit.models.family import Architecture
+from vlmkit.planning.architecture import SOURCE_KEYS
 from vlmkit.planning.layout import fewest_ranks
 
 _MOST_RANKS = 8
@@ -15,8 +16,7 @@ _BYTES_PER_TOKEN = 8  # A generous bound, so that what fits the real tokenizer's
 def tiny_keys(config: Config, architecture: Architecture, typed: dict[str, Any]) -> dict[str, Any]:
     data = config.data
     keys = _tiny_layout(config, architecture, typed) | {
-        "model.pretrained": None,
-        "model.processor": None,
+        **{f"model.{key}": None for key in SOURCE_KEYS},
         "data.seq_length": min(data.seq_length, _SEQ_LENGTH),
         "data.min_pixels": None,
         "data.max_pixels": max(128 * 128, typed.get("data.min_pixels") or 0),

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Sequence
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback
 
 from vlmkit.config.checkpoint_files import clear_partial, set_aside
 from vlmkit.config.files import to_yaml
@@ -16,9 +16,6 @@ from vlmkit.errors import InputError
 from vlmkit.planning.job import Job
 from vlmkit.training import summary
 from vlmkit.training.callbacks import (
-    MetricsWriter,
-    Progress,
-    RunTensorBoard,
     append_metrics,
     describe_results,
     validation_line,
@@ -26,14 +23,13 @@ from vlmkit.training.callbacks import (
 from vlmkit.training.checkpointer import Checkpointer, Stopped
 from vlmkit.training.console import Console
 from vlmkit.training.data_module import ChatDataModule
-from vlmkit.training.guards import NonFiniteGuard, StallGuard
 from vlmkit.training.identity import check_same, model_identity, training_identity
 from vlmkit.training.interrupts import handling, shielded_workers, stop_request
 from vlmkit.training.module import VisionLanguageModule
 from vlmkit.training.ranks import check_same_data, check_shared, connected
 from vlmkit.training.resume import checked_starting_weights, newest_sound_step, was_validated
 from vlmkit.training.steps import StepFunctions
-from vlmkit.training.strategy import MegatronStrategy
+from vlmkit.training.trainer import fitting_trainer, validating_trainer
 
 
 def train(
@@ -82,7 +78,7 @@ def _train(
     if step >= data.total_steps:
         if data.validates and not was_validated(run, step):  # The last step is saved before it is validated.
             module = VisionLanguageModule(job, data, None, functions)
-            _trainer(job, {}, [], logger=False).validate(module, datamodule=data, ckpt_path=checkpoint, verbose=False)
+            validating_trainer(job).validate(module, datamodule=data, ckpt_path=checkpoint, verbose=False)
             console.say(f"step {step}: validation {describe_results(module.validation_results())}")
             if console.is_first_rank:
                 append_metrics(run, validation_line(step, module))
@@ -111,18 +107,7 @@ def _train(
             data.encoder.processor.save_pretrained(run.processor)
     check_shared(run.path)
 
-    progress = Progress(console)
-    trainer = _trainer(
-        job,
-        identity,
-        [MetricsWriter(run), progress, NonFiniteGuard(job, progress.say), *callbacks],
-        logger=RunTensorBoard(run, step),
-        max_steps=data.total_steps,
-        # The whole run is one Lightning epoch, and validation goes by the step.
-        check_val_every_n_epoch=None,
-        val_check_interval=config.train.val_every or data.total_steps,
-        limit_val_batches=None if data.validates else 0,
-    )
+    trainer = fitting_trainer(job, identity, data, console, step, callbacks)
     try:
         with shielded_workers():
             trainer.fit(VisionLanguageModule(job, data, fill, functions), datamodule=data, ckpt_path=checkpoint)
@@ -149,27 +134,9 @@ def evaluate(job: Job, console: Console, backend_reason: str, functions: StepFun
         fill = None if checkpoint else checked_starting_weights(job)
         module = VisionLanguageModule(job, data, fill, functions or StepFunctions())
         console.say(summary.table(summary.model_lines(job, checkpoint, backend_reason) + data.summary()))
-        _trainer(job, {}, [], logger=False).validate(module, datamodule=data, ckpt_path=checkpoint, verbose=False)
+        validating_trainer(job).validate(module, datamodule=data, ckpt_path=checkpoint, verbose=False)
     results = module.validation_results()
     console.say(summary.table([("Result", describe_results(results))]))
     if skipped := data.unreadable_validation_samples + results.get("skipped_samples", 0):
         results["skipped_samples"] = skipped
     return results | {"weights": str(checkpoint or job.config.model.pretrained)}
-
-
-def _trainer(job: Job, identity: dict[str, Any], callbacks: list[Callback], **options: Any) -> Trainer:
-    return Trainer(
-        accelerator=job.config.launcher.accelerator,
-        devices=1,  # Of this process.
-        strategy=MegatronStrategy(job, identity),
-        callbacks=[StallGuard(job.config.train.stall_seconds), *callbacks],
-        default_root_dir=job.run.path,
-        num_sanity_val_steps=0,
-        use_distributed_sampler=False,
-        inference_mode=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-        enable_autolog_hparams=False,
-        **options,
-    )

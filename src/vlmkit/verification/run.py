@@ -6,7 +6,7 @@ from typing import Any
 
 from vlmkit.config.compose import with_keys
 from vlmkit.config.run_folder import read_json
-from vlmkit.config.sections.model import ParallelConfig
+from vlmkit.config.sections.parallel import ParallelConfig
 from vlmkit.parallel import groups
 from vlmkit.planning.job import Job
 from vlmkit.planning.resolve import job_of

@@ -1,4 +1,4 @@
-"""What is trained, and how it is laid out."""
+"""What is trained."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,21 +16,6 @@ class ModelConfig:
     router_loss: float | None = at_least(0, None)
     capacity_factor: float | None = at_least(0.01, None)
     pad_to_capacity: bool = False
-
-
-@dataclass
-class ParallelConfig:
-    tp: int = at_least(1, 1)
-    sp: bool = True
-    pp: int = at_least(1, 1)
-    vpp: int = at_least(1, 1)
-    pp_layers: list[int] | None = None
-    cp: int = at_least(1, 1)
-    ep: int = at_least(1, 1)
-    etp: int | None = at_least(1, None)
-    encoder_pp: int = at_least(0, 0)
-    encoder_tp: int | None = at_least(1, None)
-    overlap: bool = True
 
 
 @dataclass

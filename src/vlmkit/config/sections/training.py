@@ -40,8 +40,3 @@ class CheckpointConfig:
     keep: int = at_least(1, 2)
     keep_best: bool = False
     async_save: bool = True
-
-
-@dataclass
-class EvalConfig:
-    generate: bool = False

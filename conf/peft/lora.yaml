@@ -1,0 +1,2 @@
+# Freeze the weights, and train low-rank adapters on every linear layer that `freeze` leaves.
+method: lora

@@ -1,0 +1,2 @@
+# Train the weights themselves.
+method: none
