@@ -34,6 +34,14 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     @property
+    def expert_load(self) -> Path:
+        return self.path / "expert_load.json"
+
+    @property
+    def samples(self) -> Path:
+        return self.path / "samples.json"
+
+    @property
     def logs(self) -> Path:
         return self.path / "logs"
 
