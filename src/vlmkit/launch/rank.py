@@ -84,8 +84,6 @@ def _import_and_run(job: Job, console: Console) -> dict[str, Any]:
     gc.freeze()
     atexit.register(gc.unfreeze)  # Or Triton reports its frozen objects as leaks.
     gc.enable()
-    if job.task == Task.VERIFY:  # It goes on with fewer ranks by lowering launcher.devices alone.
-        job.config.launcher.nodes, job.config.launcher.devices = 1, job.layout.world
     return {Task.TRAIN: train, Task.EVAL: evaluate, Task.VERIFY: verify}[job.task](job, console, backend_reason)
 
 

@@ -1,17 +1,17 @@
 """The seam between the two backends: which modules Megatron's layers are built from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
-
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
 from vlmkit.nn.attention import KernelBuilder, torch_kernel
 from vlmkit.nn.experts import GroupedExperts
+from vlmkit.nn.linear import ColumnLinear, RowLinear
 from vlmkit.nn.norms import torch_norm
 
 
 @dataclass(frozen=True)
 class Backend:
+    name: str
     norm: Any
     column_linear: Any
     row_linear: Any
@@ -20,9 +20,11 @@ class Backend:
     experts: Any
 
 
-def load_backend(name: str) -> Backend:
+def load_backend(name: str, for_adapters: bool = False) -> Backend:
     if name == "te":
         from vlmkit.nn.transformer_engine import te_modules
 
-        return Backend(**te_modules())
-    return Backend(torch_norm, ColumnParallelLinear, RowParallelLinear, None, torch_kernel, GroupedExperts)
+        backend = Backend(name, **te_modules())
+        # An adapter needs its linear's own input, which fused layers hide. Checkpoints are the same either way.
+        return replace(backend, norm_and_column_linear=None, experts=GroupedExperts) if for_adapters else backend
+    return Backend(name, torch_norm, ColumnLinear, RowLinear, None, torch_kernel, GroupedExperts)

@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from megatron.core.transformer import MegatronModule, TransformerConfig
 
+from vlmkit.nn.activations import swiglu
+from vlmkit.nn.linear import linear
 from vlmkit.parallel.replicas import tag
 
 
@@ -22,6 +23,7 @@ class GroupedExperts(MegatronModule):
         for parameter, axis in ((self.gate_up, 1), (self.down, 2)):
             set_tensor_model_parallel_attributes(parameter, True, axis, 1)
             tag(parameter, allreduce=placed_like_dense)
+        self.adapters = torch.nn.ModuleDict()
 
     def forward(self, tokens: torch.Tensor, counts: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, None]:
         """`tokens` is sorted by expert, with `counts` for each and one routing weight per token."""
@@ -29,11 +31,14 @@ class GroupedExperts(MegatronModule):
         weights = weights.unsqueeze(1)
         if self.config.moe_apply_probs_on_input:
             tokens = (tokens * weights).to(tokens.dtype)
-        gate, up = _grouped_linear(tokens, self.gate_up, ends).chunk(2, dim=1)
-        inner = F.silu(gate) * up
-        if not self.config.moe_apply_probs_on_input:
-            inner = (inner * weights).to(inner.dtype)
-        return _grouped_linear(inner, self.down, ends), None
+        gate_up = self._project("gate_up", tokens, ends)
+        return self._project(
+            "down", swiglu(gate_up, None if self.config.moe_apply_probs_on_input else weights), ends
+        ), None
+
+    def _project(self, matrices: str, tokens: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        output = linear(tokens, getattr(self, matrices), ends=ends)
+        return self.adapters[matrices](tokens, output, ends) if matrices in self.adapters else output
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
         """The keys and global shapes of Transformer Engine's grouped experts."""
@@ -62,9 +67,3 @@ class GroupedExperts(MegatronModule):
             f"{prefix}gate_up": ShardedTensorFactory(fc1, self.gate_up, gates_and_ups, merge, replica),
             f"{prefix}down": ShardedTensor.from_rank_offsets(fc2, self.down, *place, replica_id=replica),
         }
-
-
-def _grouped_linear(tokens: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    if len(tokens) == 0:  # The kernel refuses an empty input, and the other ranks still wait for our backward pass.
-        return tokens @ weights[0].T
-    return F.grouped_mm(tokens, weights.mT, offs=ends)

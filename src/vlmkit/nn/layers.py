@@ -16,6 +16,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlock
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
+from vlmkit.nn.activations import activate, swiglu
 from vlmkit.nn.attention import AttentionKind, PackedAttention
 from vlmkit.nn.backend import Backend
 from vlmkit.nn.moe import RowBalancedRouter, ShardedMoELayer
@@ -38,9 +39,18 @@ class DeepStackLayer(TransformerLayer):
 class WholeMLP(MLP):
     """Adds its own last bias. Megatron's returns that parameter, which sends a recomputed backward pass in circles."""
 
-    def forward(self, hidden_states: torch.Tensor, **options: Any) -> tuple[torch.Tensor, None]:
-        output, bias = super().forward(hidden_states, **options)
-        return output if bias is None else output + bias, None
+    def forward(self, hidden_states: torch.Tensor, **_: Any) -> tuple[torch.Tensor, None]:
+        inner = _with_bias(*self.linear_fc1(hidden_states))
+        inner = swiglu(inner) if self.config.gated_linear_unit else activate(self.activation_func, inner)
+        return _with_bias(*self.linear_fc2(inner)), None
+
+
+class SharedExpert(SharedExpertMLP, WholeMLP):
+    """Megatron's, with its gate around our forward pass."""
+
+
+def _with_bias(output: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return output if bias is None else output + bias
 
 
 def layer_spec(
@@ -55,7 +65,7 @@ def layer_spec(
         k_layernorm=backend.norm if qk_norm else None,
     )
     if moe:
-        shared = functools.partial(SharedExpertMLP, submodules=MLPSubmodules(backend.column_linear, backend.row_linear))
+        shared = functools.partial(SharedExpert, submodules=MLPSubmodules(backend.column_linear, backend.row_linear))
         mlp = functools.partial(ShardedMoELayer, submodules=MoESubmodules(backend.experts, shared, RowBalancedRouter))
     else:
         linears = MLPSubmodules(fused or backend.column_linear, backend.row_linear)

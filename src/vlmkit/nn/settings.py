@@ -42,7 +42,7 @@ def _shared(options: BuildOptions, has_experts: bool = False) -> dict[str, Any]:
         "attention_dropout": 0.0,
         "perform_initialization": False,  # vlmkit.weights fills them, with the same values under every layout.
         "use_cpu_initialization": options.grid.device.type != "cuda",
-        "transformer_impl": "transformer_engine" if options.backend.norm_and_column_linear else "local",
+        "transformer_impl": "transformer_engine" if options.backend.name == "te" else "local",
         "hetereogenous_dist_checkpoint": True,  # One key per layer.
     }
 

@@ -40,7 +40,7 @@ def matched_keys(key: str, patterns: list[str], table: Mapping[str, Weight]) -> 
         found = matching(pattern, names)
         if not found:
             inside = any(fnmatchcase(name, f"*{pattern}*") for name in names)
-            example = difflib.get_closematching(pattern, names, n=1, cutoff=0)[0]
+            example = difflib.get_close_matches(pattern, names, n=1, cutoff=0)[0]
             hint = f"did you mean *{pattern}*?" if inside else f"write a glob over names such as {example}"
             raise InputError(f"{key}: {pattern} matches no weight; {hint}")
         matched |= found

@@ -4,11 +4,14 @@ import torch
 
 from vlmkit.models.vision_language import VisionLanguageModel
 from vlmkit.nn.backend import load_backend
+from vlmkit.nn.lora import adapter_parameters, add_adapters
 from vlmkit.nn.settings import BuildOptions, decoder_config
 from vlmkit.parallel.groups import Grid
 from vlmkit.planning.job import Job
 from vlmkit.training.inputs import parameter_dtype
 from vlmkit.training.starting_weights import Fill
+from vlmkit.training.steps import ModelTransform
+from vlmkit.weights.fresh import fill_fresh
 from vlmkit.weights.placement import placed_parameters
 
 
@@ -17,7 +20,7 @@ def build_chunks(job: Job, grid: Grid, fill: Fill | None) -> list[VisionLanguage
     config = job.config
     options = BuildOptions(
         grid=grid,
-        backend=load_backend(config.model.backend),
+        backend=load_backend(config.model.backend, for_adapters=bool(job.adapters)),
         dtype=parameter_dtype(job),
         fp8=config.train.precision == "fp8",
         recompute=config.train.recompute,
@@ -34,3 +37,13 @@ def build_chunks(job: Job, grid: Grid, fill: Fill | None) -> list[VisionLanguage
     if fill:
         fill(parameters)
     return chunks
+
+
+def lora_transform(job: Job) -> ModelTransform:
+    """The model transform of `peft=lora`. Its adapters start as no change to the model."""
+
+    def transform(chunk: torch.nn.Module) -> None:
+        add_adapters(chunk, job.adapters, job.config.peft)
+        fill_fresh(adapter_parameters([chunk]), job.weights, job.config.train.seed)
+
+    return transform

@@ -13,6 +13,8 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from vlmkit.data.batch import PackedBatch
 from vlmkit.errors import RunError
+from vlmkit.nn.linear import allow_absent_gradients
+from vlmkit.nn.lora import adapter_parameters
 from vlmkit.nn.loss import Loss
 from vlmkit.parallel.cpu_bf16 import fast_products
 from vlmkit.parallel.groups import Grid
@@ -20,7 +22,7 @@ from vlmkit.parallel.pipeline import PlannedCommunicator, Shape
 from vlmkit.parallel.replicas import sum_tower_slices
 from vlmkit.parallel.sequence import context_shards
 from vlmkit.planning.job import Job
-from vlmkit.training.build import build_chunks
+from vlmkit.training.build import build_chunks, lora_transform
 from vlmkit.training.inputs import parameter_dtype
 from vlmkit.training.optimizer import ShardedAdamW
 from vlmkit.training.starting_weights import Fill
@@ -52,10 +54,10 @@ class Engine:
     def __init__(self, job: Job, grid: Grid, fill: Fill | None, functions: StepFunctions) -> None:
         self.job, self.grid, self.functions = job, grid, functions
         self.chunks = build_chunks(job, grid, fill)
-        if functions.model_transform:
+        for transform in filter(None, (lora_transform(job) if job.adapters else None, functions.model_transform)):
             for chunk in self.chunks:
-                functions.model_transform(chunk)
-        self.parameters = placed_parameters(self.chunks)
+                transform(chunk)
+        self.parameters = placed_parameters(self.chunks) + adapter_parameters(self.chunks)
         self.wrapped: list[Any] = list(self.chunks)
         self._overlap = False
 
@@ -70,10 +72,11 @@ class Engine:
             overlap_param_gather=self._overlap,
         )
         self.wrapped = [DistributedDataParallel(config, ddp, chunk) for chunk in self.chunks]
+        allow_absent_gradients([accumulator for chunk in self.wrapped for accumulator in chunk.grad_accs])
         no_sync = [chunk.no_sync for chunk in self.wrapped]
         config.no_sync_func = no_sync if layout.vpp > 1 else no_sync[0]
         config.finalize_model_grads_func = self._finalize_gradients
-        return ShardedAdamW(self.wrapped, self.parameters, self.job.architecture.weights, self.job.config.optim)
+        return ShardedAdamW(self.wrapped, self.parameters, self.job.weights, self.job.config.optim)
 
     def accumulate_gradients(self, batches: Sequence[PackedBatch], skipped: int = 0) -> Totals:
         """Leave the gradient of the step's mean loss in DDP's buffers."""

@@ -8,6 +8,8 @@ import torch
 from vlmkit.data.batch import PackedBatch
 from vlmkit.nn.loss import Loss
 
+ModelTransform = Callable[[torch.nn.Module], None]
+
 
 def default_data_step(batch: PackedBatch, device: torch.device) -> PackedBatch:
     return batch.to(device)
@@ -23,4 +25,4 @@ class StepFunctions:
     data_step: Callable[[PackedBatch, torch.device], PackedBatch] = default_data_step
     forward_step: Callable[[torch.nn.Module, PackedBatch], Loss | torch.Tensor] = default_forward_step
     # Changes each chunk in place, after its weights are loaded and frozen and before DDP and the optimizer see it.
-    model_transform: Callable[[torch.nn.Module], None] | None = None
+    model_transform: ModelTransform | None = None

@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from vlmkit.nn.lora import adapter_parameters
 from vlmkit.nn.moe import RowBalancedRouter
 from vlmkit.parallel.groups import Grid
 from vlmkit.planning.job import Job
@@ -15,9 +16,12 @@ from vlmkit.training.data_module import ChatDataModule
 from vlmkit.training.engine import Engine
 from vlmkit.training.starting_weights import starting_weights
 from vlmkit.training.steps import StepFunctions
+from vlmkit.weights.fresh import fill_fresh
 from vlmkit.weights.mapping import to_published
 from vlmkit.weights.placement import Placed
 from vlmkit.weights.table import Weight
+
+_ADAPTER_SPREAD = 0.02
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ def measure(job: Job, grid: Grid, steps: int, pin_routing: bool = False) -> Meas
     engine = Engine(
         job, grid, starting_weights(job), StepFunctions(model_transform=_pin_routing if pin_routing else None)
     )
+    fill_fresh(adapter_parameters(engine.chunks), moved_adapters(job), job.config.train.seed)
     optimizer = engine.prepare_training()
     optimizer.scale_rates(1.0)
     losses, norms, gradients = [], [], {}
@@ -43,10 +48,15 @@ def measure(job: Job, grid: Grid, steps: int, pin_routing: bool = False) -> Meas
         optimizer.zero_grad()
         losses.append(engine.accumulate_gradients(batch.micro_batches).loss)
         if step == 0:
-            gradients = gather_published(optimizer.gradients(), job.architecture.weights)
+            gradients = gather_published(optimizer.gradients(), job.weights)
         optimizer.step()
         norms.append(optimizer.grad_norm)
     return Measurement(losses, norms, gradients)
+
+
+def moved_adapters(job: Job) -> dict[str, Weight]:
+    """Training starts each `b` at zero, where no `a` has a gradient and so no fault in one would show."""
+    return job.weights | {adapter.b.key: replace(adapter.b, std=_ADAPTER_SPREAD) for adapter in job.adapters}
 
 
 def _pin_routing(model: torch.nn.Module) -> None:

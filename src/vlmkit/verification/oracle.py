@@ -12,9 +12,13 @@ from vlmkit.data.conversation import Conversation
 from vlmkit.data.images import load_image
 from vlmkit.data.packing import Cursor
 from vlmkit.data.task_encoder import cook_record
-from vlmkit.models.family import Architecture
+from vlmkit.parallel.groups import local_device
 from vlmkit.planning.job import Job
-from vlmkit.verification.measure import Measurement, training_data
+from vlmkit.verification.measure import Measurement, moved_adapters, training_data
+from vlmkit.weights.adapters import Adapter
+from vlmkit.weights.fresh import fill_fresh
+from vlmkit.weights.mapping import to_published
+from vlmkit.weights.placement import Block, Placed
 from vlmkit.weights.table import StackedExperts, Weight
 
 
@@ -26,9 +30,9 @@ def measure_transformers(job: Job) -> Measurement:
     samples = [cook_record(reader[number]) for row in rows for number in row]
     labels = [torch.from_numpy(data.encoder.encode_sample(sample).labels) for sample in samples]
     model = load_oracle(Path(str(job.config.model.pretrained)))
-    trained = {key: weight for key, weight in job.architecture.weights.items() if key not in job.frozen}
+    matrices = _merge_adapters(model, job)
     loss = _accumulate(model, data.encoder.processor, zip(samples, labels, strict=True))
-    gradients = _published_gradients(model, job.architecture, trained)
+    gradients = _published_gradients(model, job, matrices)
     norm = sum(gradient.double().square().sum().item() for gradient in gradients.values()) ** 0.5
     return Measurement([loss], [norm], gradients)
 
@@ -63,17 +67,50 @@ def _accumulate(model: Any, processor: Any, labelled: Iterable[tuple[Conversatio
     return total
 
 
-def _published_gradients(
-    model: Any, architecture: Architecture, table: Mapping[str, Weight]
-) -> dict[str, torch.Tensor]:
-    def parameter(name: str) -> Any:
-        return model.get_parameter(architecture.transformers_name(name))
+def _published(model: Any, job: Job, weight: Weight, name: str, gradient: bool = False) -> torch.Tensor:
+    """Return a view of transformers' tensor, or of its gradient, as it is published."""
 
-    experts = [weight for weight in table.values() if isinstance(weight.packing, StackedExperts)]
-    held_transposed = all(parameter(weight.published[0]).shape == weight.shape for weight in experts)
-    gradients = {}
-    for weight in table.values():
-        for name in weight.published:
-            gradient = torch.zeros_like(parameter(name)) if parameter(name).grad is None else parameter(name).grad
-            gradients[name] = (gradient.mT if held_transposed and weight in experts else gradient).unsqueeze(0)
-    return gradients
+    def parameter(name: str) -> Any:
+        return model.get_parameter(job.architecture.transformers_name(name))
+
+    held = parameter(name)
+    tensor = held.detach() if not gradient else torch.zeros_like(held) if held.grad is None else held.grad
+    experts = (each for each in job.architecture.weights.values() if isinstance(each.packing, StackedExperts))
+    is_expert = isinstance(weight.packing, StackedExperts)
+    return (
+        tensor.mT if is_expert and all(parameter(each.published[0]).shape == each.shape for each in experts) else tensor
+    )
+
+
+def _adapted(model: Any, job: Job, adapter: Adapter, gradient: bool = False) -> torch.Tensor:
+    """Return the view [..., outputs, inputs] of what an adapter changes."""
+    base = adapter.base
+    if not isinstance(base.packing, StackedExperts):
+        return _published(model, job, base, base.published[adapter.piece], gradient)
+    return _published(model, job, base, base.published[0], gradient).mT.split(adapter.b.shape[1], dim=1)[adapter.piece]
+
+
+def _merge_adapters(model: Any, job: Job) -> dict[str, torch.Tensor]:
+    """Add the adapters that `measure` starts from to transformers' weights, and return their matrices by key."""
+    peft, table, matrices = job.config.peft, moved_adapters(job), {}
+    for adapter in job.adapters:
+        for weight in (adapter.a, adapter.b):
+            whole = torch.empty(weight.shape, device=local_device(job.config.launcher.accelerator))
+            block = Block((0,) * whole.ndim, weight.shape, 0)
+            fill_fresh([Placed(weight.key, weight.shape, whole, (block,))], table, job.config.train.seed)
+            (matrices[weight.key],) = to_published(weight, whole.cpu())
+        _adapted(model, job, adapter).add_(
+            matrices[adapter.b.key] @ matrices[adapter.a.key], alpha=peft.alpha / peft.rank
+        )
+    return matrices
+
+
+def _published_gradients(model: Any, job: Job, matrices: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """An adapter's gradients follow from its merged weight's by the chain rule."""
+    trained = (weight for key, weight in job.architecture.weights.items() if key not in job.frozen)
+    gradients = {name: _published(model, job, weight, name, True) for weight in trained for name in weight.published}
+    for adapter in job.adapters:
+        whole = _adapted(model, job, adapter, gradient=True) * job.config.peft.alpha / job.config.peft.rank
+        gradients[adapter.a.published[0]] = matrices[adapter.b.key].mT @ whole
+        gradients[adapter.b.published[0]] = whole @ matrices[adapter.a.key].mT
+    return {name: gradient.unsqueeze(0) for name, gradient in gradients.items()}

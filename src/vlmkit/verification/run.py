@@ -41,7 +41,8 @@ def verify(job: Job, console: Console, backend_reason: str) -> dict[str, Any]:
         return {}
 
     single = {f"parallel.{key}": value for key, value in vars(ParallelConfig()).items()}
-    single |= {"launcher.devices": 1, "train.micro_batch": 1, "train.recompute": "none", "model.backend": "torch"}
+    single |= {"launcher.nodes": 1, "launcher.devices": 1}
+    single |= {"train.micro_batch": 1, "train.recompute": "none", "model.backend": "torch"}
     alone = _changed(asked, single)
     noisy = _changed(alone, {"train.precision": low, "model.backend": "te" if low == "fp8" else "torch"})
     grid = groups.join(alone.layout, device, job.config.train.seed)
@@ -99,6 +100,7 @@ def _on_fixture(job: Job) -> Job:
         "data.pack": True,
         "data.shuffle": True,
         "data.workers": 0,
+        "peft.dropout": 0.0,  # What is dropped depends on the layout.
         "train.steps": _STEPS,
         "train.precision": "fp32",
         "optim.lr": 1e-4,

@@ -1,0 +1,43 @@
+"""An MLP's activation, of which only the input is kept for the backward pass."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from vlmkit.nn.linear import remade_by
+
+
+def activate(function: Callable[[torch.Tensor], torch.Tensor], inputs: torch.Tensor) -> torch.Tensor:
+    return remade_by(function(inputs), function, inputs)
+
+
+def swiglu(gate_up: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
+    """Return silu(gate) x up of the two halves, times a weight for each row if there is one."""
+    return remade_by(_SwiGLU.apply(gate_up, weights), _swiglu, gate_up, *([] if weights is None else [weights]))
+
+
+def _swiglu(gate_up: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    inner = F.silu(gate)
+    return inner * up if weights is None else inner.mul_(up).mul(weights).to(up.dtype)
+
+
+class _SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate_up: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+        ctx.save_for_backward(gate_up, weights)
+        return _swiglu(gate_up, weights)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        gate_up, weights = ctx.saved_tensors
+        result, of_weights = torch.empty_like(gate_up), None
+        (gate, up), (of_gate, of_up) = gate_up.chunk(2, dim=-1), result.chunk(2, dim=-1)
+        torch.ops.aten.silu.out(gate, out=of_up).mul_(gradient)
+        torch.ops.aten.silu_backward.grad_input(torch.mul(gradient, up, out=of_gate), gate, grad_input=of_gate)
+        if weights is not None:
+            of_weights = (of_up * up).sum(dim=-1, keepdim=True, dtype=weights.dtype)
+            result.mul_(weights)
+        return result, of_weights

@@ -1,0 +1,139 @@
+"""Matrix products that keep little for the backward pass, and add weight gradients straight into DDP's buffers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+
+Remake = Callable[[], torch.Tensor]
+
+
+def remade_by(output: torch.Tensor, function: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
+    """Mark an output that is cheap to compute again from inputs that are kept anyway. `linear` then keeps no copy."""
+    if output.requires_grad:
+        kept = [each.detach() for each in inputs]
+        vars(output)["remake"] = lambda: function(*kept)
+    return output
+
+
+def _remake_of(tensor: torch.Tensor) -> Remake | None:
+    whole = tensor if tensor._base is None else tensor._base
+    is_same = whole is tensor or (whole.numel() == tensor.numel() and whole.is_contiguous() and tensor.is_contiguous())
+    return vars(whole).get("remake") if is_same and not whole._version else None
+
+
+def gradient_buffer(weight: torch.Tensor) -> torch.Tensor | None:
+    """Return the buffer that a product may add this weight's gradient into. A bf16 product cannot add into fp32."""
+    buffer = vars(weight).get("main_grad")
+    return buffer if buffer is not None and buffer.dtype == weight.dtype else None
+
+
+def allow_absent_gradients(accumulators: list[Any]) -> None:
+    """DDP's hook wants a gradient from autograd. Where all of it is in the buffer, give it a stand-in to pass over."""
+
+    def watch(parameter: Any) -> Callable[[Any], None]:
+        def note(gradients: tuple[torch.Tensor | None]) -> None:
+            parameter.grad_added_to_main_grad = gradients[0] is None
+            if gradients[0] is None:
+                parameter.grad = parameter.detach()
+
+        return note
+
+    for accumulator in accumulators:
+        accumulator.register_prehook(watch(accumulator.variable))
+
+
+def linear(
+    inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, ends: torch.Tensor | None = None
+) -> torch.Tensor:
+    """With `ends`, `weight` is a stack of matrices, and each takes its own stretch of the rows."""
+    rows = _Product.apply(inputs.reshape(-1, inputs.shape[-1]), weight, bias, ends, _remake_of(inputs))
+    return rows if inputs.ndim == 2 else rows.view(*inputs.shape[:-1], rows.shape[1])
+
+
+def _times(rows: torch.Tensor, matrices: torch.Tensor, ends: torch.Tensor | None) -> torch.Tensor:
+    if ends is None:
+        return rows @ matrices
+    if len(rows) == 0:  # The kernel refuses an empty input, and the other ranks still wait for our backward pass.
+        return rows @ matrices[0]
+    return F.grouped_mm(rows, matrices, offs=ends)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: torch.Tensor, weight: torch.Tensor, bias: Any, ends: torch.Tensor | None, remake: Remake | None
+    ) -> torch.Tensor:
+        ctx.save_for_backward(weight, rows if ctx.needs_input_grad[1] and not remake else None)
+        ctx.ends, ctx.remake, ctx.buffer = ends, ctx.needs_input_grad[1] and remake, gradient_buffer(weight)
+        return _times(rows, weight.mT, ends) if bias is None else torch.addmm(bias, rows, weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (weight, rows), gradient = ctx.saved_tensors, gradient.contiguous()
+        of_rows, of_weight, of_bias = ctx.needs_input_grad[:3]
+        weight_gradient = None
+        if of_weight:
+            rows = ctx.remake().reshape(-1, weight.shape[-1]) if rows is None else rows
+            weight_gradient = _weight_gradient(gradient, rows, ctx.ends, ctx.buffer)
+        rows = ctx.remake = None  # The graph outlives this pass, and the next product needs the room.
+        rows_gradient = _times(gradient, weight, ctx.ends) if of_rows else None
+        return rows_gradient, weight_gradient, gradient.sum(0) if of_bias else None, None, None
+
+
+def _weight_gradient(
+    gradient: torch.Tensor, rows: torch.Tensor, ends: torch.Tensor | None, buffer: torch.Tensor | None
+) -> torch.Tensor | None:
+    """Return None where it went into the buffer."""
+    if ends is None:
+        if buffer is None:
+            return gradient.T @ rows
+        buffer.addmm_(gradient.T, rows)
+    elif buffer is not None and not rows.is_cuda:  # On CPU, the grouped product is such a loop too.
+        sizes = ends.diff(prepend=ends.new_zeros(1)).tolist()
+        for matrix, own_gradient, own_rows in zip(buffer, gradient.split(sizes), rows.split(sizes), strict=True):
+            matrix.addmm_(own_gradient.T, own_rows)
+    elif len(rows):
+        return F.grouped_mm(gradient.T, rows, offs=ends)
+    else:
+        return rows.new_zeros(len(ends), gradient.shape[1], rows.shape[1])
+    return None
+
+
+class ColumnLinear(ColumnParallelLinear):
+    """Over several ranks it is Megatron's, which hides its exchanges behind the products."""
+
+    def forward(self, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        if self.tp_group.size() > 1:
+            return super().forward(inputs)
+        return linear(inputs, self.weight, self.bias), None
+
+
+class RowLinear(RowParallelLinear):
+    def forward(self, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        if self.tp_group.size() > 1:
+            return super().forward(inputs)
+        return linear(inputs, self.weight, self.bias), None
+
+    def _forward_impl(self, input: torch.Tensor, weight: torch.Tensor, **_: Any) -> torch.Tensor:
+        return linear(input, weight)
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ids: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+        ctx.ids, ctx.buffer = ids, vars(table)["main_grad"]
+        return F.embedding(ids, table)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None]:
+        ctx.buffer.index_add_(0, ctx.ids, gradient.to(ctx.buffer.dtype))
+        return None, None
+
+
+def look_up(ids: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    """An embedding whose gradient touches only the rows that were used. CUDA's would add them in any order."""
+    in_place = "main_grad" in vars(table) and not table.is_cuda
+    return _Lookup.apply(ids, table) if in_place else F.embedding(ids, table)
