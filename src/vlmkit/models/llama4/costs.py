@@ -1,0 +1,13 @@
+"""Llama 4's tower attends within each tile."""
+
+from vlmkit.config.sections.data import DataConfig
+from vlmkit.models.costs import ImageCosts
+
+
+class Costs(ImageCosts):
+    @property
+    def patches_per_token(self) -> float:
+        return (self.architecture.grid**2 + 1) / self.architecture.tokens_per_tile
+
+    def span(self, image_tokens: float, data: DataConfig) -> float:
+        return self.architecture.grid**2 + 1
