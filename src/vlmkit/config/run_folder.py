@@ -64,8 +64,9 @@ class RunFolder:
         """Return the whole lines. A crash can leave the last one cut."""
         lines = []
         for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
-            with contextlib.suppress(ValueError):
-                lines.append(json.loads(line))
+            with contextlib.suppress(ValueError, RecursionError):
+                if isinstance(metrics := json.loads(line), dict) and type(metrics.get("step")) is int:
+                    lines.append(metrics)
         return lines
 
     def write_manifest(self, steps: int) -> None:

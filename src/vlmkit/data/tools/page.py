@@ -9,17 +9,12 @@ from PIL import Image
 
 from vlmkit.data.conversation import Box, Conversation, Problem, printable
 from vlmkit.data.images import load_image
+from vlmkit.data.tools.document import document
 from vlmkit.data.tools.show import View
 from vlmkit.data.video import load_frames
 
 _IMAGE_SIDE, _FRAME_SIDE = 720, 240
-_HEAD = """<!doctype html>
-<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>vlmkit data show</title>
-<style>
-:root { color-scheme: light dark }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
+_STYLE = """
 section { border-top: 1px solid #8886; padding: .75rem 0 1rem; overflow-wrap: anywhere }
 h2 { font-size: 1rem; margin: 0 } p { margin: 0 0 .75rem } .facts, figcaption { opacity: .75; font-size: .85rem }
 .sides { display: flex; flex-wrap: wrap; gap: 1.5rem; align-items: flex-start }
@@ -31,15 +26,16 @@ img { display: block; width: 100%; max-height: 30rem; outline: 1px solid #8886 }
 .box b { background: #f0f; color: #000; font-size: .7rem; padding: 0 .2rem; position: absolute; white-space: pre }
 pre { flex: 1 1 22rem; margin: 0; white-space: pre-wrap; font-size: .875rem }
 mark { background: #b7f0c1; color: #000 } .image { background: #cfe3ff; color: #000 } .problem { color: #e03131 }
-</style>
-<h1>Samples as the model sees them</h1>
+"""
+_HEAD = """<h1>Samples as the model sees them</h1>
 <p>Loss is taken on <mark>text like this</mark>. <span class="image">Image tokens</span> are shown as a count.</p>
 """
 _TAGS = {"context": "{}", "supervised": "<mark>{}</mark>", "image": '<span class="image">{}</span>'}
 
 
 def as_page(shown: Sequence[View | Problem]) -> str:
-    return _HEAD + "\n".join(f"<section>{_section(view)}</section>" for view in shown) + "\n</html>\n"
+    sections = "\n".join(f"<section>{_section(view)}</section>" for view in shown)
+    return document("vlmkit data show", _STYLE, _HEAD + sections)
 
 
 def _section(view: View | Problem) -> str:

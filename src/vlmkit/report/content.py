@@ -1,0 +1,115 @@
+"""What a report shows, read from a run that may still be writing. A file that is unfit becomes a warning."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from vlmkit.config.run_folder import RunFolder, read_json
+from vlmkit.errors import InputError
+
+Point = tuple[int, float | None]  # A step and its value, which is None where it was not finite.
+
+_LARGEST = 1e100  # Past any fp32 value, and far from overflowing when a chart adds many.
+_IMAGE = re.compile(r"data:image/(jpeg|png|webp);base64,[A-Za-z0-9+/]*=*")
+# People pass reports on, and launcher.env or a logger's settings can hold a key.
+_SECRET = re.compile(
+    r"^([ -]*(?:\w*_)?(?:token|secret|password|credentials?|(?:api|access|secret)_?key): )(?!null$).+", re.I | re.M
+)
+_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+
+
+@dataclass(frozen=True)
+class Sample:
+    source: str
+    prompt: str
+    expected: str
+    answer: str
+    images: list[str]  # As data URLs.
+
+
+@dataclass(frozen=True)
+class Answers:
+    step: int
+    samples: list[Sample]
+
+
+@dataclass(frozen=True)
+class ExpertLoad:
+    step: int
+    layers: dict[str, list[float]]  # Each expert's tokens.
+
+
+@dataclass
+class Content:
+    run: RunFolder
+    series: dict[str, list[Point]] = field(default_factory=dict)  # By the metric's name, in the order of steps.
+    total_steps: int | None = None
+    config: str | None = None
+    answers: Answers | None = None
+    expert_load: ExpertLoad | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+def read_content(run: RunFolder) -> Content:
+    content = Content(run)
+
+    def optional[T](path: Path, read: Callable[[Path], T]) -> T | None:
+        try:
+            return read(path) if path.exists() else None
+        except OSError as error:
+            content.warnings.append(f"{path} is left out: {error.strerror}")
+        except (InputError, LookupError, TypeError, ValueError, AttributeError, RecursionError):
+            content.warnings.append(f"{path} is left out, as it is not in the form that vlmkit writes")
+        return None
+
+    content.series = optional(run.metrics, lambda _: _series(run, content.warnings)) or {}
+    content.total_steps = optional(run.manifest, lambda path: _count(read_json(path)["steps"]))
+    content.config = optional(run.config, _config)
+    content.answers = optional(run.samples, _answers)
+    content.expert_load = optional(run.expert_load, _expert_load)
+    return content
+
+
+def _series(run: RunFolder, warnings: list[str]) -> dict[str, list[Point]]:
+    whole_lines = run.metrics.read_bytes().count(b"\n")  # The last may be half written.
+    lines = [line for line in run.read_metrics() if 0 <= line["step"] < _LARGEST]
+    if len(lines) < whole_lines:
+        warnings.append(f"{run.metrics}: {whole_lines - len(lines):,} of its lines cannot be read, and are left out")
+    by_step: dict[str, dict[int, float | None]] = defaultdict(dict)
+    for line in lines:
+        for name, value in line.items():
+            by_step[name][line["step"]] = value if type(value) in (int, float) and abs(value) < _LARGEST else None
+    return {name: sorted(values.items()) for name, values in by_step.items()}
+
+
+def _config(path: Path) -> str:
+    return _LOGIN.sub("(hidden)", _SECRET.sub(r"\1(hidden)", path.read_text(encoding="utf-8", errors="replace")))
+
+
+def _answers(path: Path) -> Answers:
+    written = read_json(path)
+    samples = [
+        Sample(*(str(each[key]) for key in ("source", "prompt", "expected", "answer")), list(each["images"]))
+        for each in written["samples"]
+    ]
+    if not all(_IMAGE.fullmatch(image) for sample in samples for image in sample.images):
+        raise ValueError
+    return Answers(_count(written["step"]), samples)
+
+
+def _expert_load(path: Path) -> ExpertLoad:
+    written = read_json(path)
+    layers = {layer: [float(_count(count)) for count in tokens] for layer, tokens in written["layers"].items()}
+    if not layers or not all(layers.values()):
+        raise ValueError
+    return ExpertLoad(_count(written["step"]), dict(sorted(layers.items(), key=lambda entry: int(entry[0]))))
+
+
+def _count(value: Any) -> int:
+    if not 0 <= value < _LARGEST:
+        raise ValueError
+    return math.floor(value)

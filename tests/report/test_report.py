@@ -1,0 +1,181 @@
+"""`vlmkit report`, judged by what an HTML parser finds in its page."""
+
+import base64
+import io
+import json
+import math
+import re
+import subprocess
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from tests.support.commands import train_on_ranks, vlmkit
+from tests.support.runs import short_run, write_samples
+from tests.support.samples import write_jsonl
+
+MARKUP = """</dd></pre></title><script>alert(1)</script><img src=x onerror="alert('2')"> &amp; <!-- {0}"""
+OUR_TAGS = """html meta title style h1 h2 p dl dt dd div small b i span pre figure figcaption article img
+    svg path text polygon polyline rect"""
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.source = Path(path).read_text(encoding="utf-8")
+        self.feed(self.source)
+        self.text = " ".join(self.texts)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+    def named(self, name):
+        return [attributes for tag, attributes in self.tags if tag == name]
+
+    def chart(self, metric):
+        """Return the line's and the band's points in steps and values, as a reader takes them from the axes' labels."""
+        svg = re.search(f'<figure id="{metric}">.*?</figure>', self.source)[0]
+        heights = [float(y) for y in re.findall(r'class="grid" d="M\d+ ([\d.]+)', svg)]
+        values = [spelled(label) for label in re.findall(r'"end">([^<]+)', svg)]
+        steps = [(float(x), spelled(label)) for x, label in re.findall(r'x="([\d.]+)"[^>]+"middle">([^<]+)', svg)]
+        is_logarithmic = len(values) > 2 and values[0] > 0 and values[2] - values[1] > 2 * (values[1] - values[0])
+        scale, unscale = (math.log, math.exp) if is_logarithmic else (float, float)
+
+        def along(place, first, last):
+            return first[1] + (place - first[0]) / (last[0] - first[0]) * (last[1] - first[1])
+
+        ends = [(heights[end], scale(values[end])) for end in (0, -1)]
+        shapes = (re.search(f'class="{kind}" points="([^"]*)', svg)[1].split() for kind in ("line", "band"))
+        places = [[map(float, point.split(",")) for point in points] for points in shapes]
+        return [[(along(x, steps[0], steps[-1]), unscale(along(y, *ends))) for x, y in shape] for shape in places]
+
+
+def spelled(label):
+    return float(label.replace("k", "e3").replace("M", "e6").replace("%", "e-2"))
+
+
+def report(run, *flags):
+    outcome = vlmkit("report", run, *flags)
+    assert outcome.status == 0, outcome.err
+    return Page(flags[-1] if flags else run / "report.html")
+
+
+def image_url():
+    Image.new("RGB", (8, 8), "red").save(encoded := io.BytesIO(), "JPEG")
+    return f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
+
+
+def write_answers(run, text, images):
+    sample = {
+        "source": f"s{text}",
+        "prompt": f"p{text}",
+        "expected": f"e{text}",
+        "answer": f"a{text}",
+        "images": images,
+    }
+    (run / "samples.json").write_text(json.dumps({"step": 1, "samples": [sample]}))
+
+
+@pytest.fixture
+def run(tmp_path):
+    (folder := tmp_path / "run").mkdir()
+    (folder / "manifest.json").write_text('{"format": 1, "steps": 100000}')
+    return folder
+
+
+def test_the_charts_show_a_real_runs_metrics(tmp_path):
+    data, run = write_samples(tmp_path / "data", 12), tmp_path / "run"
+    words = ("recipe=qwen3_vl_30b_a3b", "parallel=single", f"data.val={data}", "train.steps=4", "train.val_every=2")
+    lines = train_on_ranks(*short_run(data, run)[1:], *words, "data.seq_length=256")
+    page = report(run)
+    for metric in ("loss", "grad_norm", "lr", "tokens_per_second", "aux_loss"):
+        steps, values = zip(*page.chart(metric)[0], strict=True)
+        assert steps == pytest.approx([1, 2, 3, 4], abs=0.01)
+        assert values == pytest.approx([line[metric] for line in lines], rel=0.01)
+    assert [round(step) for step, _ in page.chart("val_loss")[0]] == [2, 4]
+    assert (run / "config.yaml").read_text() in page.texts
+
+
+def test_markup_in_a_sample_the_config_or_a_path_shows_as_text(run):
+    run = run.rename(run.with_name("<img src=x onerror=alert(3)>&lt;"))
+    write_answers(run, MARKUP + "\ud800", [image_url()])
+    (run / "config.yaml").write_text(f"name: {MARKUP}")
+    (run / "expert_load.json").write_text(json.dumps({"step": 1, "layers": {MARKUP: [1]}}))
+    write_jsonl(run / "metrics.jsonl", [{"step": 1, "loss": MARKUP, MARKUP: 1}, {"step": MARKUP}])
+    page = report(run)
+    assert {f"{letter}{MARKUP}\\ud800" for letter in "spea"} | {f"name: {MARKUP}", run.name} <= set(page.texts)
+    assert {tag for tag, _ in page.tags} <= set(OUR_TAGS.split())
+    assert [image["src"] for image in page.named("img")] == [image_url()]
+    assert any(meta.get("content", "").startswith("default-src 'none'") for meta in page.named("meta"))
+    assert "url(" not in page.source and not any("href" in attributes for _, attributes in page.tags)
+
+
+def test_a_long_live_run_keeps_its_spike_and_its_gaps_on_a_small_page(run):
+    lines = [{"step": step, "loss": 2 - step / 100_000, "grad_norm": 1.0} for step in range(1, 100_001)]
+    lines[61_233]["grad_norm"], lines[70_000]["loss"], lines[-1]["loss"] = 5000.0, None, None
+    with write_jsonl(run / "metrics.jsonl", lines).open("a") as stream:
+        stream.write('{"step": 100001, "lo')
+    page = report(run)
+    assert len(page.source) < 100_000 and "cannot be read" not in page.text
+    assert all(value == pytest.approx(2 - step / 100_000, abs=0.005) for step, value in page.chart("loss")[0])
+    step, spike = max(page.chart("grad_norm")[1], key=lambda point: point[1])
+    assert (step, spike) == (pytest.approx(61_234, abs=700), pytest.approx(5000, rel=0.02))
+    assert "Not finite at 2 of 100,000 steps, first at 70,001" in page.text
+
+
+@pytest.mark.parametrize("values", [[None], [0], [3.5], [-2, -2], [1e-30, 1e30], [5e-324, 1], [0, 5e-324], [1e308]])
+def test_any_values_give_a_chart_within_its_frame(run, values):
+    write_jsonl(run / "metrics.jsonl", [{"step": step, "loss": value} for step, value in enumerate(values, 1)])
+    (line,) = report(run).named("polyline")
+    assert len(line["points"].split()) == sum(value not in (None, 1e308) for value in values)
+    assert all(0 <= float(point.split(",")[1]) <= 190 for point in line["points"].split())
+
+
+def test_a_run_with_no_step_says_so(run):
+    assert "No step has ended yet" in report(run, "--out", "pages/early.html").text
+
+
+def test_each_expert_has_a_cell_coloured_by_its_share(run):
+    (run / "expert_load.json").write_text(json.dumps({"step": 7, "layers": {"10": [0, 10, 10, 20], "2": [5] * 4}}))
+    page = report(run)
+    colours = [cell["fill"] for cell in page.named("rect")]
+    assert len({*colours[:4], *colours[5:7]}) == 1 and len(set(colours)) == 3
+    assert page.text.index("layer 2") < page.text.index("layer 10") and "1 of 8 experts had no token" in page.text
+
+
+def test_a_file_that_is_unfit_is_named_and_the_rest_is_shown(run):
+    (run / "metrics.jsonl").write_text('{"step": 1, "loss": 2.5}\n\0\0\n[1]\n{"step": 2, "loss": 1.5}\n')
+    write_answers(run, "", ["picture.png"])
+    (run / "expert_load.json").write_text('{"step": 1, "layers": {"0": [1, -1]')
+    outcome, page = vlmkit("report", run), Page(run / "report.html")
+    for phrase in ("2 of its lines cannot be read", "samples.json is left out", "expert_load.json is left out"):
+        assert phrase in outcome.err and phrase in page.text
+    assert [value for _, value in page.chart("loss")[0]] == pytest.approx([2.5, 1.5], abs=0.01)
+    assert not page.named("img")
+
+
+def test_secrets_in_the_config_are_hidden(run):
+    kept = "  max_image_tokens: 64\n  question_key: q\n  image_token_id: 7\n"
+    secrets = "  HF_TOKEN: hush\n  WANDB_API_KEY: hush\n- api_key: hush\n  tracking_uri: https://me:hush@localhost/x\n"
+    (run / "config.yaml").write_text(kept + secrets)
+    page = report(run)
+    assert kept in page.text and "HF_TOKEN" in page.text and "hush" not in page.source
+
+
+def test_a_wrong_path_is_refused_and_nothing_is_replaced(run):
+    vlmkit("report", "nowhere").refused("nowhere is not a run folder")
+    vlmkit("report", run, "--out", run / "manifest.json").refused("not a page to replace")
+    vlmkit("report", run, "--out", run / "manifest.json/page.html").refused("cannot be written")
+    assert json.loads((run / "manifest.json").read_text())["format"] == 1
+
+
+def test_it_loads_no_torch(run):
+    script = "import sys; from vlmkit.cli.main import main; sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script, "report", run], check=True)
