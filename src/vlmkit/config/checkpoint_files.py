@@ -11,12 +11,12 @@ from vlmkit.config.sections.training import CheckpointConfig
 from vlmkit.errors import InputError, RunError
 
 CHECKPOINT_FORMAT = 1
-_STATE_FILE = "state.json"
+STATE_FILE = "state.json"
 _READ_BYTES = 1 << 24
 
 
 def read_state(folder: Path) -> dict[str, Any]:
-    return read_versioned(folder / _STATE_FILE, CHECKPOINT_FORMAT)
+    return read_versioned(folder / STATE_FILE, CHECKPOINT_FORMAT)
 
 
 def checksum(path: Path) -> dict[str, int]:
@@ -33,12 +33,12 @@ def _state_checksum(state: dict[str, Any]) -> int:
 
 def state_damage(folder: Path) -> str | None:
     try:
-        state = read_json(folder / _STATE_FILE)
+        state = read_json(folder / STATE_FILE)
     except InputError:
-        return f"{_STATE_FILE} cannot be read"
+        return f"{STATE_FILE} cannot be read"
     if isinstance(state.get("format"), int):
         read_state(folder)  # A newer format is not damage, and is refused.
-    return None if state.get("crc32") == _state_checksum(state) else f"{_STATE_FILE} has changed"
+    return None if state.get("crc32") == _state_checksum(state) else f"{STATE_FILE} has changed"
 
 
 def damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
@@ -67,7 +67,7 @@ def partial_folder(folder: Path) -> Path:
 def commit(folder: Path, state: dict[str, Any], files: dict[str, dict[str, int]]) -> None:
     """Give a written checkpoint its name. From here on a resume finds it."""
     partial, state = partial_folder(folder), {"format": CHECKPOINT_FORMAT} | state | {"files": files}
-    write_whole(partial / _STATE_FILE, json.dumps(state | {"crc32": _state_checksum(state)}, indent=2) + "\n")
+    write_whole(partial / STATE_FILE, json.dumps(state | {"crc32": _state_checksum(state)}, indent=2) + "\n")
     flush_to_disk(partial)
     partial.rename(folder)
     flush_to_disk(folder.parent)

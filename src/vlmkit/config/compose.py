@@ -20,7 +20,7 @@ from vlmkit.errors import InputError, alternatives
 # What picking a preset puts back to the default, where that is not its whole group.
 _RESET_BY_PRESET = {
     "data": ("train", "blend", "val", "val_fraction", "media_root"),
-    "model": ("pretrained", "processor", "architecture"),
+    "model": ("pretrained", "language_from", "vision_from", "projector_from", "processor", "architecture"),
 }
 
 Layer = dict[str, Any]

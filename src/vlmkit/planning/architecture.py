@@ -11,7 +11,9 @@ from vlmkit.errors import InputError
 from vlmkit.models.family import Architecture, read_architecture, shrunk
 from vlmkit.planning.sources import checked_source, pretrained_config
 
-SOURCE_KEYS = ("pretrained", "processor")  # Of the model group: those that name a folder or a hub id.
+# Of the model group: those that name a folder or a hub id.
+WEIGHT_KEYS = ("pretrained", "language_from", "vision_from", "projector_from")
+SOURCE_KEYS = (*WEIGHT_KEYS, "processor")
 
 
 def has_weights(model: ModelConfig) -> bool:

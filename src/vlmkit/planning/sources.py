@@ -1,18 +1,41 @@
-"""What `model.pretrained` and `model.processor` name: a Hugging Face folder, a hub id or a run folder."""
+"""What the keys of weights and of the processor name: a Hugging Face folder, a hub id or a run folder."""
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from vlmkit.config.compose import compose
 from vlmkit.config.files import typed_path
 from vlmkit.config.overrides import Overrides
 from vlmkit.config.run_folder import RunFolder, read_json
+from vlmkit.config.sections.model import ModelConfig
 from vlmkit.errors import InputError
+from vlmkit.weights.table import Part
 
-WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+PARTS: tuple[Part, ...] = get_args(Part)
 PROCESSOR_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
+
+
+@dataclass(frozen=True)
+class Source:
+    key: str  # The config key that names it.
+    name: str  # An absolute path or a hub id.
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.name}"
+
+
+def part_sources(model: ModelConfig) -> dict[Part, Source]:
+    """Return where each part's weights come from. Parts that start fresh are left out."""
+    sources = {}
+    for part in PARTS:
+        if name := getattr(model, f"{part}_from"):
+            sources[part] = Source(f"model.{part}_from", name)
+        elif model.pretrained:
+            sources[part] = Source("model.pretrained", model.pretrained)
+    return sources
 
 
 def checked_source(key: str, source: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from vlmkit.config.checkpoint_files import read_state
 from vlmkit.errors import InputError
+from vlmkit.planning.architecture import SOURCE_KEYS, WEIGHT_KEYS
 from vlmkit.planning.job import Job
 
 _DIFFERENCES_SHOWN = 6
@@ -14,15 +15,25 @@ _DIFFERENCES_SHOWN = 6
 
 def model_identity(job: Job) -> dict[str, Any]:
     model = job.config.model
-    return {"model.pretrained": model.pretrained, "model.processor": model.processor} | dict(
-        _leaves(model.architecture, "model.architecture")
-    )
+    sources = {f"model.{key}": getattr(model, key) for key in SOURCE_KEYS}
+    # A key that a checkpoint lacks counts as null, so those of LoRA are left out where there is none.
+    adapters = _section(job, "peft") | _section(job, "freeze") if job.adapters else {}
+    return sources | dict(_leaves(model.architecture, "model.architecture")) | adapters
 
 
 def training_identity(job: Job) -> dict[str, Any]:
     """The optimizer has state only for what trained."""
-    freeze = {f"freeze.{key}": value for key, value in dataclasses.asdict(job.config.freeze).items()}
-    return model_identity(job) | freeze | {"train.global_batch": job.config.train.global_batch}
+    return model_identity(job) | _section(job, "freeze") | {"train.global_batch": job.config.train.global_batch}
+
+
+def check_same_model(job: Job, checkpoint: Path) -> None:
+    """Which processor reads the samples is the caller's to choose."""
+    weights = (f"model.{key}" for key in (*WEIGHT_KEYS, "architecture"))
+    check_same(checkpoint, model_identity(job), (*weights, "peft.", *["freeze."] * bool(job.adapters)))
+
+
+def _section(job: Job, name: str) -> dict[str, Any]:
+    return {f"{name}.{key}": value for key, value in dataclasses.asdict(getattr(job.config, name)).items()}
 
 
 def _leaves(value: Any, key: str) -> list[tuple[str, Any]]:

@@ -23,11 +23,12 @@ from vlmkit.training.callbacks import (
 from vlmkit.training.checkpointer import Checkpointer, Stopped
 from vlmkit.training.console import Console
 from vlmkit.training.data_module import ChatDataModule
-from vlmkit.training.identity import check_same, model_identity, training_identity
+from vlmkit.training.identity import check_same, check_same_model, model_identity, training_identity
 from vlmkit.training.interrupts import handling, shielded_workers, stop_request
 from vlmkit.training.module import VisionLanguageModule
 from vlmkit.training.ranks import check_same_data, check_shared, connected
-from vlmkit.training.resume import checked_starting_weights, newest_sound_step, was_validated
+from vlmkit.training.resume import newest_sound_step, was_validated
+from vlmkit.training.starting_weights import BaseWeights
 from vlmkit.training.steps import StepFunctions
 from vlmkit.training.trainer import fitting_trainer, validating_trainer
 
@@ -69,15 +70,16 @@ def _train(
     check_same_data(data.identity())
     checkpoint = run.checkpoint(step) if step else None
     if checkpoint:
-        check_same(checkpoint, identity)
-    fill = None if checkpoint else checked_starting_weights(job)
+        check_same(checkpoint, identity, prefix=("model.", "peft.", "data.", *identity))
+    base = BaseWeights(job, checkpoint)
+    identity, fill = identity | base.identity(), base.fill()
     if console.is_first_rank:
         for damaged in (later for later in run.saved_steps() if later > step):
             console.say(f"The damaged checkpoint is kept as {summary.shown(set_aside(run.checkpoint(damaged)))}")
         clear_partial(run)
     if step >= data.total_steps:
         if data.validates and not was_validated(run, step):  # The last step is saved before it is validated.
-            module = VisionLanguageModule(job, data, None, functions)
+            module = VisionLanguageModule(job, data, fill, functions)
             validating_trainer(job).validate(module, datamodule=data, ckpt_path=checkpoint, verbose=False)
             console.say(f"step {step}: validation {describe_results(module.validation_results())}")
             if console.is_first_rank:
@@ -130,9 +132,9 @@ def evaluate(job: Job, console: Console, backend_reason: str, functions: StepFun
         checkpoint = job.run.checkpoint(step) if step else None
         if checkpoint:
             check_same(checkpoint, model_identity(job), prefix="model.")
+            check_same_model(job, checkpoint)
         data = ChatDataModule(job, ("val",), console.say)
-        fill = None if checkpoint else checked_starting_weights(job)
-        module = VisionLanguageModule(job, data, fill, functions or StepFunctions())
+        module = VisionLanguageModule(job, data, BaseWeights(job, checkpoint).fill(), functions or StepFunctions())
         console.say(summary.table(summary.model_lines(job, checkpoint, backend_reason) + data.summary()))
         validating_trainer(job).validate(module, datamodule=data, ckpt_path=checkpoint, verbose=False)
     results = module.validation_results()

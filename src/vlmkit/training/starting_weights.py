@@ -1,22 +1,125 @@
-"""Where a job's first weights come from. Files are checked here, before any weight is allocated."""
+"""A job's weights, from its checkpoint and its sources. Files are checked here, before any weight is allocated.
 
-from collections.abc import Callable
+Where there is a process group, all ranks call these together.
+"""
 
-from vlmkit.planning.job import Job
-from vlmkit.planning.sources import WEIGHT_FILES, as_run, local_folder
-from vlmkit.weights.checkpoint import load_tensors, read_state
-from vlmkit.weights.fresh import fill_fresh
-from vlmkit.weights.huggingface import PublishedWeights
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from vlmkit.config.checkpoint_files import STATE_FILE, read_state
+from vlmkit.config.run_folder import RunFolder
+from vlmkit.errors import InputError
+from vlmkit.planning.job import Job, Task
+from vlmkit.planning.resolve import reopen
+from vlmkit.planning.sources import Source, as_run, part_sources
+from vlmkit.training.checksums import shared_checksums, shared_damage
+from vlmkit.training.identity import check_same_model
+from vlmkit.training.published import PublishedSource
+from vlmkit.weights.checkpoint import SavedWeights
+from vlmkit.weights.fresh import FreshWeights
 from vlmkit.weights.placement import Placed
+from vlmkit.weights.stored import JoinedWeights, StoredWeights
+from vlmkit.weights.table import Weight
 
 Fill = Callable[[list[Placed]], None]
 
 
 def starting_weights(job: Job) -> Fill:
-    source, table = job.config.model.pretrained, job.architecture.weights
-    if source is None:
-        return lambda parameters: fill_fresh(parameters, table, job.config.train.seed)
-    if (run := as_run(source)) and (checkpoint := run.latest_checkpoint()):
-        read_state(checkpoint)
-        return lambda parameters: load_tensors(checkpoint, parameters)
-    return PublishedWeights(local_folder("model.pretrained", source, WEIGHT_FILES), table).load_into
+    return BaseWeights(job).fill()
+
+
+def saved_weights(job: Job, checkpoint: Path) -> StoredWeights:
+    """Return every key of `job.weights` as it was at a checkpoint, whose own damage is the caller's to rule out."""
+    check_same_model(job, checkpoint)
+    return JoinedWeights(dict.fromkeys(job.weights, SavedWeights(checkpoint)) | BaseWeights(job, checkpoint).homes)
+
+
+def merged_weights(job: Job, checkpoint: Path) -> StoredWeights:
+    """Return every key of the architecture's table, with the checkpoint's adapters added in."""
+    return saved_weights(job, checkpoint)
+
+
+def borrowed_keys(job: Job) -> frozenset[str]:
+    """Return the weights that LoRA's checkpoints leave with their sources. Those that began fresh have no such home."""
+    sources = part_sources(job.config.model)
+    return frozenset(key for key in job.frozen if job.adapters and job.weights[key].part in sources)
+
+
+class BaseWeights:
+    """The weights that a job takes from elsewhere than its checkpoint: with none, all but the adapters."""
+
+    def __init__(self, job: Job, checkpoint: Path | None = None) -> None:
+        self._job, self._checkpoint = job, checkpoint
+        self._keys: Collection[str] = borrowed_keys(job) if checkpoint else job.architecture.weights
+        sources = part_sources(job.config.model) if self._keys else {}
+        self._sources: dict[Source, _RunSource | PublishedSource] = {}
+        for source in dict.fromkeys(sources.values()):
+            table = {key: each for key, each in job.architecture.weights.items() if sources.get(each.part) == source}
+            run = as_run(source.name)
+            self._sources[source] = _RunSource(source, run, table) if run else PublishedSource(source, job, table)
+        if checkpoint and self._keys:
+            self._check_unchanged(checkpoint)
+
+    @cached_property
+    def homes(self) -> dict[str, StoredWeights]:
+        homes: dict[str, StoredWeights] = {}
+        for found in self._sources.values():
+            homes |= dict.fromkeys(found.table, found.open())
+        fresh = FreshWeights(self._job.weights, self._job.config.train.seed)
+        return {key: homes.get(key, fresh) for key in self._keys}
+
+    def fill(self) -> Fill:
+        """The result leaves what the checkpoint holds as it is."""
+        homes = self.homes
+        return lambda parameters: JoinedWeights(homes).load_into(each for each in parameters if each.key in homes)
+
+    def identity(self) -> dict[str, Any]:
+        """What a checkpoint records of the weights that it borrows."""
+        return {"base": self._checksums} if borrowed_keys(self._job) else {}
+
+    @cached_property
+    def _checksums(self) -> dict[str, dict[str, Any]]:
+        sums = iter(shared_checksums([file for found in self._sources.values() for file in found.files.values()]))
+        return {source.key: {name: next(sums) for name in found.files} for source, found in self._sources.items()}
+
+    def _check_unchanged(self, checkpoint: Path) -> None:
+        saved = read_state(checkpoint)["identity"]["base"]
+        for source, found in self._sources.items():
+            then, now = saved[source.key], self._checksums[source.key]
+            if then != now:
+                raise InputError(
+                    f"{checkpoint} holds adapters for other base weights than {source} has now: "
+                    f"{found.change(then, now)}, or start a new run with another run.dir"
+                )
+
+
+class _RunSource:
+    """Another run's latest checkpoint."""
+
+    def __init__(self, source: Source, run: RunFolder, table: Mapping[str, Weight]) -> None:
+        checkpoint = run.latest_checkpoint()
+        if not checkpoint:
+            raise InputError(f"{source} is a run with no checkpoint; train it first, or restore its checkpoint")
+        self._source, self._run, self._checkpoint, self.table = source, run, checkpoint, table
+        self.files = {checkpoint.name: checkpoint / STATE_FILE}  # It lists the checksums of all the rest.
+
+    def change(self, then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+        step, latest = next(iter(then)), self._checkpoint.name
+        if step != latest and self._checkpoint.with_name(step).is_dir():
+            return f"that run went on from {step} to {latest}. Move its later checkpoints elsewhere"
+        return f"its {step} was {'replaced' if step == latest else 'deleted'}. Restore that checkpoint"
+
+    def open(self) -> StoredWeights:
+        if found := shared_damage(self._checkpoint):
+            raise InputError(
+                f"{self._source.key}: {self._checkpoint} is damaged: {found}. Remove it to use the checkpoint before"
+            )
+        job = reopen(self._run.config, Task.EVAL)
+        for key, weight in self.table.items():
+            if key not in job.weights or job.weights[key].shape != weight.shape:
+                raise InputError(
+                    f"{self._source} has no {weight.name} of {list(weight.shape)}; drop the model.overrides that ask for it"
+                )
+        return merged_weights(job, self._checkpoint)

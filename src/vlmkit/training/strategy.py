@@ -22,6 +22,7 @@ from vlmkit.parallel.replicas import is_first_copy
 from vlmkit.planning.hardware import host_memory, resident_memory
 from vlmkit.planning.job import Job
 from vlmkit.training.ranks import patience
+from vlmkit.training.starting_weights import borrowed_keys
 from vlmkit.weights.checkpoint import host_copy, load_tensors, save_checkpoint, weights_to_write
 from vlmkit.weights.placement import Placed
 
@@ -113,7 +114,7 @@ class MegatronStrategy(DDPStrategy):
         }
         moments = module.optimizer.state_tensors(of=lambda parameter: is_first_copy(parameter, self.grid))
         with module.engine.whole_parameters():
-            tensors = [*weights_to_write(module.engine.parameters, self.grid), *moments]
+            tensors = [*weights_to_write(self._stored_parameters(), self.grid), *moments]
             if (storage_options or {}).get("background") and self._has_room_for(tensors):
                 thread = ThreadPoolExecutor(1, "checkpoint")
                 self._saving = thread.submit(self._write, Path(filepath), host_copy(tensors), state)
@@ -126,6 +127,11 @@ class MegatronStrategy(DDPStrategy):
         if self._saving and (wait or self._saving.done()):
             saving, self._saving = self._saving, None
             saving.result()
+
+    def _stored_parameters(self) -> list[Placed]:
+        module: Any = self.lightning_module
+        borrowed = borrowed_keys(self.job)
+        return [placed for placed in module.engine.parameters if placed.key not in borrowed]
 
     def _write(self, folder: Path, tensors: list[Placed], state: dict[str, Any]) -> None:
         if self.is_global_zero:
@@ -146,7 +152,7 @@ class MegatronStrategy(DDPStrategy):
         module: Any = self.lightning_module
         folder, trainer = Path(checkpoint_path), module.trainer
         state, fitting = read_state(folder), trainer.state.fn == TrainerFn.FITTING
-        load_tensors(folder, module.engine.parameters + (module.optimizer.state_tensors() if fitting else []))
+        load_tensors(folder, self._stored_parameters() + (module.optimizer.state_tensors() if fitting else []))
         restored = {"pytorch-lightning_version": lightning.__version__, "callbacks": state["callbacks"]}
         if not fitting:
             return restored

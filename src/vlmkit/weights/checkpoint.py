@@ -1,13 +1,16 @@
 """Megatron's distributed checkpoints. Each rank reads and writes only its blocks, so any layout opens them."""
 
+import contextlib
 import pickle
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from megatron.core.dist_checkpointing.core import CheckpointingConfig, CheckpointingException, save_config
@@ -17,16 +20,16 @@ from megatron.core.dist_checkpointing.strategies.torch import (
     TorchDistLoadShardedStrategy,
     mcore_to_pyt_state_dict,
 )
+from megatron.core.safe_globals import SafeDCPUnpickler
 from torch.distributed.checkpoint import CheckpointException
 
-from vlmkit.config.checkpoint_files import checksum, commit, partial_folder, read_state
+from vlmkit.config.checkpoint_files import checksum, commit, partial_folder
 from vlmkit.config.run_folder import flush_to_disk
 from vlmkit.errors import RunError
 from vlmkit.parallel.groups import Grid
 from vlmkit.parallel.replicas import data_parallel_group, is_first_copy
 from vlmkit.weights.placement import Placed
-
-__all__ = ["host_copy", "load_tensors", "read_state", "save_checkpoint", "weights_to_write"]
+from vlmkit.weights.stored import StoredWeights
 
 
 def weights_to_write(parameters: Iterable[Placed], grid: Grid) -> Iterator[Placed]:
@@ -94,8 +97,41 @@ def _write_tensors(folder: Path, tensors: Iterable[Placed], group: dist.ProcessG
 
 def load_tensors(folder: Path, tensors: Iterable[Placed]) -> None:
     """Fill the tensors in place. The strategy is called directly, as `load` would unpickle more than the index."""
-    try:
+    with _loading(folder):
         TorchDistLoadShardedStrategy().load(_sharded(tensors), str(folder))
+
+
+class SavedWeights(StoredWeights):
+    """The tensors of one checkpoint."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    @cached_property
+    def _index(self) -> Any:
+        with (self._folder / ".metadata").open("rb") as stream:
+            return SafeDCPUnpickler(stream).load()
+
+    def read(self, key: str) -> torch.Tensor:
+        """The steps of `dcp.load`, which would read the whole index again for each tensor."""
+        with _loading(self._folder):
+            entry = self._index.state_dict_metadata[key]
+            tensor = torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
+            reader = dcp.FileSystemReader(self._folder)
+            planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+            reader.set_up_storage_reader(self._index, True)
+            planner.set_up_planner({key: tensor}, self._index, True)
+            reader.read_data(planner.create_local_plan(), planner).wait()
+        return tensor
+
+    def load_into(self, parameters: Iterable[Placed]) -> None:
+        load_tensors(self._folder, parameters)
+
+
+@contextlib.contextmanager
+def _loading(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, KeyError, pickle.UnpicklingError, CheckpointException, CheckpointingException) as error:
         raise RunError(
             f"cannot load {folder}, though its files passed their checksums: {_cause(error)}. "

@@ -6,10 +6,27 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from vlmkit.weights.placement import Placed
+from vlmkit.weights.placement import Block, Placed
+from vlmkit.weights.stored import StoredWeights
 from vlmkit.weights.table import Weight
 
 _BAND = 1024  # Rows drawn from one seed. A rank draws only the bands that it holds part of.
+
+
+class FreshWeights(StoredWeights):
+    """A GPU draws other numbers than the CPU, so `read` need not return what a run started from."""
+
+    def __init__(self, table: Mapping[str, Weight], seed: int) -> None:
+        self._table, self._seed = table, seed
+
+    def read(self, key: str) -> torch.Tensor:
+        shape = self._table[key].shape
+        whole = Placed(key, shape, torch.empty(shape), (Block((0,) * len(shape), shape, 0),))
+        self.load_into([whole])
+        return whole.local
+
+    def load_into(self, parameters: Iterable[Placed]) -> None:
+        fill_fresh(parameters, self._table, self._seed)
 
 
 def fill_fresh(parameters: Iterable[Placed], table: Mapping[str, Weight], seed: int) -> None:

@@ -1,6 +1,6 @@
 """Load a Hugging Face folder straight into a rank's shards. Files are mapped, and only the parts needed are read."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
 
 import torch
@@ -9,36 +9,34 @@ from safetensors import SafetensorError, safe_open
 from vlmkit.config.run_folder import read_json
 from vlmkit.errors import InputError
 from vlmkit.weights.mapping import from_published, published_shapes
-from vlmkit.weights.placement import Placed
+from vlmkit.weights.stored import StoredWeights
 from vlmkit.weights.table import StackedExperts, Weight
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _NAMES_SHOWN = 4
 
 
-class PublishedWeights:
+class PublishedWeights(StoredWeights):
     """Checks every name and shape against the weight table when it is opened, before anything is allocated."""
 
-    def __init__(self, folder: Path, table: Mapping[str, Weight]) -> None:
-        self._folder, self._table = folder, table
+    def __init__(self, folder: Path, table: Mapping[str, Weight], unused: Set[str] = frozenset()) -> None:
+        """`unused` names tensors that the folder may also hold, such as those of its other parts."""
+        self._folder, self._table, self._unused = folder, table, unused
         self._files: dict[str, Path] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
-        for file in _weight_files(folder):
+        for file in weight_files(folder, unused):
             self._read_header(file)
         self._transposed_experts = self._experts_are_transposed()
         self._check()
 
-    def load_into(self, parameters: Iterable[Placed]) -> None:
-        for placed in parameters:
-            weight = self._table[placed.key]
-            whole = from_published(weight, [self._tensor(name, weight) for name in weight.published])
-            for block in placed.blocks:
-                block.view(placed.local).copy_(whole[block.slices])
+    def read(self, key: str) -> torch.Tensor:
+        weight = self._table[key]
+        return from_published(weight, [self._tensor(name, weight) for name in weight.published])
 
     def _read_header(self, file: Path) -> None:
         try:
             with safe_open(file, "pt") as tensors:
-                for name in tensors.keys():  # noqa: SIM118 - it is not a mapping.
+                for name in sorted(set(tensors.keys()) - self._unused):
                     header = tensors.get_slice(name)
                     if header.get_dtype() not in _FLOATS:
                         raise InputError(f"{file}: {name} is {header.get_dtype()}; use weights that are not quantized")
@@ -90,10 +88,14 @@ class PublishedWeights:
                 )
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path, unused: Set[str] = frozenset()) -> list[Path]:
+    """Leaves out the files that hold only `unused` tensors."""
     index = folder / "model.safetensors.index.json"
     if index.is_file():
-        return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+        files = read_json(index).get("weight_map", {})
+        if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+            raise InputError(f"{index}: weight_map must name a file for each tensor; download it again")
+        return sorted({folder / file for name, file in files.items() if name not in unused})
     if (folder / "model.safetensors").is_file():
         return [folder / "model.safetensors"]
     raise InputError(

@@ -9,6 +9,9 @@ from vlmkit.config.sections.limits import at_least, one_of
 @dataclass
 class ModelConfig:
     pretrained: str | None = None
+    language_from: str | None = None
+    vision_from: str | None = None
+    projector_from: str | None = None
     processor: str | None = None
     architecture: dict[str, Any] | None = None  # In the form of a Hugging Face config.json.
     overrides: dict[str, Any] | None = None
