@@ -20,7 +20,7 @@ from vlmkit.training.published import PublishedSource
 from vlmkit.weights.checkpoint import SavedWeights
 from vlmkit.weights.fresh import FreshWeights
 from vlmkit.weights.placement import Placed
-from vlmkit.weights.stored import JoinedWeights, StoredWeights
+from vlmkit.weights.stored import JoinedWeights, MergedWeights, StoredWeights
 from vlmkit.weights.table import Weight
 
 Fill = Callable[[list[Placed]], None]
@@ -38,7 +38,8 @@ def saved_weights(job: Job, checkpoint: Path) -> StoredWeights:
 
 def merged_weights(job: Job, checkpoint: Path) -> StoredWeights:
     """Return every key of the architecture's table, with the checkpoint's adapters added in."""
-    return saved_weights(job, checkpoint)
+    stored, peft = saved_weights(job, checkpoint), job.config.peft
+    return MergedWeights(stored, job.adapters, peft.alpha / peft.rank) if job.adapters else stored
 
 
 def borrowed_keys(job: Job) -> frozenset[str]:
@@ -119,7 +120,5 @@ class _RunSource:
         job = reopen(self._run.config, Task.EVAL)
         for key, weight in self.table.items():
             if key not in job.weights or job.weights[key].shape != weight.shape:
-                raise InputError(
-                    f"{self._source} has no {weight.name} of {list(weight.shape)}; drop the model.overrides that ask for it"
-                )
+                raise InputError(f"{self._source} has no {weight.name} of {list(weight.shape)}; check model.overrides")
         return merged_weights(job, self._checkpoint)

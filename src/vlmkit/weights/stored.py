@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
+from vlmkit.weights.adapters import Adapter
+from vlmkit.weights.merging import merged
 from vlmkit.weights.placement import Placed
 
 
@@ -39,3 +41,18 @@ class JoinedWeights(StoredWeights):
             shares.setdefault(self._homes[placed.key], []).append(placed)
         for home, share in shares.items():
             home.load_into(share)
+
+
+class MergedWeights(StoredWeights):
+    """Base weights with their adapters added in. Those that have any come back in fp32."""
+
+    def __init__(self, stored: StoredWeights, adapters: Iterable[Adapter], scale: float) -> None:
+        self._stored, self._scale = stored, scale
+        self._adapters: dict[str, list[Adapter]] = {}
+        for adapter in adapters:
+            self._adapters.setdefault(adapter.base.key, []).append(adapter)
+
+    def read(self, key: str) -> torch.Tensor:
+        read = self._stored.read
+        updates = [(adapter, read(adapter.a.key), read(adapter.b.key)) for adapter in self._adapters.get(key, [])]
+        return merged(read(key), updates, self._scale) if updates else read(key)
