@@ -1,5 +1,6 @@
 """Render a conversation with the checkpoint's own chat template, and find the tokens to supervise."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Sequence
@@ -79,9 +80,29 @@ class ChatTokenizer:
             ids += piece_ids
         return np.array(ids, dtype=np.int64), np.array(supervised, dtype=bool)
 
+    def ids(self, text: str) -> list[int]:
+        """The ids that `tokenize` returns, in a fraction of its time."""
+        return [id_ for piece in self._spelling.split(text) if piece for id_ in self._ids(piece)]
+
     def count(self, text: str) -> int:
-        """The length of what `tokenize` returns, in a fraction of its time."""
         return sum(len(self._ids(piece)) for piece in self._spelling.split(text) if piece)
+
+    def last_answer(self, turns: list[Turn], tools: Tools) -> list[int]:
+        """Return the last turn as a model would write it after the others, without the token that closes it."""
+        text = self.render(turns, tools)
+        start, end = self._answers(text, turns)[-1][1]
+        begun = self.render(turns[:-1], tools, generation_prompt=True).rpartition(self._header)[2]  # Such as <think>.
+        return self.ids(text[start:end].removeprefix(begun))[:-1]
+
+    def closing_ids(self) -> set[int]:
+        """Return the tokens with which the template closes an answer, and a tool call."""
+        closing = {self._special[self._end_of_turn]}
+        call = Turn(role="assistant", parts=[], calls=[{"name": "tool", "arguments": {}}])
+        turns = [Turn(role="user", parts=["QUESTION"]), call]
+        with contextlib.suppress(SampleError):  # The template knows no tools.
+            text = self.render(turns, [{"type": "function", "function": {"name": "tool"}}])
+            closing.add(self.ids(text[slice(*self._answers(text, turns)[-1][1])])[-1])
+        return closing
 
     def keeps_answers_whole(self, text: str, turns: list[Turn], tools: Tools) -> bool:
         """Templates drop earlier reasoning on purpose. One that drops a tool, a call or a whole turn is an error."""

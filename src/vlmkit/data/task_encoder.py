@@ -152,14 +152,8 @@ class ChatTaskEncoder(TaskEncoder):
         Boxes become text, frames are chosen, images shrink to their budget, and trailing turns that do not fit go.
         """
         answers = supervised_turns(sample)
-        if sample.videos and not self.video:
-            raise SampleError(f"has a video, which this {self.architecture.title} processor cannot take; use images")
-        sizes = [upright_size(image) for image in sample.images]
-        turns, boxes = write_boxes(sample.turns, sizes, self.data.pixel_boxes)
-        videos = [sampled(video, self.video.sampling) for video in sample.videos] if self.video else []
-        whole = replace(sample, turns=turns, videos=videos, boxes=boxes)
-
-        fitted, length = self._measured(whole, sizes, len(turns))
+        whole, sizes = self._with_boxes_and_frames(sample)
+        fitted, length = self._measured(whole, sizes, len(whole.turns))
         if length is None or length > self.max_length:
             ends = [place + 1 for place in answers]
 
@@ -178,9 +172,45 @@ class ChatTaskEncoder(TaskEncoder):
             )
         return fitted, length
 
+    def fit_prompt(self, sample: Conversation, end: int) -> Conversation:
+        """As `fit`, where the model is to continue the first `end` turns. No turn is dropped to make room."""
+        whole, sizes = self._with_boxes_and_frames(sample)
+        prompt, length = self._measured(whole, sizes, end)
+        if length is None or length >= self.max_length:
+            smaller = ", or lower data.max_pixels or data.max_image_tokens" if prompt.images or prompt.videos else ""
+            takes = f"{length} tokens" if length else "too much text"
+            raise SampleError(f"is too long: {takes}, and the model's context is {self.max_length}; cut it{smaller}")
+        return replace(whole, pixel_cap=prompt.pixel_cap)
+
+    def encode_prompt(self, sample: Conversation, end: int) -> EncodedSample:
+        """Return a fitted sample's first `end` turns and the header of the answer to them. Nothing is supervised."""
+        prompt = first_turns(sample, end)
+        ids = np.array(self._chat.ids(self._with_videos(self._render(prompt, generation_prompt=True), prompt)))
+        return self._with_media(prompt, ids, np.zeros(len(ids), bool))
+
+    def reference(self, sample: Conversation, end: int) -> list[int]:
+        """Return the tokens of the answer that follows a fitted sample's first `end` turns."""
+        return self._chat.last_answer(sample.turns[: end + 1], sample.tools)
+
+    @functools.cached_property
+    def end_ids(self) -> frozenset[int]:
+        """The tokens that end an answer."""
+        return frozenset(self._chat.closing_ids() | {self.processor.tokenizer.eos_token_id} - {None})
+
+    def text_of(self, tokens: Sequence[int], special_tokens: bool = True) -> str:
+        return self.processor.tokenizer.backend_tokenizer.decode(list(tokens), skip_special_tokens=not special_tokens)
+
     @stateless
     def encode_sample(self, sample: Conversation) -> EncodedSample:
         """Takes a sample that `fit` returned."""
+        ids, supervised = self._chat.tokenize(self._with_videos(self._render(sample), sample), sample.turns)
+        encoded = self._with_media(sample, ids, supervised)
+        if len(encoded.tokens) > self.max_length:
+            raise SampleError("is longer than when it was indexed, as an image changed; touch the file to index again")
+        return encoded
+
+    def _with_media(self, sample: Conversation, ids: np.ndarray, supervised: np.ndarray) -> EncodedSample:
+        """Load the images and videos, and put their tokens in place of the placeholders among `ids`."""
         images, videos = iter(sample.images), iter(sample.videos)
         patches: list[Patches] = []
         grids: list[ImageGrid] = []
@@ -198,13 +228,10 @@ class ChatTaskEncoder(TaskEncoder):
                 grids += stills
                 expansions += [np.full(rows * columns, self.video.token_id) for rows, columns in stills]
 
-        ids, supervised = self._chat.tokenize(self._with_videos(self._render(sample), sample), sample.turns)
         is_place = np.isin(ids, [self._placeholder_id, *self.slot_ids[1:]])
         repeats = np.ones(len(ids), np.int64)
         repeats[is_place] = [len(expansion) for expansion in expansions]
         tokens = np.repeat(ids, repeats)
-        if len(tokens) > self.max_length:
-            raise SampleError("is longer than when it was indexed, as an image changed; touch the file to index again")
         if expansions:
             tokens[np.repeat(is_place, repeats)] = np.concatenate(expansions)
         labels = np.append(np.where(np.repeat(supervised, repeats), tokens, UNSUPERVISED)[1:], UNSUPERVISED)
@@ -212,15 +239,25 @@ class ChatTaskEncoder(TaskEncoder):
 
     @stateless
     def batch(self, rows: Sequence[Sequence[EncodedSample]]) -> PackedBatch:
+        return collate(rows, self.blank_sample(), self.slot_ids, self.form)
+
+    def blank_sample(self) -> EncodedSample:
         nothing = np.empty(0, np.int64)
-        blank = EncodedSample(nothing, nothing, self.positions(nothing, []), (self.blank_image(),))
-        return collate(rows, blank, self.slot_ids, self.form)
+        return EncodedSample(nothing, nothing, self.positions(nothing, []), (self.blank_image(),))
+
+    def _with_boxes_and_frames(self, sample: Conversation) -> tuple[Conversation, list[Size]]:
+        """Return the sample with its boxes as text and its frames chosen, and its images' sizes."""
+        if sample.videos and not self.video:
+            raise SampleError(f"has a video, which this {self.architecture.title} processor cannot take; use images")
+        sizes = [upright_size(image) for image in sample.images]
+        turns, boxes = write_boxes(sample.turns, sizes, self.data.pixel_boxes)
+        videos = [sampled(video, self.video.sampling) for video in sample.videos] if self.video else []
+        return replace(sample, turns=turns, videos=videos, boxes=boxes), sizes
 
     def _measured(self, whole: Conversation, sizes: list[Size], end: int) -> tuple[Conversation, int | None]:
         """Return the first turns with their media, and their length, or None if it is far too long to be counted."""
-        turns = whole.turns[:end]
-        images, videos = whole.images[: count_places(turns, None)], whole.videos[: count_places(turns, VIDEO)]
-        sample = replace(whole, turns=turns, images=images, videos=videos, notes=[])
+        sample = first_turns(whole, end)
+        turns = sample.turns
         characters = sum(len(part) for turn in turns for part in turn["parts"] if isinstance(part, str))
         if characters > _MOST_CHARACTERS_PER_TOKEN * self.max_length or end > self.max_length:
             return sample, None
@@ -276,8 +313,8 @@ class ChatTaskEncoder(TaskEncoder):
         except ValueError as error:
             raise _refused(image, error) from None
 
-    def _render(self, sample: Conversation) -> str:
-        text = self._chat.render(sample.turns, sample.tools)
+    def _render(self, sample: Conversation, generation_prompt: bool = False) -> str:
+        text = self._chat.render(sample.turns, sample.tools, generation_prompt)
         expected = [("image", self.placeholder, len(sample.images))]
         expected += [("video", self.video.placeholder, len(sample.videos))] if self.video else []
         for kind, placeholder, count in expected:
@@ -292,6 +329,12 @@ class ChatTaskEncoder(TaskEncoder):
         """Before tokenizing, since a time stamp can share a token with the text before it."""
         clips = [video["clip"] for video in sample.videos]
         return self.video.expand(text, clips) if self.video and clips else text
+
+
+def first_turns(sample: Conversation, end: int) -> Conversation:
+    turns = sample.turns[:end]
+    images, videos = sample.images[: count_places(turns, None)], sample.videos[: count_places(turns, VIDEO)]
+    return replace(sample, turns=turns, images=images, videos=videos, notes=[])
 
 
 def supervised_turns(sample: Conversation) -> list[int]:

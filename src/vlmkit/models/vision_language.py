@@ -45,16 +45,21 @@ class VisionLanguageModel(MegatronModule):
 
     def forward(self, batch: PackedBatch) -> Loss | torch.Tensor:
         """Return the loss with labels and logits without. A chunk that is not the last returns its message."""
+        hidden = self.decode(batch)
+        if not self.post_process:
+            return hidden
+        if batch.labels is None:
+            return self.language_model.logits(hidden, batch)
+        return self.language_model.loss(hidden, batch, batch.labels)
+
+    def decode(self, batch: PackedBatch) -> torch.Tensor:
+        """Return the final hidden states, or this chunk's message to the next."""
         if len(batch.image_slots) != batch.images.features:
             counts = len(batch.image_slots), batch.images.features
             raise RunError("the text has {} image tokens but the images give {} features".format(*counts))
         hidden, features = self.embed(batch) if self.pre_process else self._unpack(batch)
         hidden = self.language_model(hidden, features, batch, self.cross_view(batch))
-        if not self.post_process:
-            return self._pack(hidden, features, batch)
-        if batch.labels is None:
-            return self.language_model.logits(hidden, batch)
-        return self.language_model.loss(hidden, batch, batch.labels)
+        return hidden if self.post_process else self._pack(hidden, features, batch)
 
     def embed(self, batch: PackedBatch) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Return the text with image features in its image slots, and the features that decoder layers take."""
@@ -72,6 +77,10 @@ class VisionLanguageModel(MegatronModule):
 
     def cross_view(self, batch: PackedBatch) -> CrossView | None:
         return None
+
+    def continuing(self, prompts: PackedBatch, ends: torch.Tensor, step: PackedBatch) -> PackedBatch:
+        """Return `step` in the family's batch form. Each of its tokens continues the prompt that ends at `ends`."""
+        return step
 
     def keeps_step(self) -> bool:
         """Other ranks' collectives wait for our backward pass, so a few blank patches stand in for missing images."""

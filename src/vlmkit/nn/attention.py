@@ -5,7 +5,7 @@ import inspect
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -33,8 +33,25 @@ Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Segments, Segments]
 KernelBuilder = Callable[[TransformerConfig, int, int, AttentionKind], Kernel]  # With heads and key-value heads.
 
 
+class LayerCache(Protocol):
+    """Keeps one layer's keys and values, as the kernel gets them, for the tokens that are generated after them."""
+
+    @property
+    def is_filled(self) -> bool: ...
+
+    def fill(self, key: torch.Tensor, value: torch.Tensor, queries: Segments, keys: Segments) -> None: ...
+
+    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor: ...
+
+
 class PackedAttention(torch.nn.Module):
     """Positions apply after the context ranks have traded tokens for heads, so they are never split."""
+
+    cache: LayerCache | None = None  # Set while generating.
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.cache is not None and self.cache.is_filled
 
     def __init__(
         self, kind: AttentionKind, kernel: KernelBuilder, *, config: TransformerConfig, pg_collection: Any, **_: Any
@@ -67,10 +84,14 @@ class PackedAttention(torch.nn.Module):
                 query = (query * context.query_scale).to(query.dtype)
             if self.kind.chunked and context.chunks:
                 segments = context.chunks
+        if self.cache and self.is_decoding:
+            return heads_to_tokens(self.cache.attend(query, key, value), heads, self.context_group)
         key_segments = segments
         if self.kind.windowed and (windows := context.windows):
             segments, key_segments = windows.queries, windows.keys
             key, value = key.index_select(0, windows.key_index), value.index_select(0, windows.key_index)
+        if self.cache:
+            self.cache.fill(key, value, segments, key_segments)
         return heads_to_tokens(self.kernel(query, key, value, segments, key_segments), heads, self.context_group)
 
 

@@ -39,10 +39,12 @@ class GroupedCrossAttention(MegatronModule):
         )
         self.linear_proj = backend.row_linear(queries, hidden, input_is_parallel=True, **linear)
 
-    def forward(self, hidden: torch.Tensor, features: torch.Tensor, context: DecoderContext) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, features: torch.Tensor | None, context: DecoderContext) -> torch.Tensor:
         size = self.config.kv_channels
         query = self.linear_q(hidden)[0].squeeze(1).unflatten(1, (-1, size))
-        key, value = self.linear_kv(features)[0].squeeze(1).unflatten(1, (-1, 2, size)).unbind(2)
+        key = value = query  # Stand-ins while generating, when the cache holds those of the images.
+        if features is not None:
+            key, value = self.linear_kv(features)[0].squeeze(1).unflatten(1, (-1, 2, size)).unbind(2)
         attended = self.core_attention(self.q_layernorm(query), self.k_layernorm(key), value, packed_seq_params=context)
         return self.linear_proj(attended.reshape(len(query), 1, -1))[0]
 
@@ -60,7 +62,7 @@ class CrossAttentionLayer(TransformerLayer):
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """`context` is the image features. A micro-batch that has none skips the layer."""
         view = packed_seq_params.cross
-        if context is None or view is None:
+        if view is None or (context is None and not self.cross_attention.core_attention.is_decoding):
             return hidden, None
         attended = self.cross_attention(self.pre_cross_attn_layernorm(hidden), context, packed_seq_params)
         hidden = hidden + attended * (self.attention_gate.tanh() * view.attends)

@@ -35,6 +35,7 @@ _QUESTIONS = ("question", "query", "prompt", "instruction", "problem")
 _ANSWERS = ("answer", "answers", "response", "output", "completion", "solution")
 _CAPTIONS = ("caption", "captions", "text")
 _VOTED = {"answers", "answer_weights"}  # With these, a list holds rival answers and not the parts of one.
+_IMAGE_KEYS, _VIDEO_KEYS = ("images", "image"), ("videos", "video", "video_path", "frames")
 _OTHER_IMAGE_KEYS = ("image_path", "image_paths", "image_file", "image_url", "img", "file_name", "filename")
 _UNSUPPORTED = ("audio", "audios", "history", "chosen", "rejected", "rejected_response")
 _BOX_UNITS = {"real": "pixels", "norm1": "fractions", "norm1000": "thousandths"}
@@ -48,7 +49,7 @@ class Parsed:
     unread_keys: list[str]
 
 
-def parse(record: Record, media_root: str, data: DataConfig) -> Parsed | None:
+def parse(record: Record, media_root: str, data: DataConfig, needs_answer: bool = True) -> Parsed | None:
     """Return None for a sample that its dataset excludes."""
     content = record.read()
     if content is None:
@@ -62,7 +63,9 @@ def parse(record: Record, media_root: str, data: DataConfig) -> Parsed | None:
     reader = MessageReader(MediaFinder(media_root, content.parts))
     # A typed shard names its own fields.
     keys = (None, None) if content.format else (data.question_key, data.answer_key)
-    format_, messages = _messages(fields, *keys, data.caption_prompt)
+    if not needs_answer:  # Prompts need not have the keys of the data that the model was trained on.
+        keys = _if_present(keys[0], fields), _if_present(keys[1], fields)
+    format_, messages = _messages(fields, *keys, data.caption_prompt, needs_answer)
     if system := take_one(fields, ("system", "system_prompt")):
         reader.add({"role": "system", "content": system})
     for message in messages:
@@ -86,8 +89,12 @@ def parse(record: Record, media_root: str, data: DataConfig) -> Parsed | None:
     return Parsed(sample, content.format or format_ + " with content parts" * reader.typed_parts, unread)
 
 
+def _if_present(key: str | None, fields: dict[str, Any]) -> str | None:
+    return key if key and key.lower() in fields else None
+
+
 def _messages(
-    fields: dict[str, Any], question_key: str | None, answer_key: str | None, caption_prompt: str
+    fields: dict[str, Any], question_key: str | None, answer_key: str | None, caption_prompt: str, needs_answer: bool
 ) -> tuple[str, list[Any]]:
     keys = list(fields)
     if key := next((key for key in _CHATS if key in fields), None):
@@ -102,6 +109,12 @@ def _messages(
     answer = _chosen(fields, answer_key, _ANSWERS, "data.answer_key")
     if answer is None and question is None:
         format_, answer = "captions", take_one(fields, _CAPTIONS, "choose one with data.answer_key")
+    if answer is None and not needs_answer:
+        if question is not None:
+            return "question", question if _is_chat(question) else [{"role": "user", "content": question}]
+        if keys and set(keys) <= {*_IMAGE_KEYS, *_VIDEO_KEYS, *_OTHER_IMAGE_KEYS, "id", "fps"}:
+            return "captions", [{"role": "user", "content": caption_prompt}]
+        raise SampleError(f'the keys {shown(keys)} hold no prompt; write {{"prompt": "What is it?", "image": "a.jpg"}}')
     if answer is None and question is not None:
         raise SampleError("has a question but no answer, so nothing is supervised; add it, or set data.answer_key")
     if answer is None:
@@ -158,8 +171,8 @@ def _likeliest(answers: list[Any], weights: Any) -> str:
 
 
 def _media(fields: dict[str, Any], reader: MessageReader) -> tuple[list[Media], list[Video]]:
-    finder, listed_videos = reader.finder, take_one(fields, ("videos", "video", "video_path", "frames"))
-    listed = take_one(fields, ("images", "image"))
+    finder, listed_videos = reader.finder, take_one(fields, _VIDEO_KEYS)
+    listed = take_one(fields, _IMAGE_KEYS)
     if not (listed or listed_videos or reader.images or reader.videos):
         listed = take_one(fields, _OTHER_IMAGE_KEYS) or [name for name in finder.parts if IMAGE_NAME.search(name)]
     images = [finder.media(value) for value in _as_list(listed)]

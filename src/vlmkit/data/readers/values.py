@@ -2,6 +2,7 @@
 
 import base64
 import math
+import os
 import posixpath
 import re
 from collections.abc import Mapping
@@ -73,6 +74,8 @@ class MediaFinder:
     def media(self, value: Any, kind: str = "image") -> Media:
         if isinstance(value, dict):  # As Hugging Face datasets and OpenAI's API write it.
             value = value.get("bytes") or value.get("path") or value.get("url") or value
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
         if isinstance(value, bytes):
             return value
         if not isinstance(value, str) or not value.strip():

@@ -1,9 +1,12 @@
 """Llama 3.2 Vision: image features stay beside the text, and gated cross-attention layers read them."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
+from vlmkit.data.batch import PackedBatch
 from vlmkit.models.mllama.config import MllamaArchitecture
 from vlmkit.models.mllama.inputs import MllamaBatch
 from vlmkit.models.mllama.vision import MllamaTower
@@ -35,6 +38,11 @@ class MllamaModel(VisionLanguageModel):
         own = take(batch.cross_gates, decoder_shards(self.grid), self.grid)
         attends, transforms = own[:, :, None, None].unbind(1)
         return CrossView(Windows(batch.cross_queries, batch.cross_keys, batch.cross_key_index), attends, transforms)
+
+    def continuing(self, prompts: Any, ends: torch.Tensor, step: PackedBatch) -> MllamaBatch:
+        """A new token sees what its prompt's last one saw."""
+        gates = F.pad(prompts.cross_gates[ends], (0, 0, 0, len(step.tokens) - len(ends)))
+        return replace(prompts, **vars(step), cross_gates=gates)
 
     def _reads_images(self, batch: MllamaBatch) -> bool:
         return len(batch.image_slots) > 0 or self.keeps_step()

@@ -1,0 +1,149 @@
+"""The decoding loop, on one rank or under any layout."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core.transformer.moe.moe_layer import MoELayer
+
+from vlmkit.data.batch import UNSUPERVISED, EncodedSample, PackedBatch, Picks
+from vlmkit.data.collate import collate
+from vlmkit.data.task_encoder import ChatTaskEncoder
+from vlmkit.inference.cache import caching
+from vlmkit.inference.sampling import Draw
+from vlmkit.models.vision_language import VisionLanguageModel
+from vlmkit.parallel.cpu_bf16 import fast_products
+from vlmkit.parallel.sequence import context_shards
+
+
+@dataclass(eq=False)
+class Request:
+    """A prompt, and its answer so far."""
+
+    prompt: EncodedSample
+    limit: int  # Of new tokens, the one that ends the answer among them. It may be lowered between steps.
+    draw: Draw | None = None  # None is greedy.
+    tokens: list[int] = field(default_factory=list)  # Without the one that ends the answer.
+    ended: bool = False  # By the model, and not by the limit.
+
+    @property
+    def is_live(self) -> bool:
+        return not self.ended and len(self.tokens) < self.limit
+
+
+class Generator:
+    """All ranks call each method together. Those that share a data-parallel rank bring the same requests."""
+
+    def __init__(
+        self,
+        chunks: Sequence[VisionLanguageModel],
+        encoder: ChatTaskEncoder,
+        end_ids: frozenset[int],
+        data_step: Callable[[PackedBatch, torch.device], PackedBatch] = PackedBatch.to,
+    ) -> None:
+        self.chunks, self.encoder, self._end_ids, self._data_step = chunks, encoder, end_ids, data_step
+        self.grid, self._dtype = chunks[0].grid, chunks[0].config.params_dtype
+        self._blank, self._step_form = encoder.blank_sample(), replace(encoder.form, min_length=1)
+
+    def answer(self, requests: Sequence[Request], after_step: Callable[[], None] = lambda: None) -> None:
+        """Generate until no rank has a live request. A rank without one runs padding, as others may need its experts."""
+        ends = np.cumsum([len(request.prompt.tokens) for request in requests], dtype=np.int64) - 1
+        prompts = self._data_step(self.encoder.batch([[request.prompt for request in requests]]), self.grid.device)
+        batch, live = self._asking_at(prompts, ends), list(range(len(requests)))
+        with self.evaluating(), caching(self.chunks, ends) as cache:
+            while True:
+                for number, token in zip(live, self._next_tokens(batch, [requests[n] for n in live]), strict=True):
+                    requests[number].ended = token in self._end_ids
+                    requests[number].tokens += [] if requests[number].ended else [token]
+                after_step()
+                live = [number for number in live if requests[number].is_live]
+                if not self.on_any_rank(bool(live)):
+                    return
+                cache.advance(live)
+                step = self._newest_tokens([requests[number] for number in live])
+                batch = self.chunks[0].continuing(prompts, torch.from_numpy(ends[live]), step)
+
+    def on_any_rank(self, condition: bool) -> bool:
+        if self.grid.layout.dp == 1:
+            return condition
+        vote = torch.tensor(int(condition), device=self.grid.device)
+        dist.all_reduce(vote, group=self.grid.decoder.dp)
+        return bool(vote)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        for chunk in self.chunks:
+            chunk.eval()
+        with torch.no_grad(), fast_products(self.grid.device, self._dtype), _keeping_all_tokens(self.chunks):
+            yield
+
+    def _newest_tokens(self, requests: Sequence[Request]) -> PackedBatch:
+        """No token counts as an image slot here, though a model may well write that token."""
+        samples = [
+            EncodedSample(
+                tokens=np.array(request.tokens[-1:]),
+                labels=np.array([UNSUPERVISED]),
+                positions=request.prompt.positions[-1:] + len(request.tokens),  # A prompt ends in text.
+                images=(),
+            )
+            for request in requests
+        ]
+        batch = collate([samples], self._blank, [], self._step_form).to(self.grid.device)
+        return self._asking_at(batch, np.arange(len(samples)))
+
+    def _asking_at(self, batch: PackedBatch, places: np.ndarray) -> PackedBatch:
+        """Return the batch with `supervised` as the places whose logits are wanted."""
+        wanted = np.zeros(len(batch.tokens), bool)
+        wanted[places] = True
+        picks = Picks.where(wanted, self.grid.layout.sequence_shards).to(self.grid.device)
+        return replace(batch, supervised=picks, labels=None)
+
+    def _next_tokens(self, batch: PackedBatch, requests: Sequence[Request]) -> list[int]:
+        """The last stage's context ranks each choose some, and all ranks get all."""
+        grid, hidden = self.grid, self._through_pipeline(batch)
+        tokens = torch.zeros(len(batch.tokens), dtype=torch.int64, device=grid.device)
+        own = batch.supervised.span(context_shards(grid))
+        if self.chunks[-1].post_process and requests[own]:
+            logits = self.chunks[-1].language_model.output(hidden, batch.supervised.rows(context_shards(grid)), None)
+            tokens[own] = logits.argmax(dim=1)
+            for place, request in enumerate(requests[own]):
+                if request.draw:
+                    tokens[own.start + place] = request.draw(logits[place])
+        for group in (grid.decoder.cp, grid.decoder.pp):
+            if group.size() > 1:
+                dist.all_reduce(tokens, group=group)
+        return tokens[: len(requests)].tolist()
+
+    def _through_pipeline(self, batch: PackedBatch) -> torch.Tensor:
+        """Return what this rank's last chunk gives. Each token needs the one before, so the stages take turns."""
+        grid, stages = self.grid, self.grid.layout.stages
+        for number, chunk in zip(grid.chunks, self.chunks, strict=True):
+            if not chunk.pre_process:
+                message = torch.empty(chunk.message_shape(batch, number), dtype=self._dtype, device=grid.device)
+                dist.recv(message, group=grid.decoder.pp, group_src=(number - 1) % stages)
+                chunk.set_input_tensor([message])
+            output = chunk.decode(batch)
+            if not chunk.post_process:
+                dist.send(output.contiguous(), group=grid.decoder.pp, group_dst=(number + 1) % stages)
+        return output
+
+
+@contextlib.contextmanager
+def _keeping_all_tokens(chunks: Sequence[VisionLanguageModel]) -> Iterator[None]:
+    """An expert's capacity is a share of the batch, which in a step of a few tokens would drop most of them."""
+    layers: list[Any] = [module for chunk in chunks for module in chunk.modules() if isinstance(module, MoELayer)]
+    limits = [(layer.config.moe_expert_capacity_factor, layer.token_dispatcher.drop_and_pad) for layer in layers]
+
+    def limit(settings: Sequence[tuple[float | None, bool]]) -> None:
+        for layer, setting in zip(layers, settings, strict=True):
+            layer.config.moe_expert_capacity_factor, layer.token_dispatcher.drop_and_pad = setting
+
+    try:
+        limit([(None, False)] * len(layers))
+        yield
+    finally:
+        limit(limits)
