@@ -14,6 +14,8 @@ from torch.nn.attention import varlen
 
 from vlmkit.data.batch import Segments
 from vlmkit.nn.context import DecoderContext, SequenceContext
+from vlmkit.nn.linear import remade_by
+from vlmkit.nn.norms import rms_norm
 from vlmkit.parallel.sequence import exchanged_heads, heads_to_tokens, tokens_to_heads
 
 _VARLEN_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
@@ -78,7 +80,7 @@ class PackedAttention(torch.nn.Module):
         if self.kind.rotary and context.rotation:
             query, key = context.rotation(query), context.rotation(key)
         if self.kind.weightless_qk_norm:
-            query, key = (F.rms_norm(each, each.shape[-1:], eps=self.eps) for each in (query, key))
+            query, key = (rms_norm(each, None, self.eps) for each in (query, key))
         if isinstance(context, DecoderContext):
             if not self.kind.rotary and context.query_scale is not None:
                 query = (query * context.query_scale).to(query.dtype)
@@ -125,4 +127,4 @@ def attend(
         q, k, v = (part.unflatten(0, (run[0], -1)).transpose(1, 2) for part in parts)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=causal, **options)
         outputs.append(attended.transpose(1, 2).flatten(0, 1))
-    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+    return remade_by(torch.cat(outputs), lambda *parts: torch.cat(parts), *outputs) if len(outputs) > 1 else outputs[0]

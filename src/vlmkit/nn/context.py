@@ -47,4 +47,5 @@ class DecoderContext(SequenceContext):
     row_tokens: torch.Tensor
     router_loss_scale: torch.Tensor | float
     cross: CrossView | None
+    read_rows: torch.Tensor | None = None  # Of the last layer's output, the only rows that the loss reads.
     router_losses: dict[int, torch.Tensor] = field(default_factory=dict)  # By layer, so a recompute adds nothing.
