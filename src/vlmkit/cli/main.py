@@ -15,6 +15,7 @@ _EXAMPLES = """examples:
   vlmkit train recipe=llama4_omni_8b scale=tiny
   vlmkit train recipe=qwen3_vl_8b data.train=chats.jsonl freeze=vision
   vlmkit train recipe=qwen3_vl_32b data.train=chats.jsonl launcher=slurm launcher.partition=gpu
+  vlmkit generate runs/demo --image digit.png --prompt "Which digit is this?"
   vlmkit verify recipe=qwen3_vl_30b_a3b parallel=single parallel.ep=2
 
 exit status: 0 done, 1 the run or a check failed, 2 bad usage, config or input"""

@@ -39,7 +39,9 @@ class _Reach:
             return
         for sample in live if self.grows else ():
             begins_chunk = len(self._slots[sample]) == self._chunk
-            self._slots[sample] = np.append(self._slots[sample][:0] if begins_chunk else self._slots[sample], self.stored)
+            self._slots[sample] = np.append(
+                self._slots[sample][:0] if begins_chunk else self._slots[sample], self.stored
+            )
             self.stored += 1
         seen = [self._slots[sample] for sample in live]
         self.queries = Segments.of([1] * len(seen)).to(self._device)

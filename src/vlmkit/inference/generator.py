@@ -50,7 +50,7 @@ class Generator:
         self._blank, self._step_form = encoder.blank_sample(), replace(encoder.form, min_length=1)
 
     def answer(self, requests: Sequence[Request], after_step: Callable[[], None] = lambda: None) -> None:
-        """Generate until no rank has a live request. A rank without one runs padding, as others may need its experts."""
+        """Go on until no rank has a live request. One without any runs padding, as others may need its experts."""
         ends = np.cumsum([len(request.prompt.tokens) for request in requests], dtype=np.int64) - 1
         prompts = self._data_step(self.encoder.batch([[request.prompt for request in requests]]), self.grid.device)
         batch, live = self._asking_at(prompts, ends), list(range(len(requests)))

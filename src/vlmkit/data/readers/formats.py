@@ -112,7 +112,7 @@ def _messages(
     if answer is None and not needs_answer:
         if question is not None:
             return "question", question if _is_chat(question) else [{"role": "user", "content": question}]
-        if keys and set(keys) <= {*_IMAGE_KEYS, *_VIDEO_KEYS, *_OTHER_IMAGE_KEYS, "id", "fps"}:
+        if keys and set(keys) <= {*_IMAGE_KEYS, *_VIDEO_KEYS, *_OTHER_IMAGE_KEYS, "id", "fps", "system"}:
             return "captions", [{"role": "user", "content": caption_prompt}]
         raise SampleError(f'the keys {shown(keys)} hold no prompt; write {{"prompt": "What is it?", "image": "a.jpg"}}')
     if answer is None and question is not None:

@@ -1,0 +1,80 @@
+"""`vlmkit generate`."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from vlmkit.cli.commands import add_command
+from vlmkit.config.files import typed_path
+from vlmkit.data.paths import checked_source, is_url
+from vlmkit.errors import InputError, RunError
+from vlmkit.inference.options import Options
+from vlmkit.launch.output import copy_of, output_to
+from vlmkit.planning.loading import loading_job
+from vlmkit.training.loading import load_job
+
+
+def register(subparsers: Any) -> None:
+    parser = add_command(subparsers, "generate", generate, "Answer a prompt, or a file of them.")
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a run folder, a Hugging Face folder or a hub id")
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="how media are read, such as data.max_pixels=262144")
+    add("--prompt", metavar="TEXT", help="the question; <image> and <video> mark where media go")
+    add("--image", action="append", default=[], metavar="FILE", help="repeatable")
+    add("--video", action="append", default=[], metavar="FILE", help="repeatable")
+    add("--system", metavar="TEXT", help="a system turn before the question")
+    add("--input", metavar="FILE", help="many prompts, in a training format; prints one JSON line for each")
+    add("--step", metavar="N", help="a run's checkpoint: a number or best (default: the latest)")
+    add("--dtype", metavar="bf16|fp32", help="default: bf16 on a GPU, fp32 on CPU")
+    add("--max-new-tokens", type=int, default=Options.max_new_tokens, metavar="N", help="default: %(default)s")
+    add("--temperature", type=float, metavar="T", help="sample at this temperature (default: greedy)")
+    add("--top-p", type=float, metavar="P", help="sample from the likeliest tokens that add up to this share")
+    add("--top-k", type=int, metavar="K", help="sample from this many of the likeliest tokens")
+    add("--seed", type=int, metavar="N", help="makes sampling repeatable")
+    add("--batch-size", type=int, default=Options.batch_size, metavar="N", help="for --input (default: %(default)s)")
+    add("--special-tokens", action="store_true", help="show them in answers, such as the marks around a box")
+
+
+def generate(arguments: argparse.Namespace) -> int:
+    options = Options(**{name: getattr(arguments, name) for name in vars(Options())})
+    asked = _file(arguments) if arguments.input is not None else _prompt(arguments)
+    job, checkpoint = loading_job(arguments.model, arguments.step, arguments.dtype, arguments.overrides)
+    try:
+        with copy_of(sys.stdout) as out, copy_of(sys.stderr) as notes, output_to(Path(os.devnull)):
+            model = load_job(job, checkpoint)
+            from vlmkit.inference.commands import answer_file, answer_prompt
+
+            if isinstance(asked, Path):
+                answer_file(model, asked, options, out, notes)
+            else:
+                answer_prompt(model, asked, options, out, notes)
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        return RunError.exit_status
+    return 0
+
+
+def _file(arguments: argparse.Namespace) -> Path:
+    for name in ("prompt", "image", "video", "system"):
+        if getattr(arguments, name):
+            raise InputError(f"--input and --{name} are both given; write the {name} into the file's lines")
+    if typed_path("--input", arguments.input).is_dir():
+        raise InputError(f"--input {arguments.input} is a folder; give a JSONL, JSON or Parquet file")
+    return checked_source(arguments.input, "--input")
+
+
+def _prompt(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return it as a sample of a training file. Media alone get the caption prompt."""
+    if not (arguments.prompt or arguments.image or arguments.video):
+        raise InputError("there is nothing to answer; add --prompt TEXT, or --input FILE")
+    media = {f"{kind}s": [_media(kind, name) for name in getattr(arguments, kind)] for kind in ("image", "video")}
+    return {"prompt": arguments.prompt, "system": arguments.system} | media
+
+
+def _media(kind: str, name: str) -> Path:
+    if is_url(name):
+        raise InputError(f"--{kind} {name} is a URL; download it and give its path")
+    if not (path := typed_path(f"--{kind}", name)).is_file():
+        raise InputError(f"--{kind} {name}: there is no file {path}; check the path")
+    return path

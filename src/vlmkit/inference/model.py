@@ -1,0 +1,126 @@
+"""A loaded model, which answers prompts that are written like training samples."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vlmkit.data.batch import EncodedSample, PackedBatch
+from vlmkit.data.conversation import Problem, SampleError
+from vlmkit.data.readers.formats import parse
+from vlmkit.data.readers.record import Content, Record
+from vlmkit.errors import InputError, RunError
+from vlmkit.inference.generator import Generator, Request
+from vlmkit.inference.options import Options
+from vlmkit.inference.sampling import sampler
+from vlmkit.parallel.alone import alone
+
+_BROKEN_CHARACTER = "\ufffd"
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    tokens: list[int]  # Without the one that ended it.
+    cut: bool  # Whether it reached the limit before the model ended it.
+
+
+@dataclass(frozen=True)
+class Question:
+    source: str
+    prompt: EncodedSample
+    expected: str | None  # The sample's own last answer.
+
+
+@dataclass(frozen=True)
+class _Given(Record):
+    fields: Any
+
+    def read(self) -> Content:
+        return Content(dict(self.fields) if isinstance(self.fields, Mapping) else self.fields, {})
+
+
+class Model:
+    def __init__(self, generator: Generator) -> None:
+        self._generator, self.encoder = generator, generator.encoder
+
+    def generate(self, prompts: Iterable[Mapping[str, Any]], **options: Any) -> list[Answer]:
+        """Answer each prompt, which is a dictionary like a line of a training file. docs/python.md has the options."""
+        if isinstance(prompts, Mapping | str):
+            raise InputError('give a list of prompts, such as [{"prompt": "What is it?", "image": "a.jpg"}]')
+        questions = (self.given(fields, f"prompts[{place}]") for place, fields in enumerate(prompts))
+        return [answer for _, answer in self.answers(questions, Options(**options)) if answer]
+
+    def given(self, fields: Mapping[str, Any], name: str) -> Question:
+        """Relative paths start at the working folder."""
+        try:
+            question = self.question(_Given(name, 1, 0, 0, fields), self.encoder.data.media_root or str(Path.cwd()))
+        except SampleError as error:
+            raise InputError(f"{name}: {error}") from None
+        assert question, "only a dataset excludes samples"
+        return question
+
+    def question(self, record: Record, media_root: str) -> Question | None:
+        """A last turn of the assistant's is set aside. Return None for a sample that its dataset excludes."""
+        if not (parsed := parse(record, media_root, self.encoder.data, needs_answer=False)):
+            return None
+        turns = parsed.sample.turns
+        has_answer = bool(turns) and turns[-1]["role"] == "assistant"
+        end = len(turns) - has_answer
+        if not end or turns[end - 1]["role"] not in ("user", "tool") or not turns[end - 1]["parts"]:
+            raise SampleError("has nothing to answer; end it with a user turn that is not empty, or with its answer")
+        sample = self.encoder.fit_prompt(parsed.sample, end)
+        expected = self.encoder.text_of(self.encoder.reference(sample, end)) if has_answer else None
+        return Question(sample.source, self.encoder.encode_prompt(sample, end), expected)
+
+    def answers[T: Question | Problem](
+        self, questions: Iterable[T], options: Options, on_text: Callable[[str], None] | None = None
+    ) -> Iterator[tuple[T, Answer | None]]:
+        """Yield each in order. A problem has no answer. `on_text` gets a batch's first answer as it grows."""
+        for batch in itertools.batched(enumerate(questions), options.batch_size):
+            requests = {
+                number: Request(each.prompt, self._limit(each.prompt, options), sampler(options, number))
+                for number, each in batch
+                if isinstance(each, Question)
+            }
+            if requests:
+                self._answer(list(requests.values()), options, on_text)
+            for number, each in batch:
+                request = requests.get(number)
+                yield each, request and Answer(self._text(request, options), request.tokens, not request.ended)
+
+    def logits(self, batch: PackedBatch) -> torch.Tensor:
+        """Return [tokens, vocabulary]."""
+        grid = self._generator.grid
+        with alone(grid.layout, grid.device), self._generator.evaluating():
+            return self._generator.chunks[0](replace(batch, labels=None).to(grid.device))
+
+    def _answer(self, requests: Sequence[Request], options: Options, on_text: Callable[[str], None] | None) -> None:
+        shown, first, grid = 0, requests[0], self._generator.grid
+
+        def stream() -> None:
+            nonlocal shown
+            if on_text:  # A character can span tokens, so the end is held back until it is whole.
+                text = self._text(first, options).rstrip(_BROKEN_CHARACTER * first.is_live)
+                on_text(text[shown:])
+                shown = max(shown, len(text))
+
+        try:
+            with alone(grid.layout, grid.device):
+                self._generator.answer(requests, stream)
+        except RuntimeError as error:
+            if not (isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
+                raise
+            tokens = sum(len(request.prompt.tokens) for request in requests)
+            raise RunError(
+                f"out of memory on {tokens:,} tokens of prompts; lower the batch size, or data.max_image_tokens"
+            ) from None
+
+    def _limit(self, prompt: EncodedSample, options: Options) -> int:
+        return min(options.max_new_tokens, self.encoder.max_length - len(prompt.tokens))
+
+    def _text(self, request: Request, options: Options) -> str:
+        return self.encoder.text_of(request.tokens, options.special_tokens)

@@ -1,0 +1,112 @@
+"""From a run folder, a Hugging Face folder or a hub id to the job that holds its model in one process."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from vlmkit.config.checkpoint_files import best_saved, damage
+from vlmkit.config.compose import compose, with_keys
+from vlmkit.config.overrides import Overrides, parse_overrides
+from vlmkit.config.run_folder import RunFolder
+from vlmkit.config.schema import Config
+from vlmkit.config.sections.launcher import LauncherConfig
+from vlmkit.config.sections.parallel import ParallelConfig
+from vlmkit.errors import InputError, alternatives, suggestion
+from vlmkit.planning.architecture import settle_architecture
+from vlmkit.planning.data import settle_data
+from vlmkit.planning.hardware import host_memory, visible_gpus
+from vlmkit.planning.job import Job, Task
+from vlmkit.planning.machine import settle_accelerator
+from vlmkit.planning.resolve import job_of
+from vlmkit.planning.sources import as_run, checked_source
+
+DTYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp32": "fp32", "float32": "fp32"}
+_DATA_KEYS = "media_root question_key answer_key caption_prompt pixel_boxes min_pixels max_pixels max_image_tokens"
+_KEYS = (
+    *(f"data.{name}" for name in (*_DATA_KEYS.split(), "video_fps", "video_max_frames")),
+    *("model.processor", "model.backend", "launcher.accelerator", "launcher.check_fit"),
+)
+_USUAL_CONTEXT = 131_072  # For a config that states none.
+_USABLE_SHARE = 0.9  # The rest is the least that the cache and the runtime need.
+
+
+def loading_job(
+    source: str, step: int | str | None = None, dtype: str | None = None, words: Sequence[str] = ()
+) -> tuple[Job, Path | None]:
+    """Return the job, and a run's checkpoint. A run decides the model and how it sees media, and nothing else."""
+    keys = _typed_keys(words)
+    if dtype is not None and dtype not in DTYPES:
+        raise InputError(f"the dtype {dtype} is not known; use bf16 or fp32")
+    source, checkpoint = checked_source("MODEL", source), None
+    if run := as_run(source):
+        checkpoint, config = chosen_checkpoint(run, step), _config_of(run)
+    elif step is not None:
+        raise InputError(f"a step picks one of a run's checkpoints, and {source} is not a run folder; leave it out")
+    else:
+        config = Config(name=source)
+        config.model.pretrained = source
+        settle_architecture(config, {}, download=True)
+    config.parallel, config.launcher = ParallelConfig(sp=False), LauncherConfig(nodes=1, devices=1)
+    config.model.backend, config.model.capacity_factor, config.model.pad_to_capacity = "auto", None, False
+    config.train.precision, config.train.recompute = DTYPES.get(dtype or ""), "none"
+    text = (config.model.architecture or {}).get("text_config") or {}
+    config.data.max_sample_length = text.get("max_position_embeddings") or _USUAL_CONTEXT
+    config = with_keys(config, keys)
+    if config.model.processor:
+        config.model.processor = checked_source("model.processor", config.model.processor)
+    settle_data(config.data, Task.EVAL)
+    settle_accelerator(config)
+    job = job_of(config, Task.EVAL)
+    _check_fit(job, source)
+    return job, checkpoint
+
+
+def chosen_checkpoint(run: RunFolder, step: int | str | None) -> Path:
+    """`step` is a number, "best" for the lowest validation loss, or None for the latest."""
+    run.check_format()
+    if not (steps := run.saved_steps()):
+        raise InputError(f"{run.path} is a run with no checkpoint yet; train it first")
+    if step == "best":
+        if not (best := best_saved(run)):
+            raise InputError(f"no checkpoint of {run.path} has a validation loss; use step {alternatives(steps)}")
+        step = best[1]
+    elif step is None:
+        step = steps[-1]
+    elif str(step) not in map(str, steps):
+        raise InputError(f"{run.path} has no checkpoint of step {step}; use {alternatives([*steps, 'best'])}")
+    if found := damage(checkpoint := run.checkpoint(int(step))):
+        raise InputError(f"{checkpoint} is damaged: {found}. Restore it, or choose another step")
+    return checkpoint
+
+
+def _typed_keys(words: Sequence[str]) -> dict[str, Any]:
+    overrides = parse_overrides(words)
+    for key in (*["recipe"] * bool(overrides.recipe), *overrides.presets, *overrides.keys):
+        if key not in _KEYS:
+            raise InputError(f"{key} has no effect on a model that is only loaded; {suggestion(key, _KEYS)}")
+    return overrides.keys
+
+
+def _config_of(run: RunFolder) -> Config:
+    """The run may have come from another machine, where its data stayed."""
+    config = compose(Overrides(str(run.config)))
+    config.run.dir = config.model.processor = str(run.path)
+    data = config.data
+    data.train, data.blend, data.val, data.val_fraction, data.media_root = None, None, None, 0.0, None
+    return config
+
+
+def _check_fit(job: Job, source: str) -> None:
+    launcher, precision = job.config.launcher, job.config.train.precision
+    gpu = visible_gpus()[0] if launcher.accelerator == "cuda" else None
+    memory, where = (gpu.memory, f"the {gpu.name}") if gpu else (host_memory(), "this machine")
+    needed = sum(weight.size for weight in job.weights.values()) * (4 if precision == "fp32" else 2)
+    if not launcher.check_fit or needed <= _USABLE_SHARE * memory:
+        return
+    advice = "Use a larger device, or `vlmkit eval eval.generate=true` or a serving engine on several"
+    if precision == "fp32" and needed / 2 <= _USABLE_SHARE * memory:
+        advice = "It fits with --dtype bf16"
+    raise InputError(
+        f"{source} needs {needed / 2**30:,.1f} GiB for its weights in {precision}, and {where} has "
+        f"{memory / 2**30:,.1f} GiB. {advice}. (launcher.check_fit=false skips this check.)"
+    )

@@ -1,0 +1,56 @@
+"""Load a model in this process, to ask it questions. Megatron is imported only once the backend is chosen."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from vlmkit.config.run_folder import read_json
+from vlmkit.errors import InputError
+from vlmkit.planning.job import Job
+from vlmkit.planning.loading import loading_job
+from vlmkit.planning.sources import local_folder
+
+if TYPE_CHECKING:
+    from vlmkit.inference.model import Model
+
+_GENERATION_FILE = "generation_config.json"
+
+
+def load_model(
+    source: str, step: int | str | None = None, dtype: str | None = None, words: Sequence[str] = ()
+) -> "Model":
+    return load_job(*loading_job(source, step, dtype, words))
+
+
+def load_job(job: Job, checkpoint: Path | None) -> "Model":
+    from vlmkit.training.backend_choice import choose_backend
+
+    choose_backend(job.config)
+    from vlmkit.inference.generator import Generator
+    from vlmkit.inference.model import Model
+    from vlmkit.nn.lora import adapter_parameters
+    from vlmkit.parallel.alone import alone
+    from vlmkit.parallel.groups import local_device
+    from vlmkit.training.build import build_chunks, lora_transform
+    from vlmkit.training.inputs import task_encoder
+    from vlmkit.training.starting_weights import starting_weights
+    from vlmkit.weights.checkpoint import load_tensors
+
+    encoder = task_encoder(job)
+    end_ids = encoder.end_ids if checkpoint else encoder.end_ids | _published_end_ids(str(job.config.model.pretrained))
+    with alone(job.layout, local_device(job.config.launcher.accelerator)) as grid:
+        fill = (lambda parameters: load_tensors(checkpoint, parameters)) if checkpoint else starting_weights(job)
+        (chunk,) = build_chunks(job, grid, fill)
+        if job.adapters:
+            lora_transform(job)(chunk)
+            fill(adapter_parameters([chunk]))
+    return Model(Generator([chunk], encoder, end_ids))
+
+
+def _published_end_ids(source: str) -> set[int]:
+    path = local_folder("MODEL", source, [_GENERATION_FILE]) / _GENERATION_FILE
+    named = read_json(path).get("eos_token_id") if path.is_file() else None
+    ids = named if isinstance(named, list) else [] if named is None else [named]
+    if not all(type(id_) is int for id_ in ids):
+        raise InputError(f"{path}: eos_token_id is {named!r}; make it a token's id, or a list of them")
+    return set(ids)
