@@ -1,0 +1,57 @@
+"""`vlmkit export`."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from vlmkit.cli.commands import add_command
+from vlmkit.config.files import typed_path
+from vlmkit.config.schema import Config
+from vlmkit.config.sections.launcher import LauncherConfig
+from vlmkit.errors import InputError
+from vlmkit.export.request import DTYPES, Request, checked
+from vlmkit.launch.output import copy_of, output_to
+from vlmkit.training.console import Console
+
+
+def register(subparsers: Any) -> None:
+    parser = add_command(subparsers, "export", export, "Write a checkpoint as a Hugging Face folder, and check it.")
+    parser.add_argument("run_dir", metavar="RUN_DIR")
+    parser.add_argument("out_dir", metavar="OUT_DIR", help="a new or empty folder")
+    parser.add_argument("--step", metavar="N|best", help="best has the lowest validation loss (default: the latest)")
+    parser.add_argument(
+        "--dtype", choices=[*DTYPES, *DTYPES.values()], metavar="|".join(DTYPES), help="default: the run's"
+    )
+    parser.add_argument("--adapter", action="store_true", help="write LoRA's adapter for peft, and do not merge it")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier export in OUT_DIR")
+    parser.add_argument("--shard-gb", type=float, default=5, metavar="GB", help="the size of each file (default: 5)")
+    parser.add_argument("--skip-logits", action="store_true", help="never load the whole model to compare its logits")
+
+
+def export(arguments: argparse.Namespace) -> int:
+    step = arguments.step
+    if step not in (None, "best") and not step.isdecimal():
+        raise InputError(f"--step {step} must be a checkpoint's number, or best")
+    if not 0 < arguments.shard_gb < 1e6:
+        raise InputError(f"--shard-gb {arguments.shard_gb:g} must be a size in gigabytes, such as 5")
+    request = Request(
+        run_dir=typed_path("RUN_DIR", arguments.run_dir).resolve(),
+        out=typed_path("OUT_DIR", arguments.out_dir),
+        step=step if step in (None, "best") else int(step),
+        dtype=DTYPES.get(arguments.dtype, arguments.dtype),
+        adapter=arguments.adapter,
+        overwrite=arguments.overwrite,
+        shard_bytes=round(arguments.shard_gb * 1e9),
+        compare_logits=not arguments.skip_logits,
+    )
+    job, destination = checked(request)
+    with copy_of(sys.stdout) as out, output_to(Path(os.devnull)):
+        from vlmkit.training.backend_choice import choose_backend
+
+        choose_backend(Config(launcher=LauncherConfig(accelerator="cpu")))  # Before Megatron is imported.
+        from vlmkit.export.run import export as export_run
+
+        export_run(request, job, destination, Console(out, out.isatty()))
+    return 0

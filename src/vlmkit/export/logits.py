@@ -1,0 +1,96 @@
+"""Run one chat with an image through our model and through transformers' on the export, both in fp32 on the CPU."""
+
+import copy
+import gc
+import io
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from vlmkit.config.sections.data import DataConfig
+from vlmkit.config.sections.launcher import LauncherConfig
+from vlmkit.config.sections.parallel import ParallelConfig
+from vlmkit.config.sections.peft import PeftConfig
+from vlmkit.data.conversation import Conversation, Turn, conversation
+from vlmkit.data.task_encoder import ChatTaskEncoder
+from vlmkit.errors import RunError
+from vlmkit.parallel.alone import alone
+from vlmkit.planning.job import Job, Task
+from vlmkit.planning.resolve import job_of
+from vlmkit.training.engine import Engine
+from vlmkit.training.steps import StepFunctions
+from vlmkit.verification.oracle import oracle_logits
+from vlmkit.weights.stored import StoredWeights
+
+TOLERANCE = 1e-4  # Of the largest logit.
+_PROBE_TOKENS = 1 << 20
+
+
+def probe_job(job: Job, with_adapters: bool) -> Job:
+    """The run's model and image limits, in one process. A server drops no token at an expert's capacity."""
+    config, data = copy.deepcopy(job.config), job.config.data
+    config.parallel, config.launcher = ParallelConfig(), LauncherConfig(accelerator="cpu")
+    config.model = replace(config.model, backend="torch", capacity_factor=None, pad_to_capacity=False)
+    config.model.processor = str(job.run.path)
+    config.train = replace(config.train, precision="fp32", recompute="none")
+    config.peft = config.peft if with_adapters else PeftConfig()
+    config.data = DataConfig(seq_length=_PROBE_TOKENS, min_pixels=data.min_pixels, max_pixels=data.max_pixels)
+    config.data.video_fps, config.data.video_max_frames = data.video_fps, data.video_max_frames
+    return job_of(config, Task.EVAL)
+
+
+def _probe() -> Conversation:
+    pixels = np.random.RandomState(0).randint(0, 256, (70, 90, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(image := io.BytesIO(), "PNG")
+    turns = [Turn(role="user", parts=[None, "What is this?"]), Turn(role="assistant", parts=["Coloured noise."])]
+    return conversation(turns, [image.getvalue()], "the export's probe", 1)
+
+
+@torch.no_grad()
+def our_logits(job: Job, encoder: ChatTaskEncoder, stored: StoredWeights) -> torch.Tensor:
+    """`job` is a probe job."""
+    batch = encoder.batch([[encoder.encode_sample(encoder.fit(_probe())[0])]])
+    with alone(job.layout, torch.device("cpu")) as grid:
+        engine = Engine(job, grid, None, StepFunctions())
+        stored.load_into(engine.parameters)
+        return engine.chunks[0].eval()(replace(batch, labels=None))[: batch.token_count]
+
+
+@torch.no_grad()
+def their_logits(folder: Path, base: Path | None, base_dtype: torch.dtype) -> torch.Tensor:
+    """With a `base`, the folder is an adapter on it. A bf16 run saw an fp32 base rounded, so it is rounded here too."""
+    gc.collect()  # Our model goes before theirs comes.
+    try:
+        load = AutoModelForImageTextToText.from_pretrained
+        model, report = load(base or folder, dtype=base_dtype, output_loading_info=True)
+        if unplaced := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
+            raise ValueError(f"it finds no match for {unplaced[0]}")
+        model = _with_adapter(model.float(), folder) if base else model.float()
+        return oracle_logits(model, AutoProcessor.from_pretrained(folder), _probe())
+    except Exception as error:  # Whatever a user's own first call would raise.
+        raise _failure(f"transformers cannot run the export ({type(error).__name__}: {str(error)[:400]})") from error
+
+
+def _with_adapter(model: Any, folder: Path) -> Any:
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(model, folder, torch_device="cpu")
+
+
+def largest_difference(ours: torch.Tensor, theirs: torch.Tensor) -> float:
+    """Raises if it is more than rounding explains."""
+    if ours.shape != theirs.shape:
+        raise _failure(f"transformers gives logits of {list(theirs.shape)} where the run gives {list(ours.shape)}")
+    difference, allowed = (ours - theirs).abs().max().item(), TOLERANCE * max(1.0, ours.abs().max().item())
+    if not difference <= allowed:
+        raise _failure(f"transformers' logits differ from the run's by {difference:.2g}, and {allowed:.2g} is allowed")
+    return difference
+
+
+def _failure(what: str) -> RunError:
+    return RunError(f"{what}. Nothing was written; --skip-logits exports it all the same")

@@ -1,0 +1,82 @@
+"""What `vlmkit export` is asked for, checked as far as that can be done at once. Imports no torch."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from vlmkit.config.checkpoint_files import best_saved
+from vlmkit.config.compose import compose
+from vlmkit.config.overrides import Overrides
+from vlmkit.config.run_folder import RunFolder
+from vlmkit.config.sections.model import ModelConfig
+from vlmkit.errors import InputError, alternatives
+from vlmkit.export.destination import Destination
+from vlmkit.planning.architecture import SOURCE_KEYS
+from vlmkit.planning.job import Job, Task
+from vlmkit.planning.resolve import reopen
+from vlmkit.planning.sources import as_run
+
+DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+
+@dataclass(frozen=True)
+class Request:
+    run_dir: Path
+    out: Path
+    step: int | str | None = None  # A number, "best", or None for the latest that is sound.
+    dtype: str | None = None  # As torch names it. None is the run's.
+    adapter: bool = False
+    overwrite: bool = False
+    shard_bytes: int = 5 * 10**9
+    compare_logits: bool = True
+
+
+def checked(request: Request) -> tuple[Job, Destination]:
+    if not (run := as_run(str(request.run_dir))):
+        raise InputError(f"{request.run_dir} is not a run folder; give the run.dir of a `vlmkit train`")
+    run.check_format()
+    job = reopen(run.config, Task.EVAL)
+    job.config.run.dir = str(run.path)  # It may have been moved.
+    candidate_steps(run, request.step)
+    if request.adapter and not job.adapters:
+        raise InputError(f"--adapter needs a run with peft=lora, and {run.path} trained whole weights; drop --adapter")
+    if request.adapter and (feature := job.architecture.beyond_transformers):
+        raise InputError(f"peft runs on transformers' model, which has no {feature}; drop --adapter")
+    out = request.out.resolve()
+    if out.is_relative_to((run.path / "checkpoints").resolve()):
+        raise InputError(f"{out} lies among the run's checkpoints; choose another OUT_DIR")
+    needed = {run.path: "the run"} | {
+        Path(source): f"the run's model.{key}"
+        for model in lineage(job.config.model)
+        for key in SOURCE_KEYS
+        if (source := getattr(model, key)) and Path(source).is_absolute()
+    }
+    destination = Destination(out, request.overwrite, needed)
+    destination.check()
+    return job, destination
+
+
+def lineage(model: ModelConfig, seen: frozenset[str] = frozenset()) -> Iterator[ModelConfig]:
+    """Yield these settings, then those of the runs that they start from, as far as those are still there."""
+    yield model
+    for source in dict.fromkeys(getattr(model, key) for key in SOURCE_KEYS):
+        if source and source not in seen and (run := as_run(source)):
+            with contextlib.suppress(InputError):
+                yield from lineage(compose(Overrides(str(run.config))).model, seen | {source})
+
+
+def candidate_steps(run: RunFolder, wanted: int | str | None) -> list[int]:
+    """Return the checkpoints that `--step` allows, in the order in which they are tried."""
+    saved = run.saved_steps()
+    if not saved:
+        raise InputError(f"{run.path} has no checkpoint yet; train it first")
+    if wanted is None:
+        return saved[::-1]
+    if wanted == "best":
+        if not (best := best_saved(run)):
+            raise InputError(f"--step best: no checkpoint has a validation loss; use --step {alternatives(saved)}")
+        return [best[1]]
+    if wanted not in saved:
+        raise InputError(f"--step {wanted}: {run.path} has no such checkpoint; use {alternatives(saved)}")
+    return [int(wanted)]

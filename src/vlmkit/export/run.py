@@ -1,0 +1,202 @@
+"""Write a checkpoint as a Hugging Face folder, check what was written, and only then give it its name."""
+
+import importlib.util
+import shutil
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from tqdm import tqdm
+
+from vlmkit.config.run_folder import read_json
+from vlmkit.errors import InputError, RunError
+from vlmkit.export.adapter import ADAPTER_FILE, PeftPlan, adapter_tensors, plan_adapter, write_adapter
+from vlmkit.export.destination import Destination
+from vlmkit.export.logits import largest_difference, our_logits, probe_job, their_logits
+from vlmkit.export.outline import Outline
+from vlmkit.export.request import Request, lineage
+from vlmkit.export.settings import model_config, write_generation_config, write_json, write_processor
+from vlmkit.export.shards import plan_shards, write_shards
+from vlmkit.export.snapshot import Snapshot, held_checkpoint
+from vlmkit.models.family import read_architecture
+from vlmkit.planning.hardware import host_memory
+from vlmkit.planning.job import Job
+from vlmkit.planning.sources import as_run, local_folder, part_sources
+from vlmkit.training.console import Console
+from vlmkit.training.inputs import parameter_dtype, task_encoder
+from vlmkit.training.summary import shown, table
+from vlmkit.weights.huggingface import PublishedWeights
+from vlmkit.weights.stored import StoredWeights
+
+_BASE = "base"
+_HOST_SHARE = 0.5  # What the model may take in fp32. Loading and the forward pass need more.
+
+
+def export(request: Request, job: Job, destination: Destination, console: Console) -> None:
+    """`job` and `destination` are those of the checked request."""
+    dtype = getattr(torch, request.dtype) if request.dtype else parameter_dtype(job)
+    try:
+        with (
+            destination.workspace() as workspace,
+            held_checkpoint(job.run, request.step, workspace, console.say) as (step, checkpoint),
+        ):
+            writer = _Export(request, Snapshot(job, checkpoint, dtype), workspace, console)
+            destination.commit(writer.folder, writer.run(step))
+    except (OSError, SafetensorError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise RunError(f"cannot write {destination.path} ({reason}); make room or mend the disk") from error
+    console.say(f"Wrote {shown(destination.path)}")
+
+
+class _Export:
+    def __init__(self, request: Request, snapshot: Snapshot, workspace: Path, console: Console) -> None:
+        self.request, self.snapshot, self.job, self.console = request, snapshot, snapshot.job, console
+        self.dtype_name = str(snapshot.dtype).removeprefix("torch.")
+        # Rounding a merged weight moves the logits, so there our side takes the merged weights too.
+        self.probe = probe_job(self.job, with_adapters=request.adapter or snapshot.dtype == torch.float32)
+        self.encoder = task_encoder(self.probe)
+        self.config = model_config(self.job, self.encoder, self.dtype_name)
+        self.outline = Outline(self.config, self.job.architecture)
+        self.folder = workspace / "export"
+        self.folder.mkdir()
+
+    def run(self, step: int) -> dict[str, Any]:
+        """Return what the folder records of itself."""
+        job, snapshot = self.job, self.snapshot
+        what = "its LoRA adapter" if self.request.adapter else "LoRA merged" if job.adapters else "all weights"
+        self._say("Export", f"step {step:,} of {shown(job.run.path)}: {what}, in {self.dtype_name}")
+        self._note_the_run(step)
+        if self.request.adapter:
+            base, base_dtype = self._write_adapter()
+        else:
+            self._write_model(self.folder, snapshot.merged)
+            base, base_dtype = None, torch.float32
+
+        difference = None
+        if reason := self._why_no_logits():
+            self._say("Logits", f"not compared, as {reason}")
+        else:
+            ours = our_logits(self.probe, self.encoder, snapshot.unmerged if self.probe.adapters else snapshot.merged)
+            difference = largest_difference(ours, their_logits(self.folder, base, base_dtype))
+            self._say("Logits", f"{'peft' if base else 'transformers'} gives the run's within {difference:.1e}")
+        versions = {name: metadata.version(name) for name in ("vlmkit", "transformers")}
+        return {"run": job.run.path.name, "step": step, "logit_difference": difference, "packages": versions}
+
+    def _say(self, label: str, text: str) -> None:
+        self.console.say(table([(label, text)]))
+
+    def _note_the_run(self, step: int) -> None:
+        config = self.job.config
+        if self.request.step == "best":
+            lines = (line for line in self.job.run.read_metrics() if line.get("val_loss") is not None)
+            if (best := min(lines, key=lambda line: line["val_loss"])["step"]) != step:
+                self._say("Note", f"step {best:,} validated better but is not saved; checkpoint.keep_best keeps it")
+        if config.data.max_image_tokens:
+            self._say(
+                "Note", "a processor has no data.max_image_tokens, so it may keep images larger than training did"
+            )
+        if config.model.capacity_factor:
+            self._say("Note", "other programs ignore model.capacity_factor, and give experts all their tokens")
+        if feature := self.job.architecture.beyond_transformers:
+            self._say("Warning", f"transformers' model has no {feature}, so only vlmkit runs this export rightly")
+
+    def _write_model(self, folder: Path, stored: StoredWeights) -> None:
+        architecture, dtype = self.job.architecture, self.snapshot.dtype
+        size, free = architecture.parameters * dtype.itemsize, shutil.disk_usage(self.folder).free
+        if size > free > 0:  # Some network file systems report none.
+            raise RunError(f"the weights take {_bytes(size)}, and OUT_DIR's disk has {_bytes(free)} free; make room")
+        folder.mkdir(exist_ok=True)
+        write_json(folder / "config.json", self.config)
+        write_processor(folder, self.encoder)
+        write_generation_config(folder, self.encoder, self._tuned_model())
+        if transpose := self.outline.misreads_published_experts:
+            self._say(
+                "Warning",
+                "transformers would misread the square expert matrices in the published layout, so experts are written "
+                "as it holds them, [experts, outputs, inputs]; check that your serving engine takes that",
+            )
+        shards = plan_shards(architecture.weights.values(), dtype, self.request.shard_bytes)
+        with self._bar("writing") as bar:
+            write_shards(folder, shards, stored, transpose, bar.update)
+        self._read_back(folder, stored)
+        files = f"{len(shards)} file{'s' * (len(shards) > 1)}"
+        self._say("Weights", f"{architecture.parameters:,} parameters, {_bytes(size)} in {files}; read back unchanged")
+
+    def _read_back(self, folder: Path, stored: StoredWeights) -> None:
+        """As a later run would import it, and against the checkpoint rather than what was kept from writing."""
+        weights = read_architecture(read_json(folder / "config.json")).weights
+        try:
+            written = PublishedWeights(folder, weights)
+        except InputError as error:
+            raise _misread(str(error).partition(";")[0]) from None
+        with self._bar("reading") as bar:
+            for key, weight in self.job.architecture.weights.items():
+                if not torch.equal(written.read(key), stored.read(key)):
+                    raise _misread(f"{weight.name} differs")
+                bar.update(weight.size)
+
+    def _bar(self, doing: str) -> "tqdm[Any]":
+        shape = f"{doing} |{{bar:20}}| {{percentage:.0f}}% {{elapsed}}<{{remaining}}"
+        total, hidden = self.job.architecture.parameters, not self.console.interactive
+        return tqdm(total=total, file=self.console.out, bar_format=shape, ascii=" =", disable=hidden, leave=False)
+
+    def _tuned_model(self) -> str | None:
+        """Return the Hugging Face model that the run's language part comes from, through any runs between."""
+        sources = (part_sources(model).get("language") for model in lineage(self.job.config.model))
+        return next((source.name for source in sources if source and not as_run(source.name)), None)
+
+    def _write_adapter(self) -> tuple[Path, torch.dtype]:
+        """Return the base's folder, and the precision in which the adapter is to meet it."""
+        snapshot, source = self.snapshot, str(self.job.config.model.pretrained)
+        plan = plan_adapter(self.job, self.outline)
+        if reason := self._why_own_base(plan):
+            self._say("Base", f"goes to {shown(self.request.out / _BASE)}, as {reason}")
+            self._write_model(self.folder / _BASE, snapshot.unmerged)
+            name, base = str(self.request.out.resolve() / _BASE), (self.folder / _BASE, torch.float32)
+        else:
+            self._say("Base", shown(source))
+            name, base = source, (_source_folder(source), parameter_dtype(self.job))
+        write_processor(self.folder, self.encoder)
+        write_adapter(self.folder, snapshot, plan, self.outline, name)
+        with safe_open(self.folder / ADAPTER_FILE, "pt") as written:
+            for key, tensor in adapter_tensors(snapshot, plan, self.outline):
+                if not torch.equal(written.get_tensor(key), tensor):
+                    raise _misread(f"{key} differs")
+        self._say("Adapter", f"{_bytes((self.folder / ADAPTER_FILE).stat().st_size)}; read back unchanged")
+        return base
+
+    def _why_own_base(self, plan: PeftPlan) -> str | None:
+        model = self.job.config.model
+        if not model.pretrained or {source.name for source in part_sources(model).values()} != {model.pretrained}:
+            return "the run did not start from one Hugging Face model"
+        if as_run(model.pretrained):
+            return "the run started from another run"
+        if read_architecture(read_json(_source_folder(model.pretrained) / "config.json")) != self.job.architecture:
+            return "model.overrides changed the model"
+        if plan.left_over:
+            return f"{plan.left_over[0].name} trained, and no adapter of peft's can hold it"
+        return "transformers can misread its square experts" if self.outline.misreads_published_experts else None
+
+    def _why_no_logits(self) -> str | None:
+        needed = 4 * self.job.architecture.parameters
+        if not self.request.compare_logits:
+            return "--skip-logits is set"
+        if feature := self.job.architecture.beyond_transformers:
+            return f"transformers' model has no {feature}"
+        if needed > _HOST_SHARE * host_memory():
+            return f"the model takes {_bytes(needed)} in fp32, more than half of this machine's {_bytes(host_memory())}"
+        return "peft is not installed" if self.request.adapter and not importlib.util.find_spec("peft") else None
+
+
+def _source_folder(source: str) -> Path:
+    return local_folder("model.pretrained", source, ["config.json"])
+
+
+def _misread(how: str) -> RunError:
+    return RunError(f"the export does not read back as it was written: {how}. Check the disk, and run again")
+
+
+def _bytes(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

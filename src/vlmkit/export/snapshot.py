@@ -1,0 +1,102 @@
+"""Which checkpoint is exported, and its tensors as the export is to hold them."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+
+from vlmkit.config.checkpoint_files import damage
+from vlmkit.config.run_folder import RunFolder
+from vlmkit.errors import InputError, RunError, alternatives
+from vlmkit.export.request import candidate_steps
+from vlmkit.planning.job import Job
+from vlmkit.training.inputs import parameter_dtype
+from vlmkit.training.starting_weights import saved_weights
+from vlmkit.training.summary import shown
+from vlmkit.weights.checkpoint import SavedWeights
+from vlmkit.weights.stored import MergedWeights, StoredWeights
+
+_MASTER = "optimizer.state.param."
+
+
+class Snapshot:
+    """A checkpoint's weights in the export's precision: `unmerged` with any adapters apart, and `merged`."""
+
+    def __init__(self, job: Job, checkpoint: Path, dtype: torch.dtype) -> None:
+        self.job, self.dtype = job, dtype
+        trained, peft = _Trained(job, checkpoint, dtype), job.config.peft
+        self.unmerged = _Rounded(job, trained, dtype)
+        self.merged = _Rounded(job, MergedWeights(trained, job.adapters, peft.alpha / peft.rank), dtype)
+
+
+class _Trained(StoredWeights):
+    """As the run's model held them. For another precision than bf16, a bf16 run's optimizer has more digits."""
+
+    def __init__(self, job: Job, checkpoint: Path, dtype: torch.dtype) -> None:
+        self._weights, self._optimizer = saved_weights(job, checkpoint), SavedWeights(checkpoint)
+        self._dtype = parameter_dtype(job)
+        self._from_masters = set() if self._dtype in (dtype, torch.float32) else job.weights.keys() - job.frozen
+
+    def read(self, key: str) -> torch.Tensor:
+        if key in self._from_masters:
+            return self._optimizer.read(_MASTER + key)
+        return self._weights.read(key).to(self._dtype)
+
+
+class _Rounded(StoredWeights):
+    def __init__(self, job: Job, weights: StoredWeights, dtype: torch.dtype) -> None:
+        self._table, self._weights, self._dtype = job.weights, weights, dtype
+
+    def read(self, key: str) -> torch.Tensor:
+        tensor, name = self._weights.read(key), self._table[key].name
+        if _is_finite(rounded := tensor.to(self._dtype)):
+            return rounded
+        if _is_finite(tensor):
+            raise InputError(f"{name} has values too large for {self._dtype}; use --dtype bf16 or fp32")
+        raise RunError(f"{name} has values that are not finite; export an earlier checkpoint with --step")
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    return bool(tensor.amin().isfinite() & tensor.amax().isfinite())  # Needs no second tensor of its size.
+
+
+@contextlib.contextmanager
+def held_checkpoint(
+    run: RunFolder, wanted: int | str | None, workspace: Path, say: Callable[[str], None]
+) -> Iterator[tuple[int, Path]]:
+    """Give a sound checkpoint's step, and a folder of it that a live run's pruning leaves alone if that can be had."""
+    links = RunFolder(workspace / "run")
+    step, folder = _sound_checkpoint(run, wanted, links, say)
+    try:
+        yield step, folder
+    except RunError as error:
+        if not folder.exists():
+            raise RunError(
+                f"the run deleted {folder} while it was being read. Export to a folder on the run's own disk, where a "
+                "checkpoint can be held, or raise checkpoint.keep"
+            ) from None
+        raise type(error)(str(error).replace(str(links.path), str(run.path))) from None
+
+
+def _sound_checkpoint(
+    run: RunFolder, wanted: int | str | None, links: RunFolder, say: Callable[[str], None]
+) -> tuple[int, Path]:
+    damaged: dict[int, str] = {}
+    while steps := [step for step in candidate_steps(run, wanted) if step not in damaged]:
+        step, folder = steps[0], links.checkpoint(steps[0])
+        try:
+            shutil.copytree(run.checkpoint(step), folder, copy_function=os.link)
+        except OSError:  # Another disk, or another user's files.
+            folder = run.checkpoint(step)
+        if not (found := damage(folder)):
+            for report in damaged.values():
+                say(f"Warning: {report}. Using step {step} instead.")
+            return step, folder
+        if step in run.saved_steps():  # Or else it was pruned just now, and there is a newer one.
+            damaged[step] = f"{shown(run.checkpoint(step))} is damaged: {found}"
+    others = [step for step in run.saved_steps() if step not in damaged]
+    advice = f"Restore it, or use --step {alternatives(others)}." if others else "No checkpoint is sound. Restore one."
+    raise InputError("\n".join([*damaged.values(), advice]))
