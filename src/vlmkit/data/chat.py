@@ -39,6 +39,8 @@ class ChatTokenizer:
         self._plain.encode_special_tokens = True
         self._plain.no_truncation()
         self._plain.no_padding()
+        if getattr(self._plain.pre_tokenizer, "prepend_scheme", None) == "first":  # No piece is the text's first.
+            self._plain.pre_tokenizer.prepend_scheme = "never"
         self._encode_short = functools.lru_cache(1024)(self._encode)
         try:
             self._header, self._opener, self._end_of_turn = self._find_turn_marks()

@@ -33,35 +33,49 @@ _USABLE_SHARE = 0.9  # The rest is the least that the cache and the runtime need
 def loading_job(
     source: str, step: int | str | None = None, dtype: str | None = None, words: Sequence[str] = ()
 ) -> tuple[Job, Path | None]:
-    """Return the job, and a run's checkpoint. A run decides the model and how it sees media, and nothing else."""
-    keys = _typed_keys(words)
+    """Return the job, and a run's checkpoint."""
+    source = checked_source("MODEL", source)
+    if run := as_run(source):
+        checkpoint, job = run.checkpoint(chosen_step(run, step)), run_job(run, dtype, words)
+        if found := damage(checkpoint):
+            raise InputError(f"{checkpoint} is damaged: {found}. Restore it, or choose another step")
+        return job, checkpoint
+    if step is not None:
+        raise InputError(f"a step picks one of a run's checkpoints, and {source} is not a run folder; leave it out")
+    config = Config(name=source)
+    config.model.pretrained = source
+    settle_architecture(config, {}, download=True)
+    return _alone(config, source, dtype, words), None
+
+
+def run_job(run: RunFolder, dtype: str | None = None, words: Sequence[str] = ()) -> Job:
+    """A run decides the model and how it sees media. Its launcher, loggers and data may be another machine's."""
+    config = compose(Overrides(str(run.config)))
+    config.run.dir = config.model.processor = str(run.path.absolute())
+    data, config.loggers = config.data, {}
+    data.train, data.blend, data.val, data.val_fraction, data.media_root = None, None, None, 0.0, None
+    return _alone(config, str(run.path), dtype, words)
+
+
+def _alone(config: Config, source: str, dtype: str | None, words: Sequence[str]) -> Job:
     if dtype is not None and dtype not in DTYPES:
         raise InputError(f"the dtype {dtype} is not known; use bf16 or fp32")
-    source, checkpoint = checked_source("MODEL", source), None
-    if run := as_run(source):
-        checkpoint, config = chosen_checkpoint(run, step), _config_of(run)
-    elif step is not None:
-        raise InputError(f"a step picks one of a run's checkpoints, and {source} is not a run folder; leave it out")
-    else:
-        config = Config(name=source)
-        config.model.pretrained = source
-        settle_architecture(config, {}, download=True)
     config.parallel, config.launcher = ParallelConfig(sp=False), LauncherConfig(nodes=1, devices=1)
     config.model.backend, config.model.capacity_factor, config.model.pad_to_capacity = "auto", None, False
     config.train.precision, config.train.recompute = DTYPES.get(dtype or ""), "none"
     text = (config.model.architecture or {}).get("text_config") or {}
     config.data.max_sample_length = text.get("max_position_embeddings") or _USUAL_CONTEXT
-    config = with_keys(config, keys)
+    config = with_keys(config, _typed_keys(words))
     if config.model.processor:
         config.model.processor = checked_source("model.processor", config.model.processor)
     settle_data(config.data, Task.EVAL)
     settle_accelerator(config)
     job = job_of(config, Task.EVAL)
     _check_fit(job, source)
-    return job, checkpoint
+    return job
 
 
-def chosen_checkpoint(run: RunFolder, step: int | str | None) -> Path:
+def chosen_step(run: RunFolder, step: int | str | None) -> int:
     """`step` is a number, "best" for the lowest validation loss, or None for the latest."""
     run.check_format()
     if not (steps := run.saved_steps()):
@@ -69,14 +83,10 @@ def chosen_checkpoint(run: RunFolder, step: int | str | None) -> Path:
     if step == "best":
         if not (best := best_saved(run)):
             raise InputError(f"no checkpoint of {run.path} has a validation loss; use step {alternatives(steps)}")
-        step = best[1]
-    elif step is None:
-        step = steps[-1]
-    elif str(step) not in map(str, steps):
+        return best[1]
+    if step is not None and str(step) not in map(str, steps):
         raise InputError(f"{run.path} has no checkpoint of step {step}; use {alternatives([*steps, 'best'])}")
-    if found := damage(checkpoint := run.checkpoint(int(step))):
-        raise InputError(f"{checkpoint} is damaged: {found}. Restore it, or choose another step")
-    return checkpoint
+    return steps[-1] if step is None else int(step)
 
 
 def _typed_keys(words: Sequence[str]) -> dict[str, Any]:
@@ -85,15 +95,6 @@ def _typed_keys(words: Sequence[str]) -> dict[str, Any]:
         if key not in _KEYS:
             raise InputError(f"{key} has no effect on a model that is only loaded; {suggestion(key, _KEYS)}")
     return overrides.keys
-
-
-def _config_of(run: RunFolder) -> Config:
-    """The run may have come from another machine, where its data stayed."""
-    config = compose(Overrides(str(run.config)))
-    config.run.dir = config.model.processor = str(run.path)
-    data = config.data
-    data.train, data.blend, data.val, data.val_fraction, data.media_root = None, None, None, 0.0, None
-    return config
 
 
 def _check_fit(job: Job, source: str) -> None:

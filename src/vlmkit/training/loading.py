@@ -33,13 +33,12 @@ def load_job(job: Job, checkpoint: Path | None) -> "Model":
     from vlmkit.parallel.groups import local_device
     from vlmkit.training.build import build_chunks, lora_transform
     from vlmkit.training.inputs import task_encoder
-    from vlmkit.training.starting_weights import starting_weights
-    from vlmkit.weights.checkpoint import load_tensors
+    from vlmkit.training.starting_weights import saved_weights, starting_weights
 
     encoder = task_encoder(job)
     end_ids = encoder.end_ids if checkpoint else encoder.end_ids | _published_end_ids(str(job.config.model.pretrained))
+    fill = saved_weights(job, checkpoint).load_into if checkpoint else starting_weights(job)
     with alone(job.layout, local_device(job.config.launcher.accelerator)) as grid:
-        fill = (lambda parameters: load_tensors(checkpoint, parameters)) if checkpoint else starting_weights(job)
         (chunk,) = build_chunks(job, grid, fill)
         if job.adapters:
             lora_transform(job)(chunk)
