@@ -61,18 +61,19 @@ class Generator:
                     requests[number].tokens += [] if requests[number].ended else [token]
                 after_step()
                 live = [number for number in live if requests[number].is_live]
-                if not self.on_any_rank(bool(live)):
+                if not self.sum_over_ranks(len(live)):
                     return
                 cache.advance(live)
                 step = self._newest_tokens([requests[number] for number in live])
                 batch = self.chunks[0].continuing(prompts, torch.from_numpy(ends[live]), step)
 
-    def on_any_rank(self, condition: bool) -> bool:
+    def sum_over_ranks(self, count: int) -> int:
+        """Add up the data-parallel ranks' counts."""
         if self.grid.layout.dp == 1:
-            return condition
-        vote = torch.tensor(int(condition), device=self.grid.device)
-        dist.all_reduce(vote, group=self.grid.decoder.dp)
-        return bool(vote)
+            return count
+        total = torch.tensor(count, device=self.grid.device)
+        dist.all_reduce(total, group=self.grid.decoder.dp)
+        return int(total)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import time
+from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -12,10 +13,12 @@ from lightning.pytorch import LightningModule, seed_everything
 from megatron.core import parallel_state, tensor_parallel
 
 from vlmkit.data.batch import PackedBatch
-from vlmkit.data.loader import StepBatch
-from vlmkit.errors import RunError
+from vlmkit.data.loader import StepBatch, StepLoader
+from vlmkit.data.packing import Cursor, Row
+from vlmkit.errors import InputError, RunError
 from vlmkit.nn.loss import Loss
 from vlmkit.planning.job import Job
+from vlmkit.training.answers import Examiner
 from vlmkit.training.data_module import ChatDataModule
 from vlmkit.training.engine import Engine, Totals
 from vlmkit.training.optimizer import ShardedAdamW
@@ -28,12 +31,14 @@ from vlmkit.training.strategy import MegatronStrategy
 class VisionLanguageModule(LightningModule):
     engine: Engine
     optimizer: ShardedAdamW
+    examiner: Examiner
 
     def __init__(self, job: Job, data: ChatDataModule, fill: Fill | None, functions: StepFunctions) -> None:
         super().__init__()
         self.automatic_optimization = False  # Megatron's schedule runs the backward passes.
         self.job, self.data, self.fill, self.functions = job, data, fill, functions
-        self.validation = Totals()
+        self.validation, self._exact, self._asked = Totals(), 0, 0
+        self._validation_rows: Iterator[tuple[list[Row], Cursor]] = iter(())
         self._validating = contextlib.ExitStack()
         self._step_began = 0.0
         self._losses: list[torch.Tensor] = []  # Of this step's micro-batches, on the last stage.
@@ -43,6 +48,10 @@ class VisionLanguageModule(LightningModule):
         self.engine = Engine(self.job, cast(MegatronStrategy, self.trainer.strategy).grid, self.fill, functions)
         for number, chunk in enumerate(self.engine.chunks):
             self.add_module(f"chunk_{number}", chunk)
+        if added := [placed.key for placed in self.engine.parameters if placed.key not in self.job.weights]:
+            raise InputError(f"model_transform added {added[0]}, which has no place in a checkpoint; add no parameter")
+        if self.data.val_index:
+            self.examiner = Examiner(self.engine, self.data.encoder, self.data.val_index)
 
     def _forward_step(self, model: torch.nn.Module, batch: PackedBatch) -> Loss | torch.Tensor:
         output = self.functions.forward_step(model, batch)
@@ -111,12 +120,18 @@ class VisionLanguageModule(LightningModule):
         return {"metrics": metrics}
 
     def on_validation_start(self) -> None:
-        self.validation = Totals()
+        self.validation, self._exact, self._asked = Totals(), 0, 0
+        loader = cast(StepLoader, self.data.val_dataloader())
+        self._validation_rows = loader.plan.steps(loader.start, loader.share.global_batch)
         self._seed_step(0)
         self._validating.enter_context(self.engine.whole_parameters())
 
     def validation_step(self, batch: StepBatch, batch_idx: int) -> None:
         self.validation += self.engine.evaluate(batch.micro_batches, len(batch.problems))
+        if self.job.config.eval.generate:  # A step at a time, so that a signal need not wait for all the answers.
+            rows, _ = next(self._validation_rows)
+            exact, asked = self.examiner.judge([number for row in rows for number in row])
+            self._exact, self._asked = self._exact + exact, self._asked + asked
 
     def on_validation_end(self) -> None:
         self._validating.close()
@@ -128,7 +143,7 @@ class VisionLanguageModule(LightningModule):
             raise RunError("no validation sample could be loaded; the log names each, and data.on_error=fail the first")
         results = {"loss": totals.loss, "samples": totals.samples, "supervised_tokens": totals.supervised_tokens}
         if self.job.config.eval.generate:
-            results["exact_match"] = totals.exact_samples / totals.samples
+            results["exact_match"] = self._exact / self._asked
         if totals.skipped:
             results["skipped_samples"] = totals.skipped
         return results
