@@ -1,1 +1,31 @@
-"""Train vision-language models on Megatron-Core."""
+"""Train vision-language models on Megatron-Core. docs/python.md describes these names; all others are private."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vlmkit.api import compose, load_model, train
+    from vlmkit.errors import InputError, RunError
+    from vlmkit.models.family import Architecture, register_family
+    from vlmkit.nn.loss import Loss
+
+__all__ = ["Architecture", "InputError", "Loss", "RunError", "compose", "load_model", "register_family", "train"]
+
+# Each is imported on first use, so that the command line starts at once.
+_HOMES = {
+    "api": ("compose", "load_model", "train"),
+    "errors": ("InputError", "RunError"),
+    "models.family": ("Architecture", "register_family"),
+    "nn.loss": ("Loss",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from vlmkit.config import files
-from vlmkit.config.keys import check_value, flatten, kind_of, merged
+from vlmkit.config.keys import SECTIONS, check_value, flatten, kind_of, merged
 from vlmkit.config.overrides import Overrides
 from vlmkit.config.schema import CONFIG_FORMAT, Config
 from vlmkit.errors import InputError, alternatives
@@ -66,11 +66,14 @@ def with_keys(config: Config, keys: dict[str, Any]) -> Config:
 
 def _with_keys(config: DictConfig, keys: dict[str, Any]) -> Config:
     for key, value in (_displaced_length(keys) | keys).items():
-        section, name, *inside = key.split(".") if "." in key else (key, "")
-        if inside:  # A key within a free-form mapping, which may still be null.
+        if kind_of(key) is None:  # A key within a free-form mapping, which may still be null.
+            section, _, rest = key.partition(".")
+            holder, (name, *inside) = (
+                (config[section], rest.split(".")) if section in SECTIONS else (config, key.split("."))
+            )
             change = functools.reduce(lambda inner, part: {part: inner}, reversed(inside), files.as_literal(value))
-            held = config[section][name]
-            config[section][name] = merged(OmegaConf.to_container(held) if held else {}, change)  # type: ignore[arg-type]
+            held = holder[name]
+            holder[name] = merged(OmegaConf.to_container(held) if held else {}, change)  # type: ignore[arg-type]
         else:
             OmegaConf.update(config, key, files.as_literal(value), merge=False)
     return cast(Config, OmegaConf.to_object(config))

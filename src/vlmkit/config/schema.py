@@ -1,6 +1,7 @@
 """The whole config. docs/configuration.md says what each key does."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from vlmkit.config.sections.data import DataConfig
 from vlmkit.config.sections.evaluation import EvalConfig
@@ -29,5 +30,6 @@ class Config:
     optim: OptimConfig = field(default_factory=OptimConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+    loggers: dict[str, Any] = field(default_factory=dict)  # By a name: a `_target_` and its arguments.
     launcher: LauncherConfig = field(default_factory=LauncherConfig)
     run: RunConfig = field(default_factory=RunConfig)

@@ -25,6 +25,7 @@ from vlmkit.planning.job import Job, Task
 from vlmkit.planning.machine import settle_accelerator
 from vlmkit.planning.resolve import reopen
 from vlmkit.training.console import Console
+from vlmkit.training.hooks import Hooks
 from vlmkit.training.interrupts import stop_request
 
 _LOST_TOUCH = re.compile(r"Dist(Backend|Network|Store)Error|Connection (closed|reset)|Broken pipe|gloo/transport")
@@ -32,7 +33,7 @@ _SECONDS_FOR_THE_CAUSE = 3
 _FIRST_PORT, _PORTS = 20_000, 10_000
 
 
-def run_rank(watch: Watch, out: TextIO | None, interactive: bool) -> dict[str, Any]:
+def run_rank(watch: Watch, out: TextIO | None, interactive: bool, hooks: Hooks | None = None) -> dict[str, Any]:
     """Do this rank's part of the task. With other ranks, a failure ends the process; alone, it is a RunError."""
     job, exchange, first = watch.job, watch.exchange, watch.rank == 0
     said = tee(exchange.console, out) if first else tee(Path(os.devnull), None)
@@ -40,7 +41,7 @@ def run_rank(watch: Watch, out: TextIO | None, interactive: bool) -> dict[str, A
     with output_to(log), watch.watching():
         try:
             with writing(job.run) if first and job.task == Task.TRAIN else contextlib.nullcontext():
-                result = _import_and_run(job, Console(said, interactive, first))
+                result = _import_and_run(job, Console(said, interactive, first), hooks)
                 if first:
                     write_whole(exchange.result, json.dumps(result))
                 return result
@@ -72,7 +73,7 @@ def _explained(error: Exception, watch: Watch, log: Path) -> RunError:
     return RunError(f"{who}{reason}\nThe traceback is in {log}")
 
 
-def _import_and_run(job: Job, console: Console) -> dict[str, Any]:
+def _import_and_run(job: Job, console: Console, hooks: Hooks | None) -> dict[str, Any]:
     gc.disable()  # Imports create millions of objects and no garbage, and collecting takes a fifth of their time.
     _set_environment(job)
     from vlmkit.training.backend_choice import choose_backend
@@ -84,6 +85,8 @@ def _import_and_run(job: Job, console: Console) -> dict[str, Any]:
     gc.freeze()
     atexit.register(gc.unfreeze)  # Or Triton reports its frozen objects as leaks.
     gc.enable()
+    if hooks:
+        return train(job, console, backend_reason, hooks.step_functions(), hooks.callbacks)
     return {Task.TRAIN: train, Task.EVAL: evaluate, Task.VERIFY: verify}[job.task](job, console, backend_reason)
 
 

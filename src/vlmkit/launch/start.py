@@ -27,6 +27,8 @@ from vlmkit.planning.allocation import Allocation, allocation
 from vlmkit.planning.hardware import visible_gpus
 from vlmkit.planning.job import Job, Task
 from vlmkit.planning.resolve import resolve
+from vlmkit.planning.sources import part_sources
+from vlmkit.training.hooks import Hooks
 from vlmkit.training.identity import check_same, model_identity, training_identity
 from vlmkit.training.interrupts import handling, stop_request
 from vlmkit.training.summary import shown
@@ -38,13 +40,7 @@ def prepare(words: Sequence[str], task: Task, dry_run: bool = False) -> Job:
     """Return the checked job. Inside the user's own srun or torchrun, that decides how many ranks there are."""
     tasks = allocation()
     try:
-        if tasks:
-            typed = parse_overrides(words).keys
-            for key, count in tasks.keys().items():
-                if typed.get(key) not in (None, count):
-                    raise InputError(f"{key}={typed[key]}, but {tasks.starter} has started {count}; leave the key out")
-            words = [*words, *(f"{key}={count}" for key, count in tasks.keys().items())]
-        job = resolve(words, task, download=not dry_run)
+        job = resolve(with_allocation(words), task, download=not dry_run)
         job.run.check_format()
         if is_queued(job) and not dry_run:
             _check_early(job)
@@ -58,13 +54,23 @@ def prepare(words: Sequence[str], task: Task, dry_run: bool = False) -> Job:
         raise
 
 
+def with_allocation(words: Sequence[str]) -> Sequence[str]:
+    if not (tasks := allocation()):
+        return words
+    typed = parse_overrides(words).keys
+    for key, count in tasks.keys().items():
+        if typed.get(key) not in (None, count):
+            raise InputError(f"{key}={typed[key]}, but {tasks.starter} has started {count}; leave the key out")
+    return [*words, *(f"{key}={count}" for key, count in tasks.keys().items())]
+
+
 def _check_early(job: Job) -> None:
     """Refuse now what the ranks would refuse after a wait in the queue, as far as that needs no data."""
     checkpoint = job.run.latest_checkpoint()
     if checkpoint and job.task != Task.VERIFY and not state_damage(checkpoint):
         identity = training_identity(job) if job.task == Task.TRAIN else model_identity(job)
         check_same(checkpoint, identity, prefix=("model.", *identity))
-    elif not checkpoint and job.task == Task.EVAL and not job.config.model.pretrained:
+    elif not checkpoint and job.task == Task.EVAL and not part_sources(job.config.model):
         raise InputError(f"{job.run.path} has no checkpoint to evaluate; train first, or set run.dir")
 
 
@@ -72,8 +78,11 @@ def is_queued(job: Job) -> bool:
     return job.config.launcher.kind == "slurm" and not allocation()
 
 
-def start(job: Job, stream: TextIO) -> dict[str, Any]:
-    """Return the task's result. What it says to the user goes to `stream`, and all else to its logs."""
+def start(job: Job, stream: TextIO, hooks: Hooks | None = None) -> dict[str, Any]:
+    """Return the task's result. What it says to the user goes to `stream`, and all else to its logs.
+
+    `hooks` reach only a rank that runs in this process.
+    """
     with copy_of(stream) as out:
         if is_queued(job):
             submitted, exchange = submit(job, out)
@@ -82,7 +91,7 @@ def start(job: Job, stream: TextIO) -> dict[str, Any]:
             return slurm.follow(submitted, exchange, out)
         with handling((signal.SIGUSR1,), stop_request.note):
             tasks = allocation()
-            result = _join(job, tasks, out) if tasks else _run_here(job, out)
+            result = _join(job, tasks, out, hooks) if tasks else _run_here(job, out, hooks)
             if (
                 result.get("stopped") == "SIGUSR1"
                 and not job.config.launcher.node_rank
@@ -111,7 +120,7 @@ def submit(job: Job, out: TextIO) -> tuple[scheduler.SlurmJob, Exchange]:
     return submitted, exchange
 
 
-def _run_here(job: Job, out: TextIO) -> dict[str, Any]:
+def _run_here(job: Job, out: TextIO, hooks: Hooks | None) -> dict[str, Any]:
     point, node = meeting_point(job), job.config.launcher.node_rank
     with _exchange(job, point and f"{point[0]}_{point[1]}", leads=not node) as exchange:
         if point:
@@ -120,10 +129,10 @@ def _run_here(job: Job, out: TextIO) -> dict[str, Any]:
         if job.layout.world > 1:
             return launch_local(job, exchange, out)
         with copy_of(sys.stderr) as errors:
-            return run_rank(Watch(job, exchange, 0, errors), out, out.isatty())
+            return run_rank(Watch(job, exchange, 0, errors), out, out.isatty(), hooks)
 
 
-def _join(job: Job, tasks: Allocation, out: TextIO) -> dict[str, Any]:
+def _join(job: Job, tasks: Allocation, out: TextIO, hooks: Hooks | None) -> dict[str, Any]:
     with _exchange(job, tasks.name, leads=tasks.rank == 0) as exchange, copy_of(sys.stderr) as errors:
         watch = Watch(job, exchange, tasks.rank, errors)
         watch.old_failure = watch.failure_stamp()  # The first rank may not have cleared it yet.
@@ -132,7 +141,7 @@ def _join(job: Job, tasks: Allocation, out: TextIO) -> dict[str, Any]:
             print(
                 f"Warning: {idle} GPUs on each node are idle; have {tasks.starter} start one task for each.", file=out
             )
-        result = run_rank(watch, out, interactive=False)
+        result = run_rank(watch, out, interactive=False, hooks=hooks)
     if tasks.rank:  # The first rank's output and exit status speak for all.
         watch.exit(0)
     return result

@@ -1,12 +1,14 @@
 """What a family supplies, and the lookup from a config's `model_type` to its family. Imports no torch."""
 
 import importlib
+import inspect
 import math
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
+from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -20,6 +22,8 @@ from vlmkit.weights.table import Weight
 if TYPE_CHECKING:
     from vlmkit.data.task_encoder import ChatTaskEncoder
     from vlmkit.models.vision_language import VisionLanguageModel
+
+_ENTRY_POINTS = "vlmkit.families"
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class SmallSizes:
 
 @dataclass(frozen=True)
 class Architecture(ABC):
-    """A family's reading of one config. Subclass it in the `config` module of a folder beside this file."""
+    """A family's reading of one config. Subclass it in `config.py` of a folder beside this file, or register it."""
 
     model_types: ClassVar[tuple[str, ...]]
     title: ClassVar[str]
@@ -107,21 +111,57 @@ class Architecture(ABC):
 
 @cache
 def _families() -> dict[str, type[Architecture]]:
+    """Those that ship. Registering adds to the result."""
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
         if module.ispkg:
             importlib.import_module(f"{__package__}.{module.name}.config")
-    families: list[Any] = Architecture.__subclasses__()
+    families: list[Any] = [family for family in Architecture.__subclasses__() if _ships(family)]
     return {model_type: family for family in families for model_type in family.model_types}
+
+
+def _ships(family: type[Architecture]) -> bool:
+    return family.__module__.startswith(f"{__package__}.")
+
+
+def register_family[T: type[Architecture]](family: T) -> T:
+    """Have this process read configs of the class's `model_types` with it. It works as a decorator."""
+    if not (isinstance(family, type) and issubclass(family, Architecture)):
+        raise InputError(f"{family!r} is not a subclass of vlmkit.Architecture; register one")
+    lacking = [name for name in ("model_types", "title", "token_settings") if not hasattr(family, name)]
+    if lacking or inspect.isabstract(family):
+        raise InputError(f"{family.__name__} lacks {', '.join(lacking + sorted(family.__abstractmethods__))}; add them")
+    if isinstance(family.model_types, str):
+        raise InputError(f'{family.__name__}.model_types must be a tuple; write ("{family.model_types}",)')
+    for model_type in family.model_types:
+        if (taken := _families().get(model_type)) and _ships(taken):
+            raise InputError(f"{model_type} is the model_type of {taken.title}; give {family.__name__} its own")
+    _families().update(dict.fromkeys(family.model_types, family))
+    return family
+
+
+def is_only_registered_here(family: type[Architecture]) -> bool:
+    return not _ships(family) and not metadata.entry_points(group=_ENTRY_POINTS).names & set(family.model_types)
+
+
+def _family(model_type: str, origin: str) -> type[Architecture]:
+    """An installed package's family is imported only when a config asks for it."""
+    if model_type not in _families():
+        for entry in metadata.entry_points(group=_ENTRY_POINTS, name=model_type):
+            try:
+                register_family(entry.load())
+            except (ImportError, AttributeError) as error:
+                raise InputError(f"the family {entry.value} cannot be imported ({error}); mend its package") from None
+    if model_type not in _families():
+        raise InputError(f"{origin}: model_type is {model_type}; vlmkit trains {alternatives(sorted(_families()))}")
+    return _families()[model_type]
 
 
 def read_architecture(config: Mapping[str, Any], origin: str = "model.architecture") -> Architecture:
     """`origin` is the file or key that messages name."""
-    model_type = str(config.get("model_type"))
-    if model_type not in _families():
-        raise InputError(f"{origin}: model_type is {model_type}; vlmkit trains {alternatives(sorted(_families()))}")
+    family = _family(str(config.get("model_type")), origin)
     try:
         settings = Settings(config)
-        architecture = _families()[model_type].read(settings)
+        architecture = family.read(settings)
         settings.finish()
     except InputError as error:
         raise InputError(f"{origin}: {error}") from None

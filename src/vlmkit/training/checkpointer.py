@@ -58,6 +58,8 @@ class Checkpointer(Callback):
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         self._has_validated = True
+        if trainer.should_stop:  # Also where a callback ends the run on seeing the results.
+            self._save(trainer, background=False)
         if not self._job.config.checkpoint.keep_best:
             return
         _strategy(trainer).finish_saving()

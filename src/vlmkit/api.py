@@ -1,0 +1,114 @@
+"""The public Python API. docs/python.md describes it, and `vlmkit` exports it."""
+
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from omegaconf import OmegaConf
+
+from vlmkit.config.files import as_literal
+from vlmkit.errors import InputError
+from vlmkit.launch.start import is_queued, prepare, start, with_allocation
+from vlmkit.models.family import is_only_registered_here
+from vlmkit.planning.allocation import allocation
+from vlmkit.planning.job import Job, Task
+from vlmkit.planning.resolve import settle
+from vlmkit.training import loading
+from vlmkit.training.hooks import Hooks
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+
+    from vlmkit.inference.model import Model
+
+
+class Config:
+    """A checked config, whose keys read as attributes. It cannot be changed, as many keys follow from others."""
+
+    _words: tuple[str, ...]
+
+    def __init__(self, words: Sequence[str]) -> None:
+        values = OmegaConf.create(as_literal(dataclasses.asdict(settle(with_allocation(words)).config)))
+        OmegaConf.set_readonly(values, True)
+        vars(self).update(values.items(), _words=tuple(words))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError("a config is read-only; pass KEY=VALUE to vlmkit.compose")
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def __repr__(self) -> str:
+        return f"vlmkit.compose({', '.join(map(repr, self._words))})"
+
+
+def compose(*overrides: str) -> Config:
+    """Compose and check a config from the words that `vlmkit train` takes."""
+    return Config(_checked_words(overrides))
+
+
+def train(
+    config: Config,
+    *,
+    callbacks: "Sequence[Callback]" = (),
+    data_step: Callable[..., Any] | None = None,
+    forward_step: Callable[..., Any] | None = None,
+    model_transform: Callable[..., None] | None = None,
+) -> dict[str, Any]:
+    """Do what `vlmkit train` does. Return the `step` that was saved last, and `stopped` if a signal ended the run."""
+    if not isinstance(config, Config):
+        raise InputError('train takes a config, such as vlmkit.compose("recipe=demo")')
+    given = {"data_step": data_step, "forward_step": forward_step, "model_transform": model_transform}
+    hooks = Hooks(list(callbacks), {name: function for name, function in given.items() if function is not None})
+    _check_hooks(hooks)
+    job = prepare(config._words, Task.TRAIN)
+    _check_reach(job, hooks)
+    return start(job, sys.__stdout__ or sys.stdout, hooks)
+
+
+def load_model(
+    source: str | os.PathLike[str], *overrides: str, step: int | str | None = None, dtype: str | None = None
+) -> "Model":
+    """Load a run folder, a Hugging Face folder or a hub id in this process, as `vlmkit generate` does."""
+    return loading.load_model(os.fspath(source), step, dtype, _checked_words(overrides))
+
+
+def _checked_words(words: Sequence[Any]) -> Sequence[str]:
+    for word in words:
+        if not isinstance(word, str):
+            raise InputError(f'{word!r} is not KEY=VALUE; pass each as an argument of its own, such as "recipe=demo"')
+    return words
+
+
+def _check_hooks(hooks: Hooks) -> None:
+    for name, function in hooks.functions.items():
+        if not callable(function):
+            raise InputError(f"{name} is {function!r}; give a function")
+    for callback in hooks.callbacks:
+        from lightning.pytorch import callbacks
+
+        if not isinstance(callback, callbacks.Callback):
+            raise InputError(f"{callback!r} is not an instance of lightning.pytorch.Callback; give one")
+        name = type(callback).__name__
+        if isinstance(callback, callbacks.Checkpoint | callbacks.ProgressBar | callbacks.ModelSummary):
+            raise InputError(f"vlmkit saves checkpoints and shows progress itself; leave {name} out")
+        try:
+            json.dumps(callback.state_dict())
+        except (TypeError, ValueError) as error:
+            raise InputError(f"checkpoints keep {name}.state_dict() as JSON: {error}; return plain values") from None
+
+
+def _check_reach(job: Job, hooks: Hooks) -> None:
+    """Ranks that vlmkit starts get the config and nothing else of this process."""
+    local = ["callbacks"] * bool(hooks.callbacks) + list(hooks.functions)
+    local += ["the registered family"] * is_only_registered_here(type(job.architecture))
+    if local and (is_queued(job) or (job.layout.world > 1 and not allocation())):
+        raise InputError(
+            f"{' and '.join(local)} would not reach ranks in other processes. Start this script once for each rank, "
+            f"with `torchrun --nproc-per-node {job.config.launcher.devices} SCRIPT` or under srun, "
+            "or train on one with launcher=local parallel=single launcher.devices=1"
+        )
