@@ -94,6 +94,7 @@ def test_a_frozen_tower_keeps_no_graph_gradient_or_optimizer_state(kind, recompu
 def test_the_loss_is_the_same_in_chunks_of_three_tokens(layout, checkpoint, chats, monkeypatch):
     words = (*fine_tune(checkpoint("qwen3_vl_tied"), chats), layout)
     whole = measured(*words)
+    monkeypatch.setattr(loss, "_FEWEST_ROWS", 1)
     monkeypatch.setitem(loss._CHUNK_ENTRIES, "cpu", 3 * 512)
     assert_equal(measured(*words), whole)
 

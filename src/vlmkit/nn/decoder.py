@@ -1,5 +1,6 @@
 """The language model: Megatron's embedding and block, and our output layer. One instance is one pipeline chunk."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
+from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from vlmkit.config.shapes import DecoderShape
 from vlmkit.data.batch import PackedBatch
@@ -15,7 +17,8 @@ from vlmkit.nn.attention import AttentionKind
 from vlmkit.nn.backend import Backend
 from vlmkit.nn.context import CrossView, DecoderContext
 from vlmkit.nn.cross_attention import cross_layer_spec
-from vlmkit.nn.layers import block_input, layer_spec
+from vlmkit.nn.layers import DeepStackLayer, LastLayer, block_input, layer_spec
+from vlmkit.nn.linear import look_up
 from vlmkit.nn.loss import Loss, OutputLayer
 from vlmkit.nn.rotary import text_rotation
 from vlmkit.nn.settings import BuildOptions
@@ -33,6 +36,9 @@ class LanguageModel(MegatronModule):
         self.vp_stage = chunk // layout.stages if layout.vpp > 1 else None
         if self.is_first:
             self.embedding = LanguageModelEmbedding(config, shape.vocab, 0, "none", tp_group=groups.tp)
+            if layout.tp == 1:
+                table = self.embedding.word_embeddings
+                table.forward = functools.partial(look_up, table=table.weight)
         specs = [_decoder_layer(shape, options.backend, layer) for layer in self.layers]
         self.decoder = TransformerBlock(
             config,
@@ -102,7 +108,10 @@ class LanguageModel(MegatronModule):
         query_scale = None
         if tuning := self.shape.temperature:
             query_scale = 1 + tuning.scale * torch.log1p((batch.positions[:, :1, None] + 1) // tuning.floor)
+        # Sequence parallelism and Transformer Engine's kernels each need certain counts of rows.
+        skips = batch.labels is not None and not self.grid.layout.sp and self.config.transformer_impl == "local"
         return DecoderContext(
+            read_rows=batch.supervised.rows(context_shards(self.grid)) if skips else None,
             segments=batch.samples,
             rotation=text_rotation(self.shape.rotary, self.shape.head_dim, batch.positions),
             chunks=batch.chunks,
@@ -122,5 +131,6 @@ def _decoder_layer(shape: DecoderShape, backend: Backend, layer: int) -> ModuleS
         return cross_layer_spec(backend)
     rotary = layer not in shape.nope_layers
     kind = AttentionKind(True, rotary, layer in shape.chunked_layers, rotary and shape.qk_norm == "weightless")
-    deepstack = layer < shape.deepstack_levels
-    return layer_spec(backend, kind, qk_norm=shape.qk_norm == "learned", moe=shape.is_moe(layer), deepstack=deepstack)
+    is_last = layer == shape.layers - 1 and not shape.is_moe(layer)  # A router's loss reads every row.
+    build = DeepStackLayer if layer < shape.deepstack_levels else LastLayer if is_last else TransformerLayer
+    return layer_spec(backend, kind, qk_norm=shape.qk_norm == "learned", moe=shape.is_moe(layer), layer=build)

@@ -36,6 +36,17 @@ class DeepStackLayer(TransformerLayer):
         return hidden_states, levels[:, 1:] if levels.shape[1] > 1 else None
 
 
+class LastLayer(TransformerLayer):
+    """Its MLP passes over the rows that the loss does not read."""
+
+    def _run_mlp(self, hidden: torch.Tensor, *details: Any, **options: Any) -> tuple[torch.Tensor, None]:
+        rows = options["packed_seq_params"].read_rows
+        if rows is None:
+            return super()._run_mlp(hidden, *details, **options)
+        output, _ = super()._run_mlp(hidden.index_select(0, rows), *details, **options)
+        return torch.zeros_like(hidden).index_add_(0, rows, output), None
+
+
 class WholeMLP(MLP):
     """Adds its own last bias. Megatron's returns that parameter, which sends a recomputed backward pass in circles."""
 
@@ -54,7 +65,7 @@ def _with_bias(output: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
 
 
 def layer_spec(
-    backend: Backend, kind: AttentionKind, *, qk_norm: bool = False, moe: bool = False, deepstack: bool = False
+    backend: Backend, kind: AttentionKind, *, qk_norm: bool = False, moe: bool = False, layer: type = TransformerLayer
 ) -> ModuleSpec:
     fused = backend.norm_and_column_linear
     attention = SelfAttentionSubmodules(
@@ -83,7 +94,7 @@ def layer_spec(
         mlp_bda=get_bias_dropout_add,
         sharded_state_dict_keys_map=keys,
     )
-    return ModuleSpec(DeepStackLayer if deepstack else TransformerLayer, submodules=submodules)
+    return ModuleSpec(layer, submodules=submodules)
 
 
 def block_input(hidden: torch.Tensor, block: TransformerBlock) -> torch.Tensor:

@@ -129,7 +129,7 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None]:
-        ctx.buffer.index_add_(0, ctx.ids, gradient.to(ctx.buffer.dtype))
+        ctx.buffer.index_add_(0, ctx.ids.flatten(), gradient.flatten(0, -2).to(ctx.buffer.dtype))
         return None, None
 
 

@@ -7,7 +7,8 @@ import torch.distributed as dist
 from megatron.core.tensor_parallel import ColumnParallelLinear, gather_from_tensor_model_parallel_region
 
 # Logits held at a time. Each chunk adds into the whole weight gradient, so GPUs want few chunks.
-_CHUNK_ENTRIES = {"cuda": 1 << 28, "cpu": 1 << 25}
+_CHUNK_ENTRIES = {"cuda": 1 << 28, "cpu": 1 << 23}
+_FEWEST_ROWS = 256  # With fewer, the products would wait for memory.
 
 
 class Loss(NamedTuple):
@@ -42,7 +43,7 @@ class _CrossEntropy(torch.autograd.Function):
         weight_gradient = None
         total = torch.zeros((), device=hidden.device)
         is_top = torch.empty_like(labels, dtype=torch.bool)
-        step = max(1, _CHUNK_ENTRIES[hidden.device.type] // len(weight))
+        step = max(_FEWEST_ROWS, _CHUNK_ENTRIES[hidden.device.type] // len(weight))
         for start in range(0, max(1, len(hidden)), step):
             chunk = slice(start, start + step)
             losses, is_top[chunk], gradient = _chunk_loss((hidden[chunk] @ weight.T).float(), labels[chunk], group)

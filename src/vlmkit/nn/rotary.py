@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -11,17 +12,37 @@ from vlmkit.config.shapes import Llama3Scaling, Rotary, YarnScaling
 
 @dataclass(frozen=True)
 class Rotation:
-    cos: torch.Tensor  # [length, 1, head size], fp32
-    signed_sin: torch.Tensor  # The same, negated on the first channel of each pair.
+    cos: torch.Tensor  # [length, 1, pairs], fp32
+    sin: torch.Tensor
     adjacent_pairs: bool
 
     def __call__(self, heads: torch.Tensor) -> torch.Tensor:
         """Rotate [length, heads, head size]."""
-        if self.adjacent_pairs:
-            partners = heads.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
-        else:
-            partners = heads.roll(heads.shape[-1] // 2, dims=-1)
-        return torch.addcmul(heads * self.cos, partners, self.signed_sin).to(heads.dtype)
+        return _Rotate.apply(heads, self)
+
+    def turn(self, heads: torch.Tensor, direction: int) -> torch.Tensor:
+        if self.adjacent_pairs and not heads.is_cuda:  # The CPU's kernels are slow on every other channel.
+            pairs = torch.view_as_complex(heads.float().unflatten(-1, (-1, 2)))
+            return torch.view_as_real(pairs * torch.complex(self.cos, direction * self.sin)).flatten(-2).to(heads.dtype)
+        shape, axis = ((-1, 2), -1) if self.adjacent_pairs else ((2, -1), -2)
+        pairs = heads.unflatten(-1, shape)
+        turned = pairs * self.cos.unsqueeze(axis)
+        turned.select(axis, 0).addcmul_(pairs.select(axis, 1), self.sin, value=-direction)
+        turned.select(axis, 1).addcmul_(pairs.select(axis, 0), self.sin, value=direction)
+        return turned.flatten(-2).to(heads.dtype)
+
+
+class _Rotate(torch.autograd.Function):
+    """The gradient is the same turn backwards, which takes half of autograd's passes."""
+
+    @staticmethod
+    def forward(ctx: Any, heads: torch.Tensor, rotation: Rotation) -> torch.Tensor:
+        ctx.rotation = rotation
+        return rotation.turn(heads, 1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return ctx.rotation.turn(gradient.contiguous(), -1), None
 
 
 def text_rotation(rotary: Rotary, head_dim: int, positions: torch.Tensor) -> Rotation:
@@ -37,10 +58,7 @@ def image_rotation(rotary: Rotary, head_dim: int, coordinates: torch.Tensor) -> 
 def _rotation(rotary: Rotary, positions: torch.Tensor, frequencies: torch.Tensor, axes: torch.Tensor) -> Rotation:
     angles = (positions.index_select(1, axes).float() * frequencies).unsqueeze(1)
     gain = rotary.scaling.attention_factor if isinstance(rotary.scaling, YarnScaling) else 1.0
-    cos, sin = angles.cos() * gain, angles.sin() * gain
-    axis = -1 if rotary.adjacent_pairs else -2
-    doubled = (torch.stack(pair, dim=axis).flatten(-2) for pair in ((cos, cos), (-sin, sin)))
-    return Rotation(next(doubled), next(doubled), rotary.adjacent_pairs)
+    return Rotation(angles.cos() * gain, angles.sin() * gain, rotary.adjacent_pairs)
 
 
 def _plain_frequencies(theta: float, channels: int) -> torch.Tensor:

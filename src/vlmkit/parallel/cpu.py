@@ -61,6 +61,17 @@ def _uneven_reduce_scatter(output: torch.Tensor, inputs: list[torch.Tensor], gro
     output.copy_(total.split([len(part) for part in inputs])[group.rank()])
 
 
+def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """gloo copies a whole buffer twice to exchange it, in place, within a group of one."""
+
+    def exchange(output: torch.Tensor, tensor: torch.Tensor, *, group: Any, **options: Any) -> Any:
+        if group.size() > 1 or options.get("async_op") or output.data_ptr() != tensor.data_ptr():
+            return collective(output, tensor, group=group, **options)
+        return None
+
+    return exchange
+
+
 @functools.cache
 def adapt_megatron() -> None:
     for name in _LATE_IMPORTS:
@@ -97,6 +108,10 @@ def adapt_megatron() -> None:
             names.update({key: value for key, value in replacements.items() if key in names})
             if names.get("torch") is torch:
                 names["torch"] = stand_in
+    buffers = vars(sys.modules["megatron.core.distributed.param_and_grad_buffer"])
+    buffers.update(
+        {name: _unless_alone(buffers[name]) for name in ("dist_reduce_scatter_func", "dist_all_gather_func")}
+    )
 
 
 @contextlib.contextmanager
