@@ -11,6 +11,7 @@ from vlmkit.errors import InputError
 from vlmkit.launch.exchange import Exchange
 from vlmkit.launch.script import is_plain, rank_script
 from vlmkit.planning.job import Job, Task
+from vlmkit.planning.sources import SOURCE_KEYS
 
 _WARN_SECONDS = 300
 _OWN_KEYS = {
@@ -153,7 +154,7 @@ def container_mounts(job: Job) -> list[str]:
         return []
     sources = [Path(path) for path in (config.data.train, config.data.val, *(config.data.blend or ())) if path]
     files = [next(filter(Path.is_dir, (source, *source.parents))) for source in sources]
-    named = (config.data.media_root, config.model.pretrained, config.model.processor)
+    named = (config.data.media_root, *(getattr(config.model, key) for key in SOURCE_KEYS))
     folders = {job.run.path, *files, *(Path(path) for path in named if path and Path(path).is_absolute())}
     mounts, covered = list(launcher.mounts), [Path((mount.split(":") * 2)[1]) for mount in launcher.mounts]
     for folder in sorted(folders):

@@ -21,6 +21,7 @@ from vlmkit.weights.table import Weight
 
 if TYPE_CHECKING:
     from vlmkit.data.task_encoder import ChatTaskEncoder
+    from vlmkit.models.text_models import TextModels
     from vlmkit.models.vision_language import VisionLanguageModel
 
 _ENTRY_POINTS = "vlmkit.families"
@@ -99,6 +100,16 @@ class Architecture(ABC):
     def transformers_name(self, published: str) -> str:
         """Return what transformers calls a published tensor once it has loaded it."""
         return published
+
+    @classmethod
+    def joined(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """Return a config whose tower is another model's, with the projector's widths made to fit."""
+        return config
+
+    @classmethod
+    def text_models(cls) -> "TextModels | None":
+        """How a model without vision becomes this family's language part, if one can."""
+        return None
 
     @cached_property
     def weights(self) -> dict[str, Weight]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from vlmkit.config.shapes import DecoderShape, TowerShape
-from vlmkit.weights.table import EMBEDDING_KEY, GateUp, Part, Qkv, StackedExperts, Weight
+from vlmkit.weights.table import EMBEDDING_KEY, OUTPUT_KEY, GateUp, Part, Qkv, StackedExperts, Weight
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def decoder_weights(decoder: DecoderShape, names: DecoderNames) -> Iterator[Weig
     yield replace(final_norm, layer=-1)
     if not decoder.tied:
         shape = (decoder.output_vocab, decoder.hidden)
-        yield replace(_matrix("language_model.output_layer.weight", output, shape, decoder.init_std), layer=-1)
+        yield replace(_matrix(OUTPUT_KEY, output, shape, decoder.init_std), layer=-1)
 
 
 def _norm(key: str, published: str, width: int) -> Weight:

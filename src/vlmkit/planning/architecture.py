@@ -4,24 +4,23 @@ from pathlib import Path
 from typing import Any
 
 from vlmkit.config.compose import with_keys
-from vlmkit.config.keys import merged
 from vlmkit.config.schema import Config
 from vlmkit.config.sections.model import ModelConfig
 from vlmkit.errors import InputError
 from vlmkit.models.family import Architecture, read_architecture, shrunk
-from vlmkit.planning.sources import checked_source, pretrained_config
+from vlmkit.planning.parts import assembled
+from vlmkit.planning.sources import PARTS_NOTE, SOURCE_KEYS, WEIGHT_KEYS, checked_source
 
-# Of the model group: those that name a folder or a hub id.
-WEIGHT_KEYS = ("pretrained", "language_from", "vision_from", "projector_from")
-SOURCE_KEYS = (*WEIGHT_KEYS, "processor")
-
-
-def has_weights(model: ModelConfig) -> bool:
-    return bool(model.pretrained)
+# What each source decides, so that typing it would have no effect.
+_SET_BY = {
+    "pretrained": "model.architecture",
+    "language_from": "model.architecture.text_config",
+    "vision_from": "model.architecture.vision_config",
+}
 
 
 def is_on_hub(model: ModelConfig) -> bool:
-    return not Path(model.pretrained or "/").is_absolute()
+    return any(not Path(getattr(model, key) or "/").is_absolute() for key in WEIGHT_KEYS)
 
 
 def start_fresh(model: ModelConfig) -> None:
@@ -30,27 +29,26 @@ def start_fresh(model: ModelConfig) -> None:
 
 
 def settle_architecture(config: Config, typed: dict[str, Any], download: bool) -> Architecture:
-    model, origin = config.model, "model.architecture"
-    if model.pretrained:
-        model.pretrained = checked_source("model.pretrained", model.pretrained)
-        keeps_weights = config.scale == "full" or "model.pretrained" in typed
-        if keeps_weights and any(key.startswith("model.architecture") for key in typed):
-            raise InputError("model.pretrained sets the architecture; change a setting with model.overrides.NAME")
-        known = (model.architecture or {}).get("_name_or_path") == model.pretrained
-        if not known or (download and not config.resolved_format):
-            settings, origin = pretrained_config(model.pretrained)
-            model.architecture = settings | {"_name_or_path": model.pretrained}
-    if not model.architecture:
-        raise InputError(
-            "the recipe names no model; add model.pretrained=FOLDER, or pick one such as model=qwen3_vl_2b"
-        )
-    model.architecture, model.overrides = merged(model.architecture, model.overrides or {}), None
-    return read_architecture(model.architecture, origin)
+    model, own = config.model, config.model.architecture or {}
+    if not isinstance(own.get(PARTS_NOTE) or {}, dict):
+        raise InputError(f"model.architecture.{PARTS_NOTE} must map parts to their sources; remove it")
+    noted = [own.get("_name_or_path"), *(own.get(PARTS_NOTE) or {}).values()]
+    for key in filter(vars(model).get, SOURCE_KEYS):
+        is_used = config.scale == "full" or f"model.{key}" in typed
+        if is_used or getattr(model, key) not in noted:
+            setattr(model, key, checked_source(f"model.{key}", getattr(model, key)))
+        if is_used and key in _SET_BY and any(word.startswith(_SET_BY[key]) for word in typed):
+            raise InputError(f"model.{key} sets {_SET_BY[key]}; change a setting with model.overrides.NAME")
+    known = {} if download and config.scale == "full" and not config.resolved_format else own
+    # At scale=tiny a projector has to fit the shrunk parts, and `small_architecture` sees to that.
+    model.architecture = assembled(model, own, known, model.overrides or {}, check_projector=config.scale == "full")
+    model.overrides = None
+    return read_architecture(model.architecture)
 
 
 def small_architecture(config: Config, typed: dict[str, Any]) -> dict[str, Any]:
-    """Typed settings of the architecture win here too."""
-    small = Config()
-    small.model.architecture = shrunk(config.model.architecture or {}, config.parallel)
+    """Shrink the parts that have no source. Typed settings of the architecture win here too."""
+    full, small = config.model.architecture or {}, Config()
+    small.model.architecture = shrunk(full, config.parallel)
     model = with_keys(small, {key: value for key, value in typed.items() if key.startswith("model.")}).model
-    return merged(model.architecture or {}, model.overrides or {})
+    return assembled(config.model, model.architecture or {}, full, model.overrides or {})

@@ -12,7 +12,7 @@ from vlmkit.config.schema import CONFIG_FORMAT, Config
 from vlmkit.errors import InputError
 from vlmkit.models.family import Architecture, read_architecture
 from vlmkit.planning.adapters import targets_within, what_trains
-from vlmkit.planning.architecture import has_weights, is_on_hub, settle_architecture, small_architecture, start_fresh
+from vlmkit.planning.architecture import is_on_hub, settle_architecture, small_architecture, start_fresh
 from vlmkit.planning.data import settle_data
 from vlmkit.planning.fit import check_fit
 from vlmkit.planning.freeze import within
@@ -46,7 +46,7 @@ def settle(words: Sequence[str], task: Task = Task.TRAIN, download: bool = False
         config = with_keys(config, tiny_keys(config, architecture, typed))
     if task == Task.VERIFY:
         start_fresh(config.model)
-    if task == Task.VERIFY or (shrink and not has_weights(config.model)):
+    if task == Task.VERIFY or shrink:
         what_trains(config, architecture)  # Patterns must match the real model.
         config.model.architecture = small_architecture(config, typed)
         architecture = read_architecture(config.model.architecture)

@@ -15,7 +15,13 @@ from vlmkit.errors import InputError
 from vlmkit.weights.table import Part
 
 PARTS: tuple[Part, ...] = get_args(Part)
-PROCESSOR_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
+# Of the model group: those that name a folder or a hub id.
+WEIGHT_KEYS = ("pretrained", *(f"{part}_from" for part in PARTS))
+SOURCE_KEYS = (*WEIGHT_KEYS, "processor")
+# In `model.architecture`: the parts that are not `model.pretrained`'s, each with its source or null.
+PARTS_NOTE = "_parts"
+_PROCESSOR_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 @dataclass(frozen=True)
@@ -27,15 +33,17 @@ class Source:
         return f"{self.key}={self.name}"
 
 
+def named_parts(model: ModelConfig) -> dict[Part, Source]:
+    return {part: Source(f"model.{part}_from", name) for part in PARTS if (name := getattr(model, f"{part}_from"))}
+
+
 def part_sources(model: ModelConfig) -> dict[Part, Source]:
     """Return where each part's weights come from. Parts that start fresh are left out."""
-    sources = {}
-    for part in PARTS:
-        if name := getattr(model, f"{part}_from"):
-            sources[part] = Source(f"model.{part}_from", name)
-        elif model.pretrained:
-            sources[part] = Source("model.pretrained", model.pretrained)
-    return sources
+    noted = (model.architecture or {}).get(PARTS_NOTE) or {}
+    rest = {
+        part: Source("model.pretrained", model.pretrained) for part in PARTS if model.pretrained and part not in noted
+    }
+    return rest | named_parts(model)
 
 
 def checked_source(key: str, source: str) -> str:
@@ -53,29 +61,53 @@ def as_run(source: str) -> RunFolder | None:
     return run if run.manifest.is_file() and run.config.is_file() else None
 
 
-def local_folder(key: str, source: str, files: Sequence[str]) -> Path:
+def local_folder(source: Source, files: Sequence[str]) -> Path:
     """Return the folder, after downloading these files if it is on the hub."""
-    if Path(source).is_absolute():
-        return Path(source)
+    if Path(source.name).is_absolute():
+        if not Path(source.name).is_dir():
+            raise InputError(f"{source} is not a folder any more; put it back")
+        return Path(source.name)
+    if source.name.startswith("runs/"):  # The default home of runs is never looked for on the hub.
+        recipe = source.name.removeprefix("runs/")
+        raise InputError(
+            f"{source} has not been trained yet; run `vlmkit train recipe={recipe}` first, "
+            f"or set {source.key} to that run's folder"
+        )
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(source, allow_patterns=list(files)))
+        return Path(snapshot_download(source.name, allow_patterns=list(files)))
     except Exception as error:  # The hub client raises its HTTP library's errors as well as its own.
         raise InputError(
-            f"{key}={source} is not a folder here, and the hub does not serve it ({type(error).__name__}). "
-            f"Check the name and `hf auth login`, give a folder, or start fresh with {key}=null"
+            f"{source} is not a folder here, and the hub does not serve it ({type(error).__name__}). "
+            f"Check the name and `hf auth login`, give a folder, or start fresh with {source.key}=null"
         ) from None
 
 
-def pretrained_config(source: str) -> tuple[dict[str, Any], str]:
+def source_config(source: Source) -> tuple[dict[str, Any], str]:
     """Return the architecture's settings, and the file that they come from."""
-    if run := as_run(source):
+    if run := as_run(source.name):
         run.check_format()
         if not run.saved_steps():
-            raise InputError(f"model.pretrained={source} is a run with no checkpoint yet; train it first")
+            raise InputError(f"{source} is a run with no checkpoint yet; train it first")
         return compose(Overrides(str(run.config))).model.architecture or {}, str(run.config)
-    path = local_folder("model.pretrained", source, ["config.json"]) / "config.json"
+    path = local_folder(source, ["config.json"]) / "config.json"
     if not path.is_file():
-        raise InputError(f"model.pretrained={source} has no config.json; give a Hugging Face folder or a run folder")
+        raise InputError(f"{source} has no config.json; give a Hugging Face folder or a run folder")
     return read_json(path), str(path)
+
+
+def processor_folder(source: Source) -> Path:
+    return run.processor if (run := as_run(source.name)) else local_folder(source, _PROCESSOR_FILES)
+
+
+def load_tokenizer(source: Source) -> Any:
+    from transformers import AutoTokenizer
+
+    folder, advice = processor_folder(source), "name one with model.processor"
+    if not any((folder / name).is_file() for name in _VOCABULARY_FILES):  # transformers would make up an empty one.
+        raise InputError(f"{source} has no tokenizer; {advice}")
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers raises many kinds for a folder that lacks a file.
+        raise InputError(f"{source} has no usable tokenizer ({' '.join(str(error).split())[:200]}); {advice}") from None

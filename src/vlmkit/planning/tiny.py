@@ -5,8 +5,8 @@ from typing import Any
 
 from vlmkit.config.schema import Config
 from vlmkit.models.family import Architecture
-from vlmkit.planning.architecture import SOURCE_KEYS
 from vlmkit.planning.layout import fewest_ranks
+from vlmkit.planning.sources import SOURCE_KEYS, as_run
 
 _MOST_RANKS = 8
 _SEQ_LENGTH = 256
@@ -16,7 +16,7 @@ _BYTES_PER_TOKEN = 8  # A generous bound, so that what fits the real tokenizer's
 def tiny_keys(config: Config, architecture: Architecture, typed: dict[str, Any]) -> dict[str, Any]:
     data = config.data
     keys = _tiny_layout(config, architecture, typed) | {
-        **{f"model.{key}": None for key in SOURCE_KEYS},
+        **{f"model.{key}": _rehearsed(getattr(config.model, key)) for key in SOURCE_KEYS},
         "data.seq_length": min(data.seq_length, _SEQ_LENGTH),
         "data.min_pixels": None,
         "data.max_pixels": max(128 * 128, typed.get("data.min_pixels") or 0),
@@ -35,6 +35,12 @@ def tiny_keys(config: Config, architecture: Architecture, typed: dict[str, Any])
     if not typed.get("train.epochs"):
         keys["train.steps"] = 10
     return {key: value for key, value in keys.items() if key not in typed}
+
+
+def _rehearsed(source: str | None) -> str | None:
+    """A run's own rehearsal stands in for it. All other sources give way to fresh weights."""
+    run = as_run(f"{source}-tiny") if source else None
+    return str(run.path.absolute()) if run and run.saved_steps() else None
 
 
 def _tiny_layout(config: Config, architecture: Architecture, typed: dict[str, Any]) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from typing import Any
 
 from vlmkit.config.checkpoint_files import read_state
 from vlmkit.errors import InputError
-from vlmkit.planning.architecture import SOURCE_KEYS, WEIGHT_KEYS
 from vlmkit.planning.job import Job
+from vlmkit.planning.sources import SOURCE_KEYS, WEIGHT_KEYS
 
 _DIFFERENCES_SHOWN = 6
 

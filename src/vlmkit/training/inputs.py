@@ -1,7 +1,6 @@
 """Open and check what a job reads, before any weight is allocated: the processor and the data."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -15,7 +14,8 @@ from vlmkit.data.splits import is_demo, open_corpus
 from vlmkit.data.task_encoder import ChatTaskEncoder
 from vlmkit.errors import InputError
 from vlmkit.planning.job import Job
-from vlmkit.planning.sources import PROCESSOR_FILES, as_run, local_folder
+from vlmkit.planning.sources import as_run, part_sources
+from vlmkit.training.processor import job_processor
 from vlmkit.training.summary import shown
 
 LABELS = {"train": "Data", "val": "Validation"}
@@ -37,37 +37,14 @@ def task_encoder(job: Job) -> ChatTaskEncoder:
         min_length=config.train.micro_batch * longest_row if config.model.pad_to_capacity else 1,
         pixel_dtype=parameter_dtype(job),
     )
-    kind = architecture.task_encoder_class()
-    source = config.model.processor or config.model.pretrained
-    key = "model.processor" if config.model.processor else "model.pretrained"
-    processor = _load_processor(key, source) if source else kind.builtin_processor(architecture)
-    encoder = kind(architecture, processor, config.data, form)
-    if (
-        config.model.pretrained
-        and not as_run(config.model.pretrained)
-        and encoder.feature_id != architecture.image_token_id
-    ):
+    encoder = architecture.task_encoder_class()(architecture, job_processor(job), config.data, form)
+    language = part_sources(config.model).get("language")
+    if language and not as_run(language.name) and encoder.feature_id != architecture.image_token_id:
         raise InputError(
             f"the tokenizer's {encoder.feature_token} is {encoder.feature_id}, but the weights were trained with "
             f"{architecture.image_token_id}; set model.processor to the processor that belongs to them"
         )
     return encoder
-
-
-def _load_processor(key: str, source: str) -> Any:
-    from transformers import AutoProcessor
-
-    folder = run.processor if (run := as_run(source)) else local_folder(key, source, PROCESSOR_FILES)
-    try:
-        processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # transformers raises many kinds for a folder that lacks a file.
-        reason = " ".join(str(error).split())[:200]
-        raise InputError(f"{key}={source} has no usable processor ({reason}); name one with model.processor") from None
-    if not hasattr(processor, "image_processor") or not hasattr(processor, "tokenizer"):
-        raise InputError(
-            f"{key}={source} lacks a tokenizer or an image processor; name a whole one with model.processor"
-        )
-    return processor
 
 
 def open_split(split: str, encoder: ChatTaskEncoder, say: Callable[[str], None]) -> Corpus | None:

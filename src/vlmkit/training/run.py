@@ -14,6 +14,7 @@ from vlmkit.config.run_folder import write_whole
 from vlmkit.data.splits import is_demo
 from vlmkit.errors import InputError
 from vlmkit.planning.job import Job
+from vlmkit.planning.sources import part_sources
 from vlmkit.training import summary
 from vlmkit.training.callbacks import (
     append_metrics,
@@ -123,7 +124,8 @@ def _train(
 
 
 def evaluate(job: Job, console: Console, backend_reason: str, functions: StepFunctions | None = None) -> dict[str, Any]:
-    if not job.run.saved_steps() and not job.config.model.pretrained:
+    sources = dict.fromkeys(source.name for source in part_sources(job.config.model).values())
+    if not job.run.saved_steps() and not sources:
         raise InputError(
             f"{job.run.path} has no checkpoint to evaluate; train first, or set run.dir or model.pretrained"
         )
@@ -141,4 +143,4 @@ def evaluate(job: Job, console: Console, backend_reason: str, functions: StepFun
     console.say(summary.table([("Result", describe_results(results))]))
     if skipped := data.unreadable_validation_samples + results.get("skipped_samples", 0):
         results["skipped_samples"] = skipped
-    return results | {"weights": str(checkpoint or job.config.model.pretrained)}
+    return results | {"weights": str(checkpoint or " + ".join(sources))}

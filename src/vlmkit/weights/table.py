@@ -9,6 +9,7 @@ from typing import Literal
 
 Part = Literal["language", "vision", "projector"]
 EMBEDDING_KEY = "language_model.embedding.word_embeddings.weight"
+OUTPUT_KEY = "language_model.output_layer.weight"
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from vlmkit.weights.table import Weight
 if TYPE_CHECKING:
     from vlmkit.models.llama4.inputs import Llama4TaskEncoder
     from vlmkit.models.llama4.model import Llama4OmniModel
+    from vlmkit.models.llama4.text_models import LlamaModels
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,12 @@ class Llama4Architecture(Architecture):
 
     def list_weights(self) -> Iterator[Weight]:
         return llama4_weights(self.decoder, self.tower, self.grid, self.adapter_width)
+
+    @classmethod
+    def text_models(cls) -> "LlamaModels":
+        from vlmkit.models.llama4.text_models import LlamaModels
+
+        return LlamaModels()
 
     def tower_split_sizes(self) -> dict[str, int]:
         return {"adapter channels": self.adapter_width}

@@ -18,7 +18,7 @@ from vlmkit.errors import InputError
 from vlmkit.models.llama4.config import Llama4Architecture
 
 _CHAT_TOKENS = ("begin_of_text", "end_of_text", "header_start", "header_end", "eot", "finetune_right_pad")
-_IMAGE_TOKENS = ("image_start", "image_end", "tile_x_separator", "tile_y_separator", "image", "patch")
+IMAGE_TOKENS = ("image_start", "image_end", "tile_x_separator", "tile_y_separator", "image", "patch")
 
 
 class Llama4TaskEncoder(ChatTaskEncoder):
@@ -29,7 +29,7 @@ class Llama4TaskEncoder(ChatTaskEncoder):
     @classmethod
     def builtin_processor(cls, architecture: Llama4Architecture) -> Any:
         tokenizer = byte_tokenizer(
-            [f"<|{name}|>" for name in _CHAT_TOKENS + _IMAGE_TOKENS],
+            [f"<|{name}|>" for name in _CHAT_TOKENS + IMAGE_TOKENS],
             bos_token="<|begin_of_text|>",
             eos_token="<|eot|>",
             pad_token="<|finetune_right_pad|>",
@@ -51,7 +51,7 @@ class Llama4TaskEncoder(ChatTaskEncoder):
         if max_pixels:
             images.max_patches = max(1, max_pixels // tile**2)
         self._canvases = torch.tensor(find_supported_resolutions(images.max_patches, SizeDict(height=tile, width=tile)))
-        self._ids = {name: self.token_id(f"<|{name}|>") for name in _IMAGE_TOKENS}
+        self._ids = {name: self.token_id(f"<|{name}|>") for name in IMAGE_TOKENS}
 
     def image_grid(self, height: int, width: int) -> ImageGrid:
         canvas = get_best_fit((height, width), self._canvases, self.processor.image_processor.resize_to_max_canvas)

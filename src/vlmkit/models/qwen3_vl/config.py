@@ -91,6 +91,13 @@ class Qwen3VLArchitecture(Architecture):
     def list_weights(self) -> Iterator[Weight]:
         return qwen3_vl_weights(self.decoder, self.tower, self.frames_per_patch, self.position_grid)
 
+    @classmethod
+    def joined(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """The dense and the MoE models have one tower under two type names."""
+        vision = {name: value for name, value in config["vision_config"].items() if name != "model_type"}
+        width = Settings(config).section("text_config").size("hidden_size")
+        return config | {"vision_config": vision | {"out_hidden_size": width}}
+
     def tower_split_sizes(self) -> dict[str, int]:
         return {"merger channels": self.tower.hidden * self.tower.merge**2}
 

@@ -1,0 +1,54 @@
+"""Write Fashion-MNIST as a folder of images and chats, for docs/tutorial.md.
+
+The images and their labels are Zalando Research's, under the MIT licence. Debian has them as dataset-fashion-mnist.
+"""
+
+import argparse
+import gzip
+import json
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+NAMES = ("top", "trousers", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot")
+SIDE = 28
+
+
+def read(path: Path, header_bytes: int) -> np.ndarray:
+    return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header_bytes)
+
+
+def write_split(source: Path, prefix: str, count: int, out: Path, split: str) -> None:
+    images = read(source / f"{prefix}-images-idx3-ubyte.gz", 16).reshape(-1, SIDE, SIDE)[:count]
+    labels = read(source / f"{prefix}-labels-idx1-ubyte.gz", 8)[:count]
+    (out / split).mkdir(parents=True, exist_ok=True)
+    with (out / f"{split}.jsonl").open("w") as chats:
+        for number, (pixels, label) in enumerate(zip(images, labels, strict=True)):
+            image = f"{split}/{number}.png"
+            Image.fromarray(pixels).save(out / image)
+            messages = [
+                {"role": "system", "content": ""},  # With none, SmolLM2's template writes a long one.
+                {"role": "user", "content": "Item?<image>"},
+                {"role": "assistant", "content": NAMES[label]},
+            ]
+            chats.write(json.dumps({"messages": messages, "images": [image]}) + "\n")
+    print(f"{out / split}.jsonl: {len(labels):,} chats")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--source", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.add_argument("--train", type=int, default=6000, help="how many of the training images")
+    parser.add_argument("--test", type=int, default=1000, help="how many of the test images")
+    arguments = parser.parse_args()
+    try:
+        write_split(arguments.source, "train", arguments.train, arguments.out, "train")
+        write_split(arguments.source, "t10k", arguments.test, arguments.out, "test")
+    except FileNotFoundError as error:
+        parser.error(f"{error.filename} is missing; run `apt install dataset-fashion-mnist`, or give --source")
+
+
+if __name__ == "__main__":
+    main()
