@@ -8,7 +8,7 @@ from vlmkit.config.schema import Config
 from vlmkit.config.sections.model import ModelConfig
 from vlmkit.errors import InputError
 from vlmkit.models.family import Architecture, read_architecture, shrunk
-from vlmkit.planning.parts import assembled
+from vlmkit.planning.parts import assembled, without_source
 from vlmkit.planning.sources import PARTS_NOTE, SOURCE_KEYS, WEIGHT_KEYS, checked_source
 
 # What each source decides, so that typing it would have no effect.
@@ -32,14 +32,15 @@ def settle_architecture(config: Config, typed: dict[str, Any], download: bool) -
     model, own = config.model, config.model.architecture or {}
     if not isinstance(own.get(PARTS_NOTE) or {}, dict):
         raise InputError(f"model.architecture.{PARTS_NOTE} must map parts to their sources; remove it")
-    noted = [own.get("_name_or_path"), *(own.get(PARTS_NOTE) or {}).values()]
-    for key in filter(vars(model).get, SOURCE_KEYS):
-        is_used = config.scale == "full" or f"model.{key}" in typed
-        if is_used or getattr(model, key) not in noted:
-            setattr(model, key, checked_source(f"model.{key}", getattr(model, key)))
+    known, noted = own, [own.get("_name_or_path"), *(own.get(PARTS_NOTE) or {}).values()]
+    for key in filter(vars(model).get, WEIGHT_KEYS):
+        name, is_used = getattr(model, key), config.scale == "full" or f"model.{key}" in typed
+        if is_used or name not in noted:
+            setattr(model, key, checked_source(f"model.{key}", name))
+        if is_used and download and not config.resolved_format:  # The source itself has the last word.
+            known = without_source(known, name)
         if is_used and key in _SET_BY and any(word.startswith(_SET_BY[key]) for word in typed):
             raise InputError(f"model.{key} sets {_SET_BY[key]}; change a setting with model.overrides.NAME")
-    known = {} if download and config.scale == "full" and not config.resolved_format else own
     # At scale=tiny a projector has to fit the shrunk parts, and `small_architecture` sees to that.
     model.architecture = assembled(model, own, known, model.overrides or {}, check_projector=config.scale == "full")
     model.overrides = None

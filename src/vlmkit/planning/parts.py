@@ -11,7 +11,7 @@ from vlmkit.config.keys import merged
 from vlmkit.config.sections.model import ModelConfig
 from vlmkit.errors import InputError
 from vlmkit.models.family import Architecture, read_architecture
-from vlmkit.planning.sources import PARTS_NOTE, Source, load_tokenizer, named_parts, source_config
+from vlmkit.planning.sources import PARTS_NOTE, Source, checked_source, load_tokenizer, named_parts, source_config
 
 TOKENIZER_NOTE = "_tokenizer"
 _OWN = "model.architecture"
@@ -59,6 +59,12 @@ def assembled(
     return settings | {key: note for key, note in notes.items() if note}
 
 
+def without_source(known: _Settings, name: str) -> dict[str, Any]:
+    """Return the config without its claim to hold this source's settings."""
+    parts = {part: source for part, source in (known.get(PARTS_NOTE) or {}).items() if source != name}
+    return {key: value for key, value in known.items() if (key, value) != ("_name_or_path", name)} | {PARTS_NOTE: parts}
+
+
 def _without_notes(settings: _Settings) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if not str(key).startswith("_")}
 
@@ -76,7 +82,7 @@ def _joined(model: ModelConfig, language: tuple[_Settings, str], vision: tuple[_
                 f"{family.title}, which takes {' or '.join(taken)}; choose another part, or a recipe of its family"
             )
         key = "processor" if model.processor else "language_from"
-        tokenizer = load_tokenizer(Source(f"model.{key}", getattr(model, key)))
+        tokenizer = load_tokenizer(Source(f"model.{key}", checked_source(f"model.{key}", getattr(model, key))))
         change = text_models.extend_tokenizer(tokenizer)
         try:
             settings = text_models.family_config(settings, tokenizer) | {TOKENIZER_NOTE: change}
