@@ -12,6 +12,7 @@ architecture:
     head_dim: 64
     intermediate_size_mlp: 1536
     tie_word_embeddings: true
+    initializer_range: 0.041666666666666664
     moe_layers: []
     no_rope_layer_interval: 31  # Past the last layer, so that all use rotary.
     attention_chunk_size: null

@@ -49,7 +49,9 @@ def assembled(
     architecture = read_architecture(settings, "the model's parts" if replaced else origin)
 
     if "projector" in named:
-        if check_projector and (misfit := _projector_misfit(read_architecture(*donors["projector"]), architecture)):
+        if not check_projector:
+            del parts["projector"]  # The note would say that it fits.
+        elif misfit := _projector_misfit(read_architecture(*donors["projector"]), architecture):
             raise InputError(
                 f"{named['projector']} does not fit the other parts: {misfit}. Drop the key to start it fresh"
             )
