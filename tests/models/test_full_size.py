@@ -23,13 +23,15 @@ PUBLISHED_COUNTS = {
     "llama4_scout": 108_641_793_536,
     "llama4_maverick": 401_583_781_376,
     "llama4_omni_8b": 7_765_371_392,
+    "llama4_omni_align": 8_898_523_648,
+    "llama4_omni_tune": 8_898_523_648,
     "mllama_11b": 10_670_220_835,
     "mllama_90b": 88_593_355_323,
 }
 
 
 def test_every_full_size_recipe_has_a_count():
-    assert set(files.shipped("recipe")) == {*PUBLISHED_COUNTS, "demo"}
+    assert set(files.shipped("recipe")) == {*PUBLISHED_COUNTS, "demo", "fashion_mnist"}
 
 
 @pytest.mark.parametrize(("recipe", "count"), PUBLISHED_COUNTS.items())

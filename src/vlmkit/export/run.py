@@ -23,7 +23,7 @@ from vlmkit.export.snapshot import Snapshot, held_checkpoint
 from vlmkit.models.family import read_architecture
 from vlmkit.planning.hardware import host_memory
 from vlmkit.planning.job import Job
-from vlmkit.planning.sources import as_run, local_folder, part_sources
+from vlmkit.planning.sources import Source, as_run, local_folder, part_sources
 from vlmkit.training.console import Console
 from vlmkit.training.inputs import parameter_dtype, task_encoder
 from vlmkit.training.summary import shown, table
@@ -191,7 +191,7 @@ class _Export:
 
 
 def _source_folder(source: str) -> Path:
-    return local_folder("model.pretrained", source, ["config.json"])
+    return local_folder(Source("model.pretrained", source), ["config.json"])
 
 
 def _misread(how: str) -> RunError:
