@@ -1,6 +1,5 @@
 """Generated tokens, with transformers' `generate` on one prompt at a time as the oracle."""
 
-
 import pytest
 import torch
 import transformers

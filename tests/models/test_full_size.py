@@ -9,7 +9,6 @@ import transformers
 from tests.support.commands import make_job
 from tests.support.measuring import on_grid
 from vlmkit.config import files
-from vlmkit.planning.memory import state_bytes
 from vlmkit.training.build import build_chunks
 from vlmkit.weights.placement import placed_parameters
 
@@ -48,10 +47,3 @@ def test_the_built_model_its_table_and_transformers_agree_on_the_count(recipe, c
             assert transformers.AutoModelForImageTextToText.from_config(config).num_parameters() == count
 
     on_grid(job, check)
-
-
-@pytest.mark.parametrize("recipe", PUBLISHED_COUNTS)
-def test_a_recipes_layout_is_valid_on_its_cluster_and_leaves_room_for_activations(recipe):
-    cluster = make_job(f"recipe={recipe}").config.sized_for
-    job = make_job(f"recipe={recipe}", f"launcher.devices={cluster.nodes * cluster.devices}")
-    assert max(state_bytes(job.architecture, job.layout, "bf16", job.frozen)) < 60e9

@@ -8,7 +8,7 @@ import torch
 from tests.support.commands import make_job
 from tests.support.measuring import fine_tune, on_grid
 from tests.support.samples import chat, noise_image, write_jsonl
-from vlmkit.planning.memory import state_bytes
+from vlmkit.planning.memory import exact_state
 from vlmkit.training.engine import Engine
 from vlmkit.training.starting_weights import starting_weights
 from vlmkit.training.steps import StepFunctions
@@ -89,7 +89,7 @@ def test_an_axis_lowers_what_it_promises(words, held):
     (_, (alone,)), (job, by_rank) = held(""), held(words)
     for part, share in PROMISES[words].items():
         assert 0 < max(rank[part] for rank in by_rank) <= share * alone[part], part
-    planned = max(state_bytes(job.architecture, job.layout, "fp32", job.frozen))
+    planned = max(map(sum, exact_state(job, job.layout)))
     assert max(rank["state"] for rank in by_rank) == pytest.approx(planned, rel=0.01)
 
 

@@ -7,7 +7,7 @@ import pytest
 from tests.support.commands import make_job, vlmkit
 from vlmkit.config import files
 from vlmkit.errors import InputError
-from vlmkit.planning import fit
+from vlmkit.planning import devices
 from vlmkit.planning.resolve import resolve
 
 
@@ -79,7 +79,7 @@ def test_patterns_for_layers_that_tiny_lacks_are_checked_against_the_real_model(
 
 
 def test_a_small_machine_is_told_what_is_needed_and_what_runs_there(monkeypatch):
-    monkeypatch.setattr(fit, "host_memory", lambda: 24 << 30)
+    monkeypatch.setattr(devices, "host_memory", lambda: 24 << 30)
     outcome = vlmkit("train", "recipe=llama4_omni_8b", "launcher.accelerator=cpu")
     outcome.refused(f"{7_765_371_392 * 16 / 2**30:.1f} GiB", "24.0 GiB", "scale=tiny", "freeze=projector_only")
     commands = [shlex.split(line) for line in outcome.err.splitlines() if line.startswith("  vlmkit")]

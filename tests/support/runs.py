@@ -66,7 +66,8 @@ def lines_of(folder):
 
 
 def untimed(lines):
-    return [{key: value for key, value in line.items() if "second" not in key} for line in lines]
+    rates = ("tflops", "mfu")
+    return [{key: value for key, value in line.items() if "second" not in key and key not in rates} for line in lines]
 
 
 def assert_follows(lines, expected):

@@ -103,7 +103,7 @@ def test_a_run_folder_has_its_documented_files_and_its_config_repeats_the_run(da
     *steps, validation = metrics(run)
     keys = {"step", "loss", "grad_norm", "lr", "samples", "tokens", "supervised_tokens"}
     assert [line["step"] for line in steps] == [1, 2, 3]
-    assert all(set(line) == keys | {"step_seconds", "tokens_per_second"} for line in steps)
+    assert all(set(line) == keys | {"step_seconds", "tokens_per_second", "tflops", "mfu"} for line in steps)
     assert (validation["step"], validation["val_samples"]) == (3, SAMPLES) and "loss" not in validation
 
     assert "is finished, at step 3" in vlmkit(*words).out

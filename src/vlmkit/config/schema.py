@@ -10,6 +10,7 @@ from vlmkit.config.sections.limits import one_of
 from vlmkit.config.sections.model import FreezeConfig, ModelConfig
 from vlmkit.config.sections.parallel import ParallelConfig
 from vlmkit.config.sections.peft import PeftConfig
+from vlmkit.config.sections.plan import PlanConfig
 from vlmkit.config.sections.training import CheckpointConfig, OptimConfig, TrainConfig
 
 CONFIG_FORMAT = 1
@@ -31,5 +32,6 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     loggers: dict[str, Any] = field(default_factory=dict)  # By a name: a `_target_` and its arguments.
+    plan: PlanConfig = field(default_factory=PlanConfig)
     launcher: LauncherConfig = field(default_factory=LauncherConfig)
     run: RunConfig = field(default_factory=RunConfig)

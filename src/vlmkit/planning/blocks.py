@@ -6,9 +6,10 @@ They follow from the weight table, so a family, a freeze policy or an adapter ne
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from vlmkit.config.layout import Layout
 from vlmkit.planning.job import Job, Task
 from vlmkit.weights.adapters import Adapter
 from vlmkit.weights.table import EMBEDDING_KEY, Weight
@@ -29,8 +30,7 @@ class Linear(NamedTuple):
     passes: bool  # Whether its input needs a gradient.
     in_mlp: bool = False
     routes: int = 0  # For routed experts: how many each row goes to.
-    ranks: int = 0  # Of its adapters together.
-    adapter_outputs: int = 0  # The entries of their second matrices.
+    ranks: int = 0  # Of its adapters, which run as one.
 
     @property
     def backward(self) -> bool:
@@ -80,6 +80,12 @@ def trains(job: Job, key: str) -> bool:
     return job.task != Task.EVAL and key not in job.frozen
 
 
+def skips_unread_rows(job: Job, layout: Layout) -> bool:
+    """Whether a dense last layer's MLP takes only the supervised rows."""
+    config = job.config
+    return not layout.sp and (config.model.backend == "torch" or config.launcher.accelerator == "cpu")
+
+
 def blocks_of(job: Job, images: bool = True) -> Blocks:
     """Without `images`, no gradient is on its way to the tower, and cross-attention layers are skipped."""
     return _Walk(job, images).blocks()
@@ -125,7 +131,11 @@ class _Walk:
     def _layer(self, layer: int, weights: list[Weight]) -> Block:
         if layer not in self.decoder.cross_layers:
             pairs = "chunked_pairs" if layer in self.decoder.chunked_layers else "causal_pairs"
-            return self._block("layer", weights, "tokens", pairs)
+            block = self._block("layer", weights, "tokens", pairs)
+            if self.decoder.deepstack_levels <= layer == self.decoder.layers - 1 and not self.decoder.is_moe(layer):
+                linears = (each._replace(rows="read") if each.in_mlp else each for each in block.linears)
+                return replace(block, linears=tuple(linears))
+            return block
         flowed, block = self.flows, self._block("cross", weights, "tokens", "cross_pairs")
         if self.images:
             return block
@@ -162,5 +172,4 @@ class _Walk:
             in_mlp=".mlp." in weight.key and weight.part != "projector",
             routes=experts.top_k if experts and weight.split == "expert" else 0,
             ranks=sum(adapter.a.shape[-2] for adapter in adapters),
-            adapter_outputs=sum(adapter.b.shape[-2] * adapter.b.shape[-1] for adapter in adapters),
         )

@@ -1,17 +1,16 @@
-"""Refuse a job whose training state cannot fit this machine, and name the commands that do run here."""
+"""Refuse a job that the planner says cannot fit its machines, and name the commands that do run there."""
 
 import shlex
 from collections.abc import Callable, Sequence
 
 from vlmkit.errors import InputError
 from vlmkit.planning.allocation import allocation
-from vlmkit.planning.hardware import host_memory, visible_gpus
+from vlmkit.planning.devices import device_of
+from vlmkit.planning.estimate import planner_of
+from vlmkit.planning.hardware import visible_gpus
 from vlmkit.planning.job import Job, Task
-from vlmkit.planning.memory import state_bytes
+from vlmkit.planning.work import assumed_rows
 
-_USABLE_SHARE = 0.9  # The rest is the least that activations and the runtime need.
-_H100_BYTES = 80 << 30
-_PROCESS_BYTES = 600 << 20  # What a rank holds once it has imported torch and Megatron.
 _SHORT = ("data.seq_length=512", "train.steps=3")
 _LIGHTER = (
     ("parallel=single",),
@@ -21,29 +20,33 @@ _LIGHTER = (
 
 def shortfall(job: Job) -> str | None:
     """Return what the job needs and the machine lacks, if anything."""
-    config, layout = job.config, job.layout
-    frozen = job.frozen if job.task == Task.TRAIN else frozenset(job.architecture.weights)
-    stages = state_bytes(job.architecture, layout, str(config.train.precision), frozen)
-    devices, joined, runtime = config.launcher.devices or 1, allocation(), 0
-    if config.launcher.kind == "slurm" and not joined:
-        if config.launcher.accelerator != "cuda":  # The nodes' memory is not known here.
+    config, layout, launcher = job.config, job.layout, job.config.launcher
+    devices, joined = launcher.devices or 1, allocation()
+    if launcher.kind == "slurm" and not joined:
+        if launcher.accelerator != "cuda":  # The nodes' memory is not known here.
             return None
-        needed, memory, where = max(stages), _H100_BYTES, "on each GPU, and an H100 has"
-    elif config.launcher.accelerator == "cuda":
-        gpus = visible_gpus()
-        if devices > len(gpus) and not (joined and joined.binds_gpus):
-            return f"{config.name} with {layout} needs {devices} GPUs, and this machine has {len(gpus)}."
-        needed, memory, where = max(stages), min(gpu.memory for gpu in gpus), f"on each {gpus[0].name}, which has"
-    else:
-        needed, memory = sum(stages) * layout.ranks_per_stage * devices // layout.world, host_memory()
-        runtime = devices * _PROCESS_BYTES
-        where = f"and {runtime / 2**30:.1f} GiB for {devices} CPU process{'es' * (devices > 1)}; this machine has"
-    if not config.launcher.check_fit or needed + runtime <= _USABLE_SHARE * memory:
+    elif (
+        launcher.accelerator == "cuda" and devices > len(gpus := visible_gpus()) and not (joined and joined.binds_gpus)
+    ):
+        return f"{config.name} with {layout} needs {devices} GPUs, and this machine has {len(gpus)}."
+    if not launcher.check_fit:
         return None
-    state = "weights, gradients and optimizer state" if job.task == Task.TRAIN else "weights"
+    device = device_of(config)
+    estimate = planner_of(job, device).estimate(layout, config.train.recompute)
+    if estimate.fits:
+        return None
+    fullest = estimate.stages if device.is_cpu else [max(estimate.stages, key=sum)] * layout.stages
+    state = device.tensor_bytes([sum(stage[:3]) for stage in fullest], layout, devices)
+    needs, state, rest, runtime, memory = (
+        f"{size / 2**30:,.1f} GiB"
+        for size in (estimate.needed, state, estimate.tensors - state, estimate.allowance, device.memory)
+    )
+    what = "weights" if job.task == Task.EVAL else "weights, gradients and optimizer state"
+    where = f"for {devices} CPU process{'es' * (devices > 1)}, and this machine" if device.is_cpu else ""
     return (
-        f"{config.name} needs {needed / 2**30:,.1f} GiB for {state} in {config.train.precision} {where} "
-        f"{memory / 2**30:,.1f} GiB. (launcher.check_fit=false skips this check.)"
+        f"{config.name} needs {needs} {where or f'on each {device.name}, which'} has {memory}: {state} for {what} in "
+        f"{config.train.precision}, {rest} for rows of {assumed_rows(config, job.architecture).row_tokens:,} tokens "
+        f"and {runtime} for the runtime. (plan.row_tokens states shorter rows; launcher.check_fit=false skips this check.)"
     )
 
 
@@ -61,8 +64,9 @@ def check_fit(job: Job, words: Sequence[str], settle: Callable[[Sequence[str]], 
     on_cpu = job.config.launcher.accelerator == "cpu"
     short = (*_SHORT, "train.global_batch=1") if on_cpu and job.task == Task.TRAIN else ()
     rehearsals = (("scale=tiny",), ("scale=tiny", "launcher.accelerator=cpu"))
-    options = [next(filter(fits, choices), None) for choices in (rehearsals, [(*extra, *short) for extra in _LIGHTER])]
+    lighter = [("parallel=auto",)] * (not on_cpu) + [(*extra, *short) for extra in _LIGHTER]
+    options = [next(filter(fits, choices), None) for choices in (rehearsals, lighter)]
     commands = [f"  {shlex.join(['vlmkit', job.task, *words, *extra])}" for extra in options if extra]
     cluster = job.config.sized_for
-    lines = [lack, f"The recipe is sized for {cluster.nodes * cluster.devices} H100 GPUs of 80 GB."]
-    raise InputError("\n".join(lines + ["These run here:"] * bool(commands) + commands))
+    sized = f"The recipe is sized for {cluster.nodes * cluster.devices} H100 GPUs of 80 GB; `vlmkit plan` tries others."
+    raise InputError("\n".join([lack, sized] + ["These run here:"] * bool(commands) + commands))

@@ -85,7 +85,7 @@ def settle_layout(parallel: ParallelConfig, architecture: Architecture, ranks: i
             f"launcher.devices={math.ceil(ranks / fewest) * fewest}, lower degrees, or parallel=single"
         )
     return Layout(
-        stage_layers=_stage_layers(parallel, architecture.decoder.layers),
+        stage_layers=stage_layers(parallel, architecture.decoder.layers),
         dp=ranks // (parallel.tp * parallel.cp * (parallel.pp + parallel.encoder_pp)),
         tp=parallel.tp,
         sp=parallel.sp and parallel.tp > 1,
@@ -99,7 +99,7 @@ def settle_layout(parallel: ParallelConfig, architecture: Architecture, ranks: i
     )
 
 
-def _stage_layers(parallel: ParallelConfig, layers: int) -> tuple[int, ...]:
+def stage_layers(parallel: ParallelConfig, layers: int) -> tuple[int, ...]:
     chunks = parallel.pp * parallel.vpp
     # The first chunk also has the tower and the last the loss, so those in between get the odd layers.
     even = [layers // chunks + (0 < chunk <= layers % chunks) for chunk in range(chunks)]

@@ -8,6 +8,7 @@ from vlmkit.config.sections.launcher import KEYS_OF_KIND, LauncherConfig
 from vlmkit.errors import InputError
 from vlmkit.models.family import Architecture
 from vlmkit.planning.allocation import allocation
+from vlmkit.planning.devices import named_gpu
 from vlmkit.planning.hardware import visible_gpus
 from vlmkit.planning.layout import fewest_ranks
 
@@ -19,6 +20,7 @@ _HIGHEST_PORT = 65535
 def settle_machine(config: Config, architecture: Architecture) -> None:
     launcher, fewest = config.launcher, fewest_ranks(config.parallel, architecture)
     _check_launcher(launcher)
+    _check_gpu(config)
     queued = launcher.kind == "slurm" and not allocation()
     as_sized = queued and config.scale == "full"
     nodes = launcher.nodes = launcher.nodes or (config.sized_for.nodes if as_sized else 1)
@@ -34,13 +36,50 @@ def settle_machine(config: Config, architecture: Architecture) -> None:
             launcher.accelerator = "cuda"
         if launcher.accelerator != "auto":  # A rehearsal takes what its nodes turn out to have.
             _settle_for_accelerator(config)
-    if (nodes > 1 or queued) and rank_count(config) % fewest:
-        enough = math.lcm(fewest, launcher.devices) // launcher.devices
+    if nodes > 1 or queued:
+        _check_nodes(config, fewest)
+
+
+def is_elsewhere(config: Config) -> bool:
+    """Whether `plan` is about GPUs that need not be here. A rehearsal's are this machine's, unless some are named."""
+    if config.plan.gpu and config.launcher.accelerator == "cpu":
+        raise InputError(f"plan.gpu={config.plan.gpu} and launcher.accelerator=cpu are both set; keep one")
+    return config.launcher.accelerator != "cpu" and (config.scale == "full" or bool(config.plan.gpu))
+
+
+def settle_cluster(config: Config, architecture: Architecture) -> None:
+    """Take the cluster that the recipe is sized for, or as much of it as the layout and the batch can use."""
+    launcher, parallel, sized = config.launcher, config.parallel, config.sized_for
+    _check_gpu(config)
+    fewest = fewest_ranks(parallel, architecture)
+    if not (launcher.nodes or launcher.devices):
+        replica = parallel.tp * parallel.cp * (parallel.pp + parallel.encoder_pp)
+        counts = range(fewest, sized.nodes * sized.devices + 1, fewest)
+        ranks = max((count for count in counts if config.train.global_batch % (count // replica) == 0), default=fewest)
+        launcher.devices = max(size for size in range(1, _MOST_GPUS_PER_NODE + 1) if ranks % size == 0)
+        if ranks % sized.devices == 0 and sized.devices > 1:
+            launcher.devices = sized.devices
+        launcher.nodes = ranks // launcher.devices
+    launcher.nodes, launcher.devices = launcher.nodes or sized.nodes, launcher.devices or sized.devices
+    launcher.accelerator = "cuda"
+    _settle_for_accelerator(config)
+    _check_nodes(config, fewest)
+
+
+def _check_nodes(config: Config, fewest: int) -> None:
+    nodes, devices = config.launcher.nodes or 1, config.launcher.devices or 1
+    if rank_count(config) % fewest:
+        enough = math.lcm(fewest, devices) // devices
         raise InputError(
             f"the layout needs a multiple of {fewest} ranks, and launcher.nodes={nodes} x launcher.devices="
-            f"{launcher.devices} is {rank_count(config)}; use launcher.nodes={math.ceil(nodes / enough) * enough}, "
-            "or lower the parallel degrees"
+            f"{devices} is {rank_count(config)}; use launcher.nodes={math.ceil(nodes / enough) * enough}, "
+            "lower the parallel degrees, or let parallel=auto choose them"
         )
+
+
+def _check_gpu(config: Config) -> None:
+    if config.plan.gpu:
+        named_gpu(config.plan.gpu)
 
 
 def settle_accelerator(config: Config) -> None:

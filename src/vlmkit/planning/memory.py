@@ -1,41 +1,179 @@
-"""The bytes of weights, gradients and optimizer state on each rank. Activations come on top."""
+"""The bytes of parameters, gradients and optimizer state, laid out as Megatron's DDP and optimizer lay them out."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from vlmkit.config.layout import Layout
-from vlmkit.models.family import Architecture
+from vlmkit.planning.blocks import Block, Holder, holder_of, trains
+from vlmkit.planning.job import Job
 from vlmkit.weights.table import EMBEDDING_KEY, Weight
 
-_GRADIENT_BYTES = 4
-_ADAM_BYTES = 8
+GRADIENT_BYTES = 4
+_MOMENT_BYTES = 8
 _MASTER_BYTES = 4
+_PARAMETER_ALIGNMENT = 64  # Entries, as are the next three.
+_BUCKET_ALIGNMENT = 128
+_LEAST_BUCKET = 40_000_000
+_BUCKET_PER_RANK = 1_000_000
+
+_LAYER = re.compile(r".*\.layers\.\d+\.")
+# The order of a layer's parameters in its module, where that is not the table's.
+_WITHIN_LAYER = (
+    ("attention_gate", "mlp_gate", "self_attention.linear_qkv.layer_norm"),
+    ("self_attention.linear_proj",),
+    ("self_attention", "cross_attention"),
+    ("self_attn_bda",),
+    ("pre_mlp", "mlp.linear", "mlp.router", "mlp.experts", "mlp.shared_experts.gate"),
+)
+_TOWERS_OWN = ("vision_model.position_table", "vision_model.class_embedding")
 
 
-def state_bytes(architecture: Architecture, layout: Layout, precision: str, frozen: frozenset[str]) -> list[int]:
-    """Return the bytes on one rank of each pipeline stage."""
-    weight_bytes = 4 if precision == "fp32" else 2
-    optimizer_bytes = _ADAM_BYTES + (0 if precision == "fp32" else _MASTER_BYTES)
-    stages = [0.0] * layout.stages
-    for weight in architecture.weights.values():
-        slices = _slices(weight, layout)
-        optimizer_ranks = layout.ranks_per_stage // (slices if weight.split == "expert" else layout.tp)
-        per_entry = weight_bytes + (0 if weight.key in frozen else _GRADIENT_BYTES + optimizer_bytes / optimizer_ranks)
-        for stage in _stages_of(weight, layout, architecture.decoder.tied):
-            stages[stage] += weight.size / slices * per_entry
-    return [round(total) for total in stages]
+class State(NamedTuple):
+    parameters: float = 0
+    gradients: float = 0
+    optimizer: float = 0
 
 
-def _slices(weight: Weight, layout: Layout) -> int:
-    if weight.split == "expert":
+def weight_bytes(job: Job) -> int:
+    return 4 if job.config.train.precision == "fp32" else 2
+
+
+def _optimizer_bytes(job: Job) -> int:
+    """In fp32 a parameter is its own master."""
+    return _MOMENT_BYTES + _MASTER_BYTES * (job.config.train.precision != "fp32")
+
+
+def slices(holder: Holder, layout: Layout) -> int:
+    if holder == "expert":
         return layout.ep * layout.etp
-    if weight.split == "tensor":
-        return layout.tp if weight.part == "language" else layout.encoder_tp
-    return 1
+    return layout.tp if holder == "decoder" else layout.encoder_tp if holder == "tower" else 1
 
 
-def _stages_of(weight: Weight, layout: Layout, tied: bool) -> set[int]:
-    if weight.layer is None:
-        return {0, layout.stages - 1} if tied and weight.key == EMBEDDING_KEY else {0}
-    if weight.layer == -1:
-        return {layout.stages - 1}
-    return {
-        chunk % layout.stages for chunk in range(len(layout.stage_layers)) if weight.layer in layout.layers_of(chunk)
-    }
+def replicas(holder: Holder, layout: Layout) -> int:
+    """The ranks that add up a slice's gradients, and share out its optimizer state."""
+    return layout.ranks_per_stage // (layout.ep * layout.etp if holder == "expert" else layout.tp)
+
+
+def checkpoint_bytes(job: Job) -> int:
+    """Each weight once, and for those that train an fp32 master and two moments."""
+    entries = sum(weight.size for weight in job.weights.values())
+    return entries * weight_bytes(job) + job.trainable_parameters * (_MASTER_BYTES + _MOMENT_BYTES)
+
+
+def block_state(job: Job, block: Block, layout: Layout) -> State:
+    """Without the buffers' padding, which is a few kilobytes."""
+    held = trained = updated = 0.0
+    for holder, learns, entries in block.entries:
+        own = entries / slices(holder, layout)
+        held += own
+        if learns:
+            trained += own
+            updated += own / replicas(holder, layout)
+    return State(held * weight_bytes(job), trained * GRADIENT_BYTES, updated * _optimizer_bytes(job))
+
+
+def exact_state(job: Job, layout: Layout, ordered: list[Weight] | None = None) -> list[State]:
+    """Return the bytes on the fullest rank of each pipeline stage."""
+    chunks = weights_by_chunk(job, layout, ordered or in_module_order(job))
+    return [_stage_state(job, layout, stage, chunks[stage :: layout.stages]) for stage in range(layout.stages)]
+
+
+def weights_by_chunk(job: Job, layout: Layout, ordered: list[Weight]) -> list[list[Weight]]:
+    chunk_of = [chunk for chunk, count in enumerate(layout.stage_layers) for _ in range(count)]
+    chunks: list[list[Weight]] = [[] for _ in layout.stage_layers]
+    for weight in ordered:
+        chunks[0 if weight.layer is None else chunk_of[weight.layer]].append(weight)
+    if job.architecture.decoder.tied and len(chunks) > 1:
+        chunks[-1].append(job.weights[EMBEDDING_KEY])
+    return chunks
+
+
+def in_module_order(job: Job) -> list[Weight]:
+    """Return the weights in the order of the model's parameters, which decides where DDP's buckets end."""
+
+    def module(key: str) -> str:
+        return key.partition(".experts.")[0] if ".experts." in key else key.rpartition(".")[0]
+
+    places: dict[str, tuple[int, int, int]] = {}
+    starts: dict[str, int] = {}
+    for index, key in enumerate(job.architecture.weights):
+        if layer := _LAYER.match(key):
+            name = key[layer.end() :]
+            rank = next(
+                (rank for rank, names in enumerate(_WITHIN_LAYER) if name.startswith(names)), len(_WITHIN_LAYER)
+            )
+            places[key] = starts.setdefault(layer[0], index), rank, index
+        else:
+            places[key] = _TOWERS_OWN.index(key) - len(_TOWERS_OWN) if key in _TOWERS_OWN else index, 0, 0
+    ends = {module(key): place for key, place in places.items()}
+    for adapter in job.adapters:  # They follow their module's own parameters, as the sort is stable.
+        places[adapter.a.key] = places[adapter.b.key] = ends[module(adapter.base.key)]
+    return sorted(job.weights.values(), key=lambda weight: places[weight.key])
+
+
+def _stage_state(job: Job, layout: Layout, stage: int, chunks: list[list[Weight]]) -> State:
+    apart = layout.ep > 1 or layout.etp != layout.tp  # Whether the experts have buffers of their own.
+    overlaps = job.config.parallel.overlap and layout.dp * layout.cp > 1
+    limit = max(_LEAST_BUCKET, _BUCKET_PER_RANK * layout.dp) if overlaps and stage == 0 else math.inf
+    is_shared = job.architecture.decoder.tied and len(layout.stage_layers) > 1
+    frozen = buffered = 0
+    updated = [0] * layout.ranks_per_stage
+    for weights in chunks:
+        buffers: dict[Holder, list[tuple[int, bool]]] = defaultdict(list)
+        for weight in reversed(weights):
+            holder = holder_of(weight)
+            entries = weight.size // slices(holder, layout)
+            if trains(job, weight.key):
+                alone = is_shared and weight.key == EMBEDDING_KEY
+                buffers["expert" if apart and holder == "expert" else "whole"].append((entries, alone))
+            else:
+                frozen += entries
+        for holder, parameters in buffers.items():
+            ranks = replicas(holder, layout)
+            length, padding = _buffer(parameters, ranks, limit)
+            buffered += length
+            stride = layout.ranks_per_stage // ranks
+            updated = [count + length // ranks - padding[rank // stride] for rank, count in enumerate(updated)]
+    return State(
+        (frozen + buffered) * weight_bytes(job), buffered * GRADIENT_BYTES, max(updated) * _optimizer_bytes(job)
+    )
+
+
+def _buffer(parameters: list[tuple[int, bool]], ranks: int, limit: float) -> tuple[int, Counter[int]]:
+    """Return a buffer's entries, and those that are padding in each rank's share of its buckets."""
+    length, padding = 0, Counter[int]()
+    for bucket in _buckets(parameters, limit):
+        gaps, end = [], 0
+        for entries in bucket:
+            gaps.append((end, start := _rounded_up(end, _PARAMETER_ALIGNMENT)))
+            end = start + entries
+        size = _rounded_up(end, math.lcm(ranks, _BUCKET_ALIGNMENT))
+        length, share = length + size, size // ranks
+        for start, stop in (*gaps, (end, size)):
+            for rank in range(start // share, -(-stop // share)) if stop > start else ():
+                padding[rank] += min(stop, (rank + 1) * share) - max(start, rank * share)
+    return length, padding
+
+
+def _buckets(parameters: list[tuple[int, bool]], limit: float) -> Iterator[list[int]]:
+    """Each parameter is its entries, and whether it needs a bucket to itself."""
+    bucket: list[int] = []
+    end = 0
+    for entries, alone in parameters:
+        if alone and bucket:
+            yield bucket
+            bucket, end = [], 0
+        bucket.append(entries)
+        end = _rounded_up(end, _PARAMETER_ALIGNMENT) + entries
+        if alone or end >= limit:
+            yield bucket
+            bucket, end = [], 0
+    if bucket:
+        yield bucket
+
+
+def _rounded_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

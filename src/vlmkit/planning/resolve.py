@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from vlmkit.config.compose import compose, with_keys
@@ -12,27 +13,45 @@ from vlmkit.config.schema import CONFIG_FORMAT, Config
 from vlmkit.errors import InputError
 from vlmkit.models.family import Architecture, read_architecture
 from vlmkit.planning.adapters import targets_within, what_trains
+from vlmkit.planning.allocation import allocation
 from vlmkit.planning.architecture import is_on_hub, settle_architecture, small_architecture, start_fresh
+from vlmkit.planning.auto import choose_layout, earlier_choice
 from vlmkit.planning.data import settle_data
 from vlmkit.planning.fit import check_fit
 from vlmkit.planning.freeze import within
 from vlmkit.planning.job import Job, Task
 from vlmkit.planning.layout import check_batch, check_degrees, micro_batch_multiple, settle_layout
-from vlmkit.planning.machine import rank_count, settle_machine
+from vlmkit.planning.machine import is_elsewhere, rank_count, settle_cluster, settle_machine
 from vlmkit.planning.sources import checked_source
 from vlmkit.planning.tiny import tiny_keys
+from vlmkit.planning.work import assumed_rows
 
 
 def resolve(words: Sequence[str], task: Task = Task.TRAIN, download: bool = True) -> Job:
     """A shipped recipe knows its model's shape, so one that cannot run here is refused with no download."""
-    job = settle(words, task)
+    notes: list[str] = []
+    job = settle(words, task, say=notes.append)
     check_fit(job, words, functools.partial(settle, task=task))
-    return settle(words, task, download=True) if download and is_on_hub(job.config.model) else job
+    if download and is_on_hub(job.config.model):
+        job = settle(words, task, download=True, say=notes.append)
+    if notes and not ((tasks := allocation()) and tasks.rank):
+        print(notes[-1], file=sys.stderr)
+    return job
 
 
-def settle(words: Sequence[str], task: Task = Task.TRAIN, download: bool = False) -> Job:
-    """Compose and check, without asking whether this machine can hold the job."""
-    overrides = parse_overrides(words)
+def settle(
+    words: Sequence[str],
+    task: Task = Task.TRAIN,
+    download: bool = False,
+    *,
+    for_plan: bool = False,
+    say: Callable[[str], None] = lambda note: None,
+) -> Job:
+    """Compose and check, without asking whether this machine can hold the job.
+
+    A job `for_plan` is by default for the recipe's own cluster. `say` hears what `parallel=auto` took.
+    """
+    overrides, again = parse_overrides(words), functools.partial(settle, download=download, for_plan=for_plan)
     config, typed = compose(overrides), overrides.keys
     config.run.dir = config.run.dir or f"runs/{config.name}"
     already_tiny = config.resolved_format and compose(Overrides(overrides.recipe)).scale == "tiny"
@@ -54,7 +73,13 @@ def settle(words: Sequence[str], task: Task = Task.TRAIN, download: bool = False
         config.peft = targets_within(config.peft, architecture.weights)
         check_degrees(config.parallel, architecture, f"{config.name} at small width")
 
-    settle_machine(config, architecture)
+    assumed_rows(config, architecture)
+    if config.parallel.auto and (job := earlier_choice(config, typed, words, task, again, say)):
+        return job
+    elsewhere = for_plan and is_elsewhere(config)
+    (settle_cluster if elsewhere else settle_machine)(config, architecture)
+    if config.parallel.auto:
+        say(choose_layout(job_of(config, task), typed, elsewhere))
     layout = settle_layout(config.parallel, architecture, rank_count(config))
     rows_per_round = layout.dp * config.train.micro_batch * micro_batch_multiple(layout)
     if task == Task.VERIFY:  # Several micro-batches on each rank, so that accumulation and the schedule are tried.

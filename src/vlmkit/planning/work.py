@@ -22,7 +22,10 @@ class Work:
     image_tokens: float
     images: ImageWork
 
-    def count(self, name: str) -> float:
+    def count(self, name: str, skips: bool = False) -> float:
+        """`read` is the rows of the last layer's MLP, which may skip those that the loss does not read."""
+        if name == "read":
+            return self.supervised if skips else self.tokens
         return getattr(self.images if name in ImageWork._fields else self, name)
 
 

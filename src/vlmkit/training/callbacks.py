@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from vlmkit.config.run_folder import RunFolder, write_whole
 from vlmkit.training.console import Console
+from vlmkit.training.throughput import Throughput
 
 _SECONDS_BETWEEN_LINES = 15
 
@@ -41,12 +42,15 @@ class MetricsWriter(Callback):
         self._run = run
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self._throughput = Throughput(module.job, module.engine.grid)
         if trainer.is_global_zero:  # Steps after the checkpoint are about to be taken again.
             kept = (line for line in self._run.read_metrics() if line["step"] <= trainer.global_step)
             write_whole(self._run.metrics, "".join(json.dumps(line) + "\n" for line in kept))
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._write(trainer, outputs["metrics"])
+        metrics = outputs["metrics"]
+        metrics |= self._throughput.of_step(batch.micro_batches, metrics["step_seconds"])
+        self._write(trainer, metrics)
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         self._write(trainer, validation_line(trainer.global_step, module))

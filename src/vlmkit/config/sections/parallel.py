@@ -7,6 +7,7 @@ from vlmkit.config.sections.limits import at_least
 
 @dataclass
 class ParallelConfig:
+    auto: bool = False  # Ask the planner. A resolved config holds its answer instead.
     tp: int = at_least(1, 1)
     sp: bool = True
     pp: int = at_least(1, 1)

@@ -1,0 +1,85 @@
+"""The devices that a plan is for: their memory, their nominal speeds, and what the runtime takes beside tensors."""
+
+import re
+from dataclasses import dataclass, replace
+
+from vlmkit.config.layout import Layout
+from vlmkit.config.schema import Config
+from vlmkit.errors import InputError, alternatives
+from vlmkit.planning.allocation import allocation
+from vlmkit.planning.hardware import host_memory, usable_cores, visible_gpus
+
+_CONTEXT_BYTES = 1 << 30  # CUDA's context, its kernels and their workspaces.
+_NCCL_BYTES = 2 << 30
+_FRAGMENTATION = 0.08  # Of the tensors.
+_PROCESS_BYTES = 600 << 20  # What a CPU rank holds once it has imported torch and Megatron.
+_USABLE_HOST_SHARE = 0.9
+_CORE_FLOPS = 5e10
+_SIZE = re.compile(r"(\d{1,4}(?:\.\d+)?) ?(?:g|gb|gib)?")
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    memory: int  # A CPU's is that of its whole machine.
+    bf16_flops: float  # Each second, without sparsity.
+    fp32_flops: float
+    memory_rate: float  # Bytes a second, as are the next two.
+    link_rate: float  # One way, to the other devices of its node.
+    network_rate: float  # One way, to other nodes.
+    is_cpu: bool = False
+
+    def peak_flops(self, precision: str | None) -> float:
+        """FP8 counts as bf16, since only some of a step's products use it."""
+        return self.fp32_flops if precision == "fp32" else self.bf16_flops
+
+    def tensor_bytes(self, peaks: list[float], layout: Layout, per_node: int) -> float:
+        """`peaks` has a rank of each stage. CPU ranks share their machine's memory."""
+        return sum(peaks) / layout.stages * per_node if self.is_cpu else max(peaks)
+
+    def allowance(self, tensors: float, layout: Layout, per_node: int) -> float:
+        """What is needed beside the tensors. It is a margin, and for GPUs not a measurement."""
+        if self.is_cpu:
+            return per_node * _PROCESS_BYTES + (1 - _USABLE_HOST_SHARE) * self.memory
+        return _CONTEXT_BYTES + _NCCL_BYTES * (layout.world > 1) + _FRAGMENTATION * tensors
+
+
+GPUS = {
+    "a100-40": Device("A100 40GB", 40_960 << 20, 312e12, 19.5e12, 1.55e12, 300e9, 25e9),
+    "a100-80": Device("A100 80GB", 81_920 << 20, 312e12, 19.5e12, 2.0e12, 300e9, 25e9),
+    "h100": Device("H100", 81_559 << 20, 989e12, 67e12, 3.35e12, 450e9, 50e9),
+    "h200": Device("H200", 143_771 << 20, 989e12, 67e12, 4.8e12, 450e9, 50e9),
+    "b200": Device("B200", 183_359 << 20, 2250e12, 75e12, 7.7e12, 900e9, 50e9),
+    "l40s": Device("L40S", 46_068 << 20, 362e12, 91.6e12, 0.86e12, 32e9, 25e9),
+}
+
+
+def known_gpu(name: str) -> Device | None:
+    """Read a name as a user, Slurm or nvidia-smi spells it. Cards with lower clocks and slices are not known."""
+    words = re.findall(r"[a-z0-9]+", name.lower())
+    if "mig" in words:
+        return None
+    if "a100" in words:
+        return GPUS["a100-40" if "40" in name.lower().partition("a100")[2] else "a100-80"]
+    return None if {"pcie", "nvl"}.intersection(words) else next((GPUS[word] for word in words if word in GPUS), None)
+
+
+def named_gpu(text: str) -> Device:
+    """A GPU that is known by its memory alone is timed as an H100."""
+    if (size := _SIZE.fullmatch(text.lower())) and float(size[1]):
+        return replace(GPUS["h100"], name=f"GPU of {size[1]} GiB", memory=round(float(size[1]) * 2**30))
+    if gpu := known_gpu(text):
+        return gpu
+    raise InputError(f"plan.gpu={text} is not known; use {alternatives([*GPUS, 'a memory size such as 24GB'])}")
+
+
+def device_of(config: Config, elsewhere: bool = False) -> Device:
+    """The job's device: this machine's, unless the job is queued, or is only planned for `elsewhere`."""
+    launcher = config.launcher
+    if launcher.accelerator == "cpu":
+        flops = _CORE_FLOPS * max(1, usable_cores() // (launcher.devices or 1))
+        return Device("CPU", host_memory(), flops, flops, 2e10, 2e9, 1e9, is_cpu=True)
+    if elsewhere or (launcher.kind == "slurm" and not allocation()):
+        return named_gpu(config.plan.gpu) if config.plan.gpu else known_gpu(launcher.gpu_type or "") or GPUS["h100"]
+    least = min(visible_gpus(), key=lambda gpu: gpu.memory)
+    return replace(known_gpu(least.name) or GPUS["h100"], name=least.name, memory=least.memory)
