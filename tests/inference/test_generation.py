@@ -1,68 +1,171 @@
 """Generated tokens, with transformers' `generate` on one prompt at a time as the oracle."""
 
+import json
+import shutil
+
 import pytest
 import torch
-import transformers
-from PIL import Image
+from transformers.generation import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from tests.support.measuring import KINDS
+import vlmkit
+from tests.support.commands import make_job
+from tests.support.generation import their_tokens
+from tests.support.measuring import KINDS, MOE, fine_tune, on_grid
 from tests.support.ranks import run_alone
-from tests.support.samples import chat, noise_image
-from vlmkit.training.loading import load_model
-from vlmkit.verification.oracle import load_oracle
-
-NEW_TOKENS = 40  # The Llama 4 fixtures have chunks of 32 tokens, and a temperature floor of 8.
-
-
-@pytest.fixture(scope="module")
-def prompts(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("images")
-    one, two, three = (
-        noise_image(folder / f"{n}.png", *size, n) for n, size in enumerate([(40, 50), (50, 130), (110, 100)])
-    )
-    return [
-        chat("Hi"),
-        chat("<image>What is this?", images=[two]),
-        chat("Compare <image> with <image><image>.", images=[one, three, two]),
-        chat("A longer question, with no image in it at all.", "An answer.", "And now <image>?", images=[one]),
-        chat("<image>First.", "Fine.", "<image>Second.", images=[three, one]),
-    ]
+from tests.support.samples import chat, noise_image, write_video
+from vlmkit.data.readers.formats import parse
+from vlmkit.data.readers.json_files import JsonRecord
+from vlmkit.inference import cache
+from vlmkit.inference.generator import Generator, Request
+from vlmkit.inference.options import Options
+from vlmkit.inference.sampling import probabilities, sampler
+from vlmkit.training.build import build_chunks
+from vlmkit.training.inputs import task_encoder
+from vlmkit.training.starting_weights import starting_weights
 
 
-def their_tokens(folder, samples, limit=NEW_TOKENS):
-    model, processor, answers = load_oracle(folder), transformers.AutoProcessor.from_pretrained(folder), []
-    for sample in samples:
-        messages = []
-        for message in sample["messages"]:
-            first, *rest = message["content"].split("<image>")
-            content = [first, *(part for text in rest for part in (None, text))]
-            parts = [{"type": "image"} if text is None else {"type": "text", "text": text} for text in content]
-            messages.append({"role": message["role"], "content": parts})
-        text = processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        images = [Image.open(path) for path in sample["images"]]
-        inputs = processor(text=[text], images=images or None, add_special_tokens=False, return_tensors="pt")
-        answers.append(generated(model, inputs, limit))
-    return answers
-
-
-def generated(model, inputs, limit):
-    output = model.generate(**inputs.to(torch.float32), max_new_tokens=limit, do_sample=False)
-    tokens, ends = output[0, inputs["input_ids"].shape[1] :].tolist(), model.generation_config.eos_token_id
-    return tokens[:-1] if tokens[-1] in (ends if isinstance(ends, list) else [ends]) else tokens
-
-
-def our_tokens(model, samples, **options):
-    return [answer.tokens for answer in model.generate(samples, **{"max_new_tokens": NEW_TOKENS} | options)]
+def our_tokens(model, samples, limit, **options):
+    return [answer.tokens for answer in model.generate(samples, max_new_tokens=limit, **options)]
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_greedy_tokens_are_those_of_transformers_alone_and_in_a_batch(kind, checkpoint, prompts):
+def test_greedy_tokens_are_those_of_transformers_alone_and_in_a_batch(kind, checkpoint, prompts, greedy, monkeypatch):
+    monkeypatch.setattr(cache, "_STEPS_OF_ROOM", 5)  # So that the store grows several times.
+    folder, expected = checkpoint(kind), greedy(kind)
+
+    def check():
+        model, limit = vlmkit.load_model(folder), max(map(len, expected))
+        assert our_tokens(model, prompts[:2], limit, batch_size=1) == expected[:2]
+        assert our_tokens(model, prompts, limit) == expected
+
+    run_alone(check)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", KINDS)
+def test_long_answers_are_those_of_transformers(kind, checkpoint, prompts):
     folder = checkpoint(kind)
 
     def check():
-        model, expected = load_model(str(folder)), their_tokens(folder, prompts)
-        assert sum(len(tokens) == NEW_TOKENS for tokens in expected) >= 3
-        assert our_tokens(model, prompts, batch_size=1) == expected
-        assert our_tokens(model, prompts, batch_size=5) == expected
+        model, expected = vlmkit.load_model(folder), their_tokens(folder, prompts, 140)
+        assert max(map(len, expected)) == 140
+        assert our_tokens(model, prompts, 140, batch_size=1) == our_tokens(model, prompts, 140) == expected
+
+    run_alone(check)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", pytest.param("qwen3_vl_moe", marks=pytest.mark.exhaustive)])
+def test_tokens_after_video_are_those_of_transformers(kind, checkpoint, tmp_path):
+    folder, image = checkpoint(kind), noise_image(tmp_path / "a.png", 70, 131)
+    long, short = write_video("long.mp4", 37), write_video("short.mp4", 6, 130, 70)
+    samples = [
+        chat("<video> then <image>?", images=[image]) | {"videos": [long]},
+        chat("<video>Why?") | {"videos": [short]},
+    ]
+
+    def check():
+        model, expected = vlmkit.load_model(folder), their_tokens(folder, samples, 12)
+        assert our_tokens(model, samples, 12, batch_size=1) == our_tokens(model, samples, 12) == expected
+
+    run_alone(check)
+
+
+def test_an_answer_ends_at_any_end_token_of_the_generation_config(checkpoint, prompts, greedy, tmp_path):
+    folder, whole = shutil.copytree(checkpoint("mllama"), tmp_path / "model"), greedy("mllama")
+    ends = [whole[1][3], whole[2][7]]
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
+    answers = run_alone(lambda: vlmkit.load_model(folder).generate(prompts, max_new_tokens=12))
+    expected = [tokens[: min([tokens.index(end) for end in ends if end in tokens], default=12)] for tokens in whole]
+    assert [answer.tokens for answer in answers] == expected
+    assert [answer.cut for answer in answers] == [len(tokens) == 12 for tokens in expected]
+
+
+def test_the_tower_runs_once_and_each_later_pass_takes_one_token_for_each_prompt(checkpoint, prompts):
+    folder = checkpoint("mllama")
+
+    def count():
+        model, towers, lengths = vlmkit.load_model(folder), [], []
+        (chunk,) = model._generator.chunks
+        chunk.vision_model.register_forward_hook(lambda *details: towers.append(1))
+        chunk.language_model.register_forward_hook(lambda module, inputs, hidden: lengths.append(len(hidden)))
+        model.generate(prompts, max_new_tokens=4)
+        return len(towers), lengths[1:]
+
+    assert run_alone(count) == (1, [5, 5, 5])
+
+
+LAYOUTS = {
+    "tp": "parallel.tp=2 parallel.sp=false",
+    "sp": "parallel.tp=2",
+    "pp": "parallel.pp=2",
+    "vpp": "parallel.pp=2 parallel.vpp=2",
+    "cp": "parallel.cp=2",
+    "encoder_pp": "parallel.encoder_pp=1",
+    "dp": "launcher.devices=3",
+    "sp+cp+pp": "parallel.tp=2 parallel.cp=2 parallel.pp=2",
+    "ep": "parallel.ep=2 launcher.devices=4",
+    "etp": "parallel.etp=2",
+    "ep+pp": "parallel.ep=2 parallel.pp=2",
+    "ep+capacity": "parallel.ep=2 model.capacity_factor=0.5 model.pad_to_capacity=true",
+}
+USUAL = {("mllama", "cp"), ("qwen3_vl_tied", "vpp"), ("llama4", "sp"), ("qwen3_vl_moe", "ep+capacity")}
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [
+        pytest.param(kind, layout, marks=[] if (kind, layout) in USUAL else pytest.mark.exhaustive)
+        for kind in ("qwen3_vl_tied", "qwen3_vl_moe", "llama4", "mllama")
+        for layout in LAYOUTS
+        if kind in MOE or not layout.startswith(("ep", "etp"))
+    ],
+)
+def test_each_layout_generates_the_same_while_ranks_finish_early_or_have_no_prompt(
+    kind, layout, checkpoint, chats, prompts, greedy
+):
+    job = make_job(*fine_tune(checkpoint(kind), chats), "train.global_batch=12", *LAYOUTS[layout].split())
+    expected, limits = greedy(kind), [10, 2, 12, 1, 5]
+    shares = {1: [range(5)], 2: [range(5), []], 3: [[0, 1, 2], [], [3, 4]], 4: [[0, 2], [1], [], [3, 4]]}[job.layout.dp]
+
+    def answer(grid):
+        encoder, own, requests = task_encoder(job), shares[grid.decoder.dp.rank()], []
+        for number in own:
+            sample = parse(JsonRecord("", 1, 0, 0, json.dumps(prompts[number])), "", job.config.data, False).sample
+            requests.append(Request(encoder.encode_prompt(sample, len(sample.turns)), limits[number]))
+        chunks = build_chunks(job, grid, starting_weights(job))
+        Generator(chunks, encoder, encoder.end_ids).answer(requests)
+        assert [request.tokens for request in requests] == [expected[number][: limits[number]] for number in own]
+        assert chunks[0].config.moe_expert_capacity_factor == job.config.model.capacity_factor
+
+    on_grid(job, answer)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"), [(0.7, 512, 1.0), (1.0, 5, 1.0), (1.3, 40, 0.6), (1, 9, 1e-6)]
+)
+def test_sampling_probabilities_are_those_of_transformers(temperature, top_k, top_p):
+    logits = scores = 3 * torch.randn(1, 512, generator=torch.Generator().manual_seed(0))
+    for warper in (TemperatureLogitsWarper(float(temperature)), TopKLogitsWarper(top_k), TopPLogitsWarper(top_p)):
+        scores = warper(None, scores)
+    ours = probabilities(logits[0], Options(temperature=temperature, top_k=top_k, top_p=top_p))
+    torch.testing.assert_close(ours.float(), scores[0].softmax(0))
+    assert torch.equal(ours > 0, scores[0].isfinite())
+
+
+def test_tokens_are_drawn_as_often_as_their_probabilities_say():
+    draw, logits = sampler(Options(top_k=3, seed=0), 0), torch.tensor([0.02, 0.5, 0.03, 0.1, 0.35]).log()
+    shares = torch.tensor([draw(logits) for _ in range(2000)]).bincount() / 2000
+    assert shares.tolist() == pytest.approx([0, 0.5 / 0.95, 0, 0.1 / 0.95, 0.35 / 0.95], abs=0.035)  # 3 sigma.
+    assert shares[0] == shares[2] == 0
+
+
+def test_a_seed_repeats_samples_whatever_the_batch_size(checkpoint, prompts):
+    folder, twice = checkpoint("qwen3_vl"), [prompts[0], prompts[0]]
+
+    def check():
+        model = vlmkit.load_model(folder)
+        first = our_tokens(model, twice, 6, temperature=1.0, seed=1)
+        assert first == our_tokens(model, twice, 6, temperature=1.0, seed=1, batch_size=1) and first[0] != first[1]
+        assert first != our_tokens(model, twice, 6, temperature=1.0, seed=2)
 
     run_alone(check)
