@@ -12,8 +12,9 @@ from tests.support.commands import train_on_ranks, vlmkit
 from tests.support.data import conversations, energon_dataset, open_data, typed_as
 from tests.support.samples import chat, noise_image, write_jsonl
 from vlmkit.data import packing
+from vlmkit.data.dealing import deal
 from vlmkit.data.loader import Share, StepLoader
-from vlmkit.data.packing import Cursor, Draw, RowPlan, deal
+from vlmkit.data.packing import Cursor, Draw, RowPlan
 from vlmkit.errors import InputError
 
 

@@ -34,7 +34,7 @@ class Poison(Callback):
     def forward_step(self, model, batch):
         output, armed, self.armed = model(batch), self.armed, False
         if armed and self.kind == "loss":  # Its gradient stays finite.
-            return Loss(output.total + math.inf, output.is_top)
+            return Loss(output.total + math.inf)
         if armed:
             output.total.register_hook(lambda gradient: gradient * math.nan)
         return output

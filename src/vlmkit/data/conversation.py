@@ -114,6 +114,7 @@ class Conversation(Sample):
     tools: list[dict[str, Any]] = field(default_factory=list)
     pixel_cap: int | None = None  # What each image and frame is shrunk to, to meet the sample's budget.
     boxes: list[Box] = field(default_factory=list)  # To draw; set by fitting, and not stored.
+    image_tokens: list[int] = field(default_factory=list)  # Of each image and still; set by fitting, and not stored.
     notes: list[str] = field(default_factory=list)  # What the user should know was done to it; not stored.
 
     @property

@@ -30,14 +30,14 @@ class Member:
     index: SampleIndex
     numbers: np.ndarray | None = None  # Those of its samples that belong to the split; None is all.
 
-    def lengths(self) -> np.ndarray:
-        return self.index.lengths() if self.numbers is None else self.index.lengths()[self.numbers]
+    def own(self, by_sample: np.ndarray) -> np.ndarray:
+        return by_sample if self.numbers is None else by_sample[self.numbers]
 
 
 class Corpus:
     def __init__(self, members: Sequence[Member]) -> None:
         self.members = list(members)
-        lengths = [member.lengths() for member in members]
+        lengths = [member.own(member.index.lengths()) for member in members]
         self.sizes = [len(each) for each in lengths]
         self.lengths = lengths[0] if len(lengths) == 1 else np.concatenate(lengths)  # [samples], in tokens
         self.bad_samples = sum(member.index.bad_samples for member in members)
@@ -77,6 +77,9 @@ class Corpus:
     def bad_share(self) -> float:
         usable = sum(member.index.usable_samples for member in self.members)
         return self.bad_samples / max(1, self.bad_samples + usable)
+
+    def image_tokens(self) -> np.ndarray:
+        return np.concatenate([member.own(member.index.image_tokens()) for member in self.members])
 
     def reader(self) -> "CorpusReader":
         return CorpusReader(self)

@@ -45,6 +45,10 @@ class SampleIndex:
     def lengths(self) -> np.ndarray:
         return np.fromfile(self.folder / "lengths.bin", "<i4")
 
+    def image_tokens(self) -> np.ndarray:
+        """Return [samples, 2]: the sum of a sample's images' tokens, and of their squares."""
+        return np.fromfile(self.folder / "image_tokens.bin", "<f4").reshape(-1, 2)
+
     def lots(self) -> np.ndarray:
         return np.fromfile(self.folder / "lots.bin", "<u4")
 
@@ -124,6 +128,7 @@ class _Piece:
 
     records: list[bytes] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
+    image_tokens: list[tuple[int, int]] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)
     problems: list[tuple[Problem, dict[str, Any]]] = field(default_factory=list)
     formats: Counter[str] = field(default_factory=Counter)
@@ -160,6 +165,7 @@ def _index_chunk(
             fitted = fitted.with_media(extracted)
         piece.records.append(fitted.to_record() + b"\n")
         piece.lengths.append(length)
+        piece.image_tokens.append((sum(fitted.image_tokens), sum(each**2 for each in fitted.image_tokens)))
         piece.hashes.append(content_hash(parsed.sample, root))
         piece.formats[parsed.format] += 1
         piece.notes.update(fitted.notes)
@@ -179,6 +185,7 @@ def _build(source: Source, encoder: ChatTaskEncoder, out: Path, final: Path, say
     with (
         (out / "samples.jsonl").open("wb") as records,
         (out / "lengths.bin").open("wb") as lengths,
+        (out / "image_tokens.bin").open("wb") as image_tokens,
         (out / "lots.bin").open("wb") as lots,
         (out / "problems.jsonl").open("w") as problems,
         (out / "problems.txt").open("w", encoding="utf-8") as problem_list,
@@ -186,6 +193,7 @@ def _build(source: Source, encoder: ChatTaskEncoder, out: Path, final: Path, say
         for piece in map_on_cores(index_chunk, enumerate(in_chunks(source.records()))):
             records.writelines(piece.records)
             lengths.write(packed := np.array(piece.lengths, "<i4").tobytes())
+            image_tokens.write(np.array(piece.image_tokens, "<f4").tobytes())
             lots.write(np.array([lot_of(each) for each in piece.hashes], "<u4").tobytes())
             content.update(b"".join(piece.hashes))
             sizes.update(packed)

@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from vlmkit.data.batch import EncodedSample, PackedBatch
 from vlmkit.data.conversation import Problem, SampleError
 from vlmkit.data.corpus import Corpus
-from vlmkit.data.packing import Cursor, Row, RowPlan, deal
+from vlmkit.data.dealing import deal
+from vlmkit.data.packing import Cursor, Row, RowPlan
 from vlmkit.data.task_encoder import ChatTaskEncoder
 
 _Request = tuple[list[list[Row]], Cursor]  # A rank's rows by micro-batch, and the cursor after the step.
@@ -39,10 +41,11 @@ class Share:
     rank: int = 0
     ranks: int = 1
     micro_batch_multiple: int = 1
+    costs: np.ndarray | None = None  # Of each sample; without them, its length stands in.
 
     def of(self, rows: list[Row], index: Corpus) -> list[list[Row]]:
         """Collectives must match, so all ranks get as many micro-batches, some empty in a short step."""
-        hand = deal(rows, index.lengths, self.ranks)[self.rank]
+        hand = deal(rows, index.lengths if self.costs is None else self.costs, self.ranks)[self.rank]
         rounds = math.ceil(len(rows) / (self.ranks * self.micro_batch * self.micro_batch_multiple))
         starts = range(0, rounds * self.micro_batch_multiple * self.micro_batch, self.micro_batch)
         return [hand[start : start + self.micro_batch] for start in starts]

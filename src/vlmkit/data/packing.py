@@ -5,7 +5,7 @@ A checkpoint stores a cursor into this order, so changing the order needs a new 
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -95,13 +95,3 @@ class RowPlan:
             rows[row].append(sample)
             bisect.insort(room, (free - length, row))
         return sorted(sorted(row) for row in rows)
-
-
-def deal(rows: Sequence[Row], lengths: np.ndarray, ranks: int) -> list[list[Row]]:
-    """Share out a step's rows, heaviest first and back and forth, so that ranks get like counts and like work."""
-    heaviest_first = sorted(rows, key=lambda row: -int(lengths[row].sum()))
-    hands: list[list[Row]] = [[] for _ in range(ranks)]
-    for place, row in enumerate(heaviest_first):
-        lap, seat = divmod(place, ranks)
-        hands[-1 - seat if lap % 2 else seat].append(row)
-    return hands

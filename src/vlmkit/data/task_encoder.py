@@ -95,6 +95,7 @@ class ChatTaskEncoder(TaskEncoder):
         self.slot_ids = [self.feature_id, *([self.video.token_id] if self.video else [])]
         self._known_grid = functools.lru_cache(4096)(self.image_grid)
         self._known_tokens = functools.lru_cache(256)(self.image_tokens)
+        self._known_features = functools.lru_cache(4096)(self._count_features)
 
     @classmethod
     @abstractmethod
@@ -121,6 +122,9 @@ class ChatTaskEncoder(TaskEncoder):
 
     def image_cost(self, grid: ImageGrid) -> int:
         """What an image counts for against `data.max_image_tokens`."""
+        return self._known_features(grid)
+
+    def _count_features(self, grid: ImageGrid) -> int:
         return int((self._known_tokens(grid) == self.feature_id).sum())
 
     def video_encoder(self) -> VideoEncoder | None:
@@ -268,6 +272,7 @@ class ChatTaskEncoder(TaskEncoder):
         if not self._chat.keeps_answers_whole(text, turns, sample.tools):
             sample.notes.append("lose part of an answer, such as earlier reasoning, to the chat template")
         grids, stills = self._grids(sample, sizes, sample.pixel_cap)
+        sample.image_tokens = [*map(self._known_features, grids), *(high * wide for high, wide in stills)]
         added = sum(len(self._known_tokens(grid)) - 1 for grid in grids) + sum(high * wide - 1 for high, wide in stills)
         return sample, self._chat.count(self._with_videos(text, sample)) + added
 

@@ -14,6 +14,7 @@ from torch.nn.attention import varlen
 
 from vlmkit.data.batch import Segments
 from vlmkit.nn.context import DecoderContext, SequenceContext
+from vlmkit.nn.cpu_attention import WORTHWHILE_LENGTHS, BlockedCausalAttention
 from vlmkit.nn.linear import remade_by
 from vlmkit.nn.norms import rms_norm
 from vlmkit.parallel.sequence import exchanged_heads, heads_to_tokens, tokens_to_heads
@@ -125,6 +126,9 @@ def attend(
     outputs = []
     for run, *parts in zip(runs, query.split(query_sizes), key.split(key_sizes), value.split(key_sizes), strict=True):
         q, k, v = (part.unflatten(0, (run[0], -1)).transpose(1, 2) for part in parts)
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=causal, **options)
+        if causal and not q.is_cuda and run[1] in WORTHWHILE_LENGTHS:
+            attended = BlockedCausalAttention.apply(q, k, v)
+        else:
+            attended = F.scaled_dot_product_attention(q, k, v, is_causal=causal, **options)
         outputs.append(attended.transpose(1, 2).flatten(0, 1))
     return remade_by(torch.cat(outputs), lambda *parts: torch.cat(parts), *outputs) if len(outputs) > 1 else outputs[0]

@@ -49,3 +49,4 @@ class DecoderContext(SequenceContext):
     cross: CrossView | None
     read_rows: torch.Tensor | None = None  # Of the last layer's output, the only rows that the loss reads.
     router_losses: dict[int, torch.Tensor] = field(default_factory=dict)  # By layer, so a recompute adds nothing.
+    expert_tokens: dict[int, torch.Tensor] = field(default_factory=dict)  # The same. Of all the ranks that share a row.

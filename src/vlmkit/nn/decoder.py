@@ -61,9 +61,13 @@ class LanguageModel(MegatronModule):
             # Each end of the pipeline holds a copy. Megatron adds up their gradients, and counts the first.
             tag(self.tied_weight(), shared_embedding=True, shared=self.is_last)
 
-        # The engine sets the scale to 1 / the step's tokens, and reads the sum after the step.
-        self.router_loss_scale: torch.Tensor | float = 1.0
+        self.start_step(1.0)
+
+    def start_step(self, per_token: torch.Tensor | float) -> None:
+        """`per_token` is 1 / the step's tokens. The engine reads the sums after the step."""
+        self.router_loss_scale = per_token
         self.router_loss_sum: torch.Tensor | float = 0.0
+        self.expert_tokens: dict[int, torch.Tensor] = {}  # By layer.
 
     def tied_weight(self) -> torch.Tensor:
         return self.embedding.word_embeddings.weight if self.is_first else self.output_layer.weight
@@ -79,6 +83,8 @@ class LanguageModel(MegatronModule):
         context = self._context(batch, cross)
         hidden = self.decoder(block_input(hidden, self.decoder), None, context=features, packed_seq_params=context)
         self.router_loss_sum = sum(context.router_losses.values(), self.router_loss_sum)
+        for number, tokens in context.expert_tokens.items():  # Megatron counts layers from 1.
+            self.expert_tokens[number - 1] = self.expert_tokens.get(number - 1, 0) + tokens
         return hidden
 
     def loss(self, hidden: torch.Tensor, batch: PackedBatch, labels: torch.Tensor) -> Loss:

@@ -13,7 +13,6 @@ _FEWEST_ROWS = 256  # With fewer, the products would wait for memory.
 
 class Loss(NamedTuple):
     total: torch.Tensor  # Cross-entropy summed over this context rank's supervised tokens.
-    is_top: torch.Tensor  # [those tokens]: whether greedy decoding would pick the label.
 
 
 class OutputLayer(ColumnParallelLinear):
@@ -24,7 +23,7 @@ class OutputLayer(ColumnParallelLinear):
         weight = self.weight if weight is None else weight
         if labels is None:
             return gather_from_tensor_model_parallel_region(hidden @ weight.T, group=self.tp_group)
-        return Loss(*_CrossEntropy.apply(hidden, weight, labels, self.tp_group, torch.is_grad_enabled()))
+        return Loss(_CrossEntropy.apply(hidden, weight, labels, self.tp_group, torch.is_grad_enabled()))
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -38,15 +37,14 @@ class _CrossEntropy(torch.autograd.Function):
         labels: torch.Tensor,
         group: dist.ProcessGroup,
         training: bool,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    ) -> torch.Tensor:
         hidden_gradient = torch.empty_like(hidden) if training and ctx.needs_input_grad[0] else None
         weight_gradient = None
         total = torch.zeros((), device=hidden.device)
-        is_top = torch.empty_like(labels, dtype=torch.bool)
         step = max(_FEWEST_ROWS, _CHUNK_ENTRIES[hidden.device.type] // len(weight))
         for start in range(0, max(1, len(hidden)), step):
             chunk = slice(start, start + step)
-            losses, is_top[chunk], gradient = _chunk_loss((hidden[chunk] @ weight.T).float(), labels[chunk], group)
+            losses, gradient = _chunk_loss((hidden[chunk] @ weight.T).float(), labels[chunk], group)
             total += losses.sum()
             gradient = gradient.to(hidden.dtype)
             if hidden_gradient is not None:
@@ -56,18 +54,17 @@ class _CrossEntropy(torch.autograd.Function):
             elif training and ctx.needs_input_grad[1]:
                 weight_gradient = gradient.T @ hidden[chunk]
         ctx.gradients = hidden_gradient, weight_gradient
-        ctx.mark_non_differentiable(is_top)
-        return total, is_top
+        return total
 
     @staticmethod
-    def backward(ctx: Any, scale: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients = ctx.gradients
         del ctx.gradients  # They are scaled in place, so a second backward pass must fail.
         return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None, None
 
 
 def _chunk_loss(logits: torch.Tensor, labels: torch.Tensor, group: dist.ProcessGroup) -> tuple[torch.Tensor, ...]:
-    """Return each token's loss, whether its label is on top, and the gradient, which overwrites `logits`."""
+    """Return each token's loss, and the gradient, which overwrites `logits`."""
     local = labels.unsqueeze(1) - group.rank() * logits.shape[1]
     is_local = (local >= 0) & (local < logits.shape[1])
     local = local * is_local
@@ -80,4 +77,4 @@ def _chunk_loss(logits: torch.Tensor, labels: torch.Tensor, group: dist.ProcessG
         dist.all_reduce(sums, group=group)
     below_top, normalizer = sums
     gradient = logits.div_(normalizer).scatter_add_(1, local, -is_local.float())
-    return (normalizer.log() - below_top).squeeze(1), below_top.squeeze(1) == 0, gradient
+    return (normalizer.log() - below_top).squeeze(1), gradient

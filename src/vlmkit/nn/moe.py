@@ -54,6 +54,7 @@ class RowBalancedRouter(TopKRouter):
         counts.index_add_(0, rows, chosen.float())
         if self.tp_cp_group.size() > 1:
             dist.all_reduce(counts, group=self.tp_cp_group)
+        context.expert_tokens[self.layer_number] = counts[:-1].sum(dim=0)
         counts[:-1] /= context.row_tokens.clamp(min=1).unsqueeze(1)
         counts[-1].zero_()  # Padding.
         scores = moe_utils.compute_normalized_router_scores(logits, self.score_function)

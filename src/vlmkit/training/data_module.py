@@ -15,6 +15,7 @@ from vlmkit.data.packing import Cursor, RowPlan
 from vlmkit.errors import InputError
 from vlmkit.planning.job import Job
 from vlmkit.planning.layout import micro_batch_multiple
+from vlmkit.planning.sample_costs import sample_costs
 from vlmkit.training.inputs import data_lines, open_split, skipped_lines, task_encoder, training_plan
 
 log = logging.getLogger(__name__)
@@ -117,8 +118,9 @@ class ChatDataModule(LightningDataModule):
     def _loader(self, index: Corpus, plan: RowPlan) -> StepLoader:
         config, layout = self.job.config, self.job.layout
         rank = parallel_state.get_data_parallel_rank()
+        costs = sample_costs(self.job, index.lengths, index.image_tokens()) if layout.dp > 1 else None
         share = Share(
-            config.train.global_batch, config.train.micro_batch, rank, layout.dp, micro_batch_multiple(layout)
+            config.train.global_batch, config.train.micro_batch, rank, layout.dp, micro_batch_multiple(layout), costs
         )
         return StepLoader(
             index, self.encoder, plan, share, config.data.workers or 0, config.launcher.accelerator == "cuda"

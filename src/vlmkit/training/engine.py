@@ -20,7 +20,6 @@ from vlmkit.parallel.cpu_bf16 import fast_products
 from vlmkit.parallel.groups import Grid
 from vlmkit.parallel.pipeline import PlannedCommunicator, Shape
 from vlmkit.parallel.replicas import sum_tower_slices
-from vlmkit.parallel.sequence import context_shards
 from vlmkit.planning.job import Job
 from vlmkit.training.build import build_chunks, lora_transform
 from vlmkit.training.inputs import parameter_dtype
@@ -40,7 +39,6 @@ class Totals:
     skipped: int = 0
     loss_sum: float = 0.0
     router_loss: float = 0.0  # Summed over layers.
-    exact_samples: int = 0
 
     @property
     def loss(self) -> float:
@@ -59,6 +57,7 @@ class Engine:
                 transform(chunk)
         self.parameters = placed_parameters(self.chunks) + adapter_parameters(self.chunks)
         self.wrapped: list[Any] = list(self.chunks)
+        self.expert_tokens: dict[int, list[int]] = {}  # Of the last step, by layer and expert, over all ranks.
         self._overlap = False
 
     def prepare_training(self) -> ShardedAdamW:
@@ -85,10 +84,11 @@ class Engine:
         for chunk, wrapped in zip(self.chunks, self.wrapped, strict=True):
             wrapped.zero_grad_buffer()
             chunk.train()
-            chunk.language_model.router_loss_scale, chunk.language_model.router_loss_sum = per_token, 0.0
+            chunk.language_model.start_step(per_token)
         losses = self._run_schedule(batches, per_supervised_token)
         router_loss = sum(chunk.language_model.router_loss_sum for chunk in self.chunks)
-        return self._totals(counts, losses, router_loss, exact_samples=0)
+        self._sum_expert_tokens()
+        return self._totals(counts, losses, router_loss)
 
     @torch.no_grad()
     def evaluate(self, batches: Sequence[PackedBatch], skipped: int = 0) -> Totals:
@@ -96,8 +96,7 @@ class Engine:
         for chunk in self.chunks:
             chunk.eval()
         losses = self._run_schedule(batches, loss_scale=None)
-        exact = sum(self._exact_samples(batch, loss) for batch, loss in zip(batches, losses, strict=False))
-        return self._totals(self._counts(batches, skipped), losses, 0.0, exact)
+        return self._totals(self._counts(batches, skipped), losses, 0.0)
 
     @contextlib.contextmanager
     def whole_parameters(self) -> Iterator[None]:
@@ -120,7 +119,7 @@ class Engine:
         def scaled(loss: Loss) -> tuple[torch.Tensor, int, Loss]:
             # The scale is known before the step, which saves Megatron's pass over the gradients after it.
             total = loss.total if loss_scale is None else loss.total * loss_scale
-            return total, 0, Loss(loss.total.detach(), loss.is_top)
+            return total, 0, Loss(loss.total.detach())
 
         def forward(iterator: Iterator[PackedBatch], model: torch.nn.Module) -> tuple[Any, Any]:
             return self.functions.forward_step(model, next(iterator)), scaled
@@ -155,22 +154,20 @@ class Engine:
         dist.all_reduce(counts, group=self.grid.decoder.dp)
         return counts
 
-    def _exact_samples(self, batch: PackedBatch, loss: Loss) -> torch.Tensor:
-        """Greedy decoding reproduces a sample's answers exactly when each label is the top choice after the last."""
-        places = batch.supervised.index[batch.supervised.span(context_shards(self.grid))]
-        samples = torch.bucketize(places, batch.samples.boundaries[1:], right=True).to(self.grid.device)
-        misses = torch.zeros(batch.sample_count, device=self.grid.device).index_add_(0, samples, (~loss.is_top).float())
-        dist.all_reduce(misses, group=self.grid.decoder.cp)
-        return (misses == 0).sum()
+    def _sum_expert_tokens(self) -> None:
+        if not (experts := self.job.architecture.decoder.experts):
+            return
+        own = {layer: tokens for chunk in self.chunks for layer, tokens in chunk.language_model.expert_tokens.items()}
+        layers, absent = sorted(experts.layers), torch.zeros(experts.count, device=self.grid.device)
+        tokens = torch.stack([own.get(layer, absent) for layer in layers]).long()
+        dist.all_reduce(tokens)
+        self.expert_tokens = dict(zip(layers, (tokens // self.job.layout.sequence_shards).tolist(), strict=True))
 
-    def _totals(self, counts: torch.Tensor, losses: list[Loss], router_loss: Any, exact_samples: Any) -> Totals:
+    def _totals(self, counts: torch.Tensor, losses: list[Loss], router_loss: Any) -> Totals:
         as_tensor = functools.partial(torch.as_tensor, dtype=torch.float64, device=self.grid.device)
-        layout = self.job.layout  # The ranks that share a value each give their part of it.
-        loss_sum = sum(loss.total.double() for loss in losses) / layout.tp
-        sums = torch.stack(
-            [as_tensor(loss_sum), as_tensor(router_loss), as_tensor(exact_samples) / layout.sequence_shards]
-        )
+        loss_sum = sum(loss.total.double() for loss in losses) / self.job.layout.tp  # Each tensor rank has all of it.
+        sums = torch.stack([as_tensor(loss_sum), as_tensor(router_loss)])
         dist.all_reduce(sums)
-        *whole_counts, loss_sum, router_loss, exact_samples = torch.cat([counts, sums]).tolist()
+        *whole_counts, loss_sum, router_loss = torch.cat([counts, sums]).tolist()
         samples, tokens, supervised, skipped = map(round, whole_counts)
-        return Totals(samples, tokens, supervised, skipped, loss_sum, router_loss, round(exact_samples))
+        return Totals(samples, tokens, supervised, skipped, loss_sum, router_loss)
