@@ -38,13 +38,13 @@ def fixture_folder(job: Job) -> Path:
     identity = json.dumps([_FORMAT, job.config.model.architecture, job.config.train.seed], sort_keys=True)
 
     def build(folder: Path) -> None:
-        _write_model(job, folder / "model")
+        write_model(job, folder / "model")
         write_chats(folder, job.config.train.seed)
 
     return cached_folder(f"verify-{hashlib.sha256(identity.encode()).hexdigest()[:24]}", build)
 
 
-def _write_model(job: Job, folder: Path) -> None:
+def write_model(job: Job, folder: Path) -> None:
     """Weights are scaled to keep activations near 1, so that every feature shows in the gradients."""
     architecture, generator = job.architecture, torch.Generator().manual_seed(job.config.train.seed)
     tensors: dict[str, torch.Tensor] = {}

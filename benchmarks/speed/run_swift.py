@@ -1,0 +1,66 @@
+"""ms-swift, in an environment of its own. Its packing needs FlashAttention, and would change a step's samples."""
+
+import json
+import os
+from pathlib import Path
+
+from swift import SftArguments, sft_main
+from swift.callbacks import callbacks_map
+from swift.template import TEMPLATE_MAPPING
+
+from benchmarks.speed import trial as settings
+from benchmarks.speed.trainer_peers import Clock, training_arguments
+from benchmarks.speed.trial import Recorder, Trial, serve
+
+# Its names for the model and the template, by model_type.
+_KINDS = {
+    "qwen3_vl": ("qwen3_vl", "qwen3_vl"),
+    "qwen3_vl_moe": ("qwen3_vl_moe", "qwen3_vl"),
+    "llama4": ("llama4", "llama4"),
+    "mllama": ("llama3_2_vision", "llama3_2_vision"),
+}
+
+
+def _match_the_processor(model: Path, template: str) -> None:
+    """It has templates and image limits of its own, which must give the others' tokens and labels."""
+    meta = TEMPLATE_MAPPING[template]
+    if template == "qwen3_vl":
+        size = json.loads((model / "processor_config.json").read_text())["image_processor"]["size"]
+        os.environ["IMAGE_MIN_TOKEN_NUM"] = str(size["shortest_edge"] // 32**2)
+        os.environ["IMAGE_MAX_TOKEN_NUM"] = str(size["longest_edge"] // 32**2)
+        meta.suffix = ["<|im_end|>"]
+
+
+def train(trial: Trial, recorder: Recorder) -> None:
+    model_type, template = _KINDS[json.loads((Path(trial.model) / "config.json").read_text())["model_type"]]
+    _match_the_processor(Path(trial.model), template)
+    callbacks_map["clock"] = lambda *_: Clock(recorder)
+    tuning = {"tuner_type": "full", "freeze_parameters": trial.frozen}
+    if trial.mode == "LoRA":
+        tuning = {"tuner_type": "lora", "target_modules": [*trial.targets.values()], "lora_dropout": 0.0}
+        tuning |= {"lora_rank": settings.LORA_RANK, "lora_alpha": settings.LORA_ALPHA}
+    arguments = SftArguments(
+        model=trial.model,
+        model_type=model_type,
+        template=template,
+        check_model=False,
+        torch_dtype="bfloat16" if trial.on_gpu and trial.mode == "LoRA" else "float32",
+        fp16=False,
+        attn_impl=trial.attention,
+        freeze_vit=False,
+        freeze_aligner=False,
+        vit_gradient_checkpointing=False,
+        dataset=[trial.data],
+        split_dataset_ratio=0,
+        dataset_shuffle=False,
+        train_dataloader_shuffle=False,
+        max_length=trial.seq_length,
+        callbacks=["clock"],
+        **tuning,
+        **training_arguments(trial),
+    )
+    sft_main(arguments)
+
+
+if __name__ == "__main__":
+    serve(train)

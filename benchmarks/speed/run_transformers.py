@@ -1,0 +1,67 @@
+"""transformers' Trainer, with peft."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor, Trainer, TrainingArguments
+
+from benchmarks.speed import trial as settings
+from benchmarks.speed.trainer_peers import Clock, training_arguments
+from benchmarks.speed.trial import Recorder, Trial, serve
+
+
+class Collator:
+    """Pads to the longest sample, and labels each answer and its end-of-turn token."""
+
+    def __init__(self, model: str) -> None:
+        self.processor = AutoProcessor.from_pretrained(model, padding_side="right")
+        question = [{"role": "user", "content": "?"}]
+        asked, prompt = (self.processor.apply_chat_template(question, add_generation_prompt=add) for add in (0, 1))
+        self.header = torch.tensor(self.processor.tokenizer.encode(prompt[len(asked) :], add_special_tokens=False))
+
+    def __call__(self, samples: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
+        texts = [self.processor.apply_chat_template(list(map(_in_parts, each["messages"]))) for each in samples]
+        images = [[Image.open(path).convert("RGB") for path in each["images"]] for each in samples]
+        batch = self.processor(text=texts, images=images, padding=True, add_special_tokens=False, return_tensors="pt")
+        ids = batch["input_ids"]
+        batch["labels"] = torch.full_like(ids, -100)
+        for row, place in (ids.unfold(1, len(self.header), 1) == self.header).all(dim=2).nonzero().tolist():
+            start = place + len(self.header)
+            end = start + ids[row, start:].tolist().index(self.processor.tokenizer.eos_token_id) + 1
+            batch["labels"][row, start:end] = ids[row, start:end]
+        return dict(batch.to(torch.float32))
+
+
+def _in_parts(message: dict[str, str]) -> dict[str, Any]:
+    *images, text = message["content"].split("<image>")
+    return {"role": message["role"], "content": [*({"type": "image"} for _ in images), {"type": "text", "text": text}]}
+
+
+def load_model(trial: Trial) -> Any:
+    dtype = torch.bfloat16 if trial.on_gpu and trial.mode == "LoRA" else torch.float32
+    model = AutoModelForImageTextToText.from_pretrained(trial.model, dtype=dtype, attn_implementation=trial.attention)
+    model.config.get_text_config().use_cache = False
+    if trial.mode == "LoRA":
+        lora = LoraConfig(
+            r=settings.LORA_RANK, lora_alpha=settings.LORA_ALPHA, target_modules=[*trial.targets.values()]
+        )
+        return get_peft_model(model, lora)
+    for name in trial.frozen:
+        model.get_parameter(name).requires_grad_(False)
+    return model
+
+
+def train(trial: Trial, recorder: Recorder) -> None:
+    arguments = TrainingArguments(
+        **training_arguments(trial), train_sampling_strategy="sequential", remove_unused_columns=False
+    )
+    samples = [json.loads(line) for line in Path(trial.data).read_text().splitlines()]
+    Trainer(load_model(trial), arguments, Collator(trial.model), samples, callbacks=[Clock(recorder)]).train()
+
+
+if __name__ == "__main__":
+    serve(train)

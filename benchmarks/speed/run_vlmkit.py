@@ -1,0 +1,55 @@
+"""vlmkit, through its public API."""
+
+from typing import Any
+
+from lightning.pytorch import Callback
+
+import vlmkit
+import vlmkit.training.run
+from benchmarks.speed import trial as settings
+from benchmarks.speed.trial import Recorder, Trial, serve
+
+
+def words(trial: Trial) -> list[str]:
+    """Unpacked, so that each step has the samples that the peers' has. A micro-batch is still one sequence."""
+    keys = {
+        "recipe": "demo",
+        "model.pretrained": trial.model,
+        "model.router_loss": 0,
+        "freeze": "vision" if trial.mode == "frozen tower" else "none",
+        "data.train": trial.data,
+        "data.seq_length": trial.seq_length,
+        "data.pack": False,
+        "data.shuffle": False,
+        "data.workers": trial.workers,
+        "train.steps": trial.steps + 1,
+        "train.global_batch": trial.per_step,
+        "train.micro_batch": trial.batch,
+        "optim.lr": settings.LEARNING_RATE,
+        "optim.schedule": "constant",
+        "optim.warmup": 0,
+        "optim.weight_decay": settings.WEIGHT_DECAY,
+        "optim.clip": settings.CLIP,
+        "launcher.check_fit": False,
+        "run.dir": f"{trial.out}/run",
+    }
+    if trial.mode == "LoRA":
+        keys |= {"peft": "lora", "peft.rank": settings.LORA_RANK, "peft.alpha": settings.LORA_ALPHA}
+        keys["peft.targets"] = f"[{','.join(trial.targets)}]"
+    return [f"{key}={value}" for key, value in keys.items()]
+
+
+def train(trial: Trial, recorder: Recorder) -> None:
+    class Clock(Callback):
+        def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+            metrics, result = outputs["metrics"], recorder.result
+            result.trainable = module.job.trainable_parameters
+            result.tokens.append(metrics["tokens"])
+            result.flops.append(metrics["tflops"] * 1e12 * metrics["step_seconds"])
+            recorder.step_ended(metrics["loss"])
+
+    vlmkit.train(vlmkit.compose(*words(trial)), callbacks=[Clock()])
+
+
+if __name__ == "__main__":
+    serve(train)
