@@ -21,6 +21,7 @@ class Config:
     name: str = ""
     resolved_format: int | None = None  # Set in a run's config.yaml, where `scale` has already been applied.
     scale: str = one_of("full", "full", "tiny")
+    profile: bool = False
     sized_for: ClusterConfig = field(default_factory=ClusterConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)

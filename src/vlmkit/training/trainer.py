@@ -13,6 +13,7 @@ from vlmkit.training.console import Console
 from vlmkit.training.data_module import ChatDataModule
 from vlmkit.training.guards import NonFiniteGuard, StallGuard
 from vlmkit.training.loggers import Hyperparameters, recipe_loggers
+from vlmkit.training.observers import observers
 from vlmkit.training.strategy import MegatronStrategy
 
 
@@ -38,7 +39,14 @@ def fitting_trainer(
     return _trainer(
         job,
         identity,
-        [Hyperparameters(job, loggers), MetricsWriter(run), progress, NonFiniteGuard(job, progress.say), *callbacks],
+        [
+            Hyperparameters(job, loggers),
+            *observers(job, progress.say),
+            MetricsWriter(run),
+            progress,
+            NonFiniteGuard(job, progress.say),
+            *callbacks,
+        ],
         logger=[RunTensorBoard(run, step), *loggers],
         max_steps=data.total_steps,
         # The whole run is one Lightning epoch, and validation goes by the step.
