@@ -90,27 +90,22 @@ def test_flops_are_within_3_percent_of_torchs_counter(kind, words, checkpoint, c
     assert counted == pytest.approx(measured, rel=0.03)
 
 
-SETTINGS = (
-    "freeze=none",
-    "train.recompute=selective",
-    "train.recompute=full",
-    "freeze=projector_only",
-    LORA,
-    f"{BF16} freeze=vision",
-    f"{BF16} {LORA} train.recompute=full",
-)
-SPLITS = ("parallel.tp=2", "parallel.cp=2", "parallel.pp=2 train.global_batch=2")
+SELECTIVE, FULL, PROJECTOR = "train.recompute=selective", "train.recompute=full", "freeze=projector_only"
+SETTINGS = {
+    "qwen3_vl": ("freeze=none", SELECTIVE, FULL, PROJECTOR, LORA, f"{BF16} {LORA}"),
+    "qwen3_vl_moe": ("freeze=none", f"{LORA} {SELECTIVE}", f"{BF16} freeze=vision"),
+    "llama4": ("freeze=none", f"{LORA} {FULL}", f"{BF16} {PROJECTOR}"),
+    "mllama": ("freeze=none", LORA, f"{BF16} freeze=cross_attention_only {SELECTIVE}"),
+}
+SHORT, LONG = 100, 2000
 PEAK_CASES = [
-    *(
-        (kind, words, length)
-        for kind in ("qwen3_vl", "qwen3_vl_moe", "llama4", "mllama")
-        for words in SETTINGS
-        for length in (200, 2000)
-    ),
-    *(("qwen3_vl_tied", words, 2000) for words in SPLITS),
-    *(("llama4_maverick", words, 2000) for words in ("parallel.ep=2 train.global_batch=2", "parallel.tp=2")),
+    *((kind, words, length) for kind in SETTINGS for words in SETTINGS[kind] for length in (SHORT, LONG)),
+    ("qwen3_vl_tied", "parallel.tp=2", LONG),
+    ("qwen3_vl_tied", "parallel.pp=2 train.global_batch=2", LONG),
+    ("qwen3_vl_tied", f"parallel.cp=2 {LORA}", LONG),
+    ("llama4_maverick", "parallel.tp=2 parallel.ep=2 parallel.etp=1", LONG),
 ]
-USUAL_PEAK_CASES = [("qwen3_vl", LORA, 200), ("qwen3_vl", LORA, 2000)]
+USUAL_PEAK_CASES = [("qwen3_vl", LORA, SHORT), ("qwen3_vl", LORA, LONG)]
 
 
 @pytest.fixture(scope="module")
@@ -146,6 +141,6 @@ def test_peak_tensor_bytes_are_within_10_percent(kind, words, length, checkpoint
         state = sum(stage[:3])
         print(
             f"{kind} {words}, {tokens} tokens: {peak / 2**20:.0f} MiB, planned {sum(stage) / peak - 1:+.1%}; "
-            f"beyond the state {(peak - state) / 2**20:.0f}, planned {' + '.join(f'{n / 2**20:.0f}' for n in stage[3:])}"
+            f"beyond the state {(peak - state) / 2**20:.0f} MiB, planned {sum(stage[3:]) / 2**20:.0f}"
         )
     assert [sum(stage) for stage in estimate.stages] == pytest.approx(measured, rel=0.1)

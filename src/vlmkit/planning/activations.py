@@ -37,8 +37,8 @@ class Activations:
             return Held(0, 2 * stream + max(attention.working, mlp.working))
         if self.recompute == "full":
             return Held(stream, attention.saved + mlp.saved + stream + working)
-        if self.recompute == "selective" and block.kind != "cross":
-            return Held(attention.saved + 3 * stream, mlp.saved + working)
+        if self.recompute == "selective":
+            return Held(attention.saved + 2 * stream, mlp.saved + working)
         return Held(attention.saved + stream + mlp.saved, working)
 
     def message(self) -> float:
@@ -103,8 +103,11 @@ class Activations:
         saved = core * block.attention.backward + stream * firsts[0].passes
         saved += self._kept_by(firsts[0], block, stream, is_remade=True)
         saved += self._kept_by(output, block, queries, is_remade=self.layout.cp == 1)
-        if block.kind == "cross":  # Each gate keeps what it scales.
-            saved += 2 * stream * output.trains
+        if block.kind == "cross":  # Each gate keeps what it scales, and these layers all keep the same features.
+            features = self._between("features", decoder.hidden, False)
+            saved += 2 * stream * output.trains + features * bool(firsts[1].trains or firsts[1].ranks) / len(
+                decoder.cross_layers
+            )
         return Held(saved, projected + 3 * queries)
 
     def _mlp(self, block: Block) -> Held:
@@ -117,7 +120,8 @@ class Activations:
             if linear.role == "router":
                 saved += inputs + self.work.tokens / self.layout.sequence_shards * linear.outputs * _ROUTER_BYTES
             elif linear.role == "fc2":
-                saved += self._kept_by(linear, block, inputs, is_remade=True)
+                is_megatrons = block.kind == "cross"  # That MLP keeps the activation's output.
+                saved += self._kept_by(linear, block, inputs, not is_megatrons) + inputs * is_megatrons
             elif linear.routes:
                 experts, gathered = self.job.architecture.decoder.experts, inputs * self.layout.etp
                 assert experts

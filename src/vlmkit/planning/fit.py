@@ -46,7 +46,8 @@ def shortfall(job: Job) -> str | None:
     return (
         f"{config.name} needs {needs} {where or f'on each {device.name}, which'} has {memory}: {state} for {what} in "
         f"{config.train.precision}, {rest} for rows of {assumed_rows(config, job.architecture).row_tokens:,} tokens "
-        f"and {runtime} for the runtime. (plan.row_tokens states shorter rows; launcher.check_fit=false skips this check.)"
+        f"and {runtime} for the runtime.\n"
+        "(If your rows are shorter, say so with plan.row_tokens. launcher.check_fit=false skips this check.)"
     )
 
 

@@ -39,12 +39,13 @@ def _seconds(seconds: float) -> str:
 def _job(facts: dict[str, Any]) -> Iterator[str]:
     rows, nodes, count = facts["assumed"], facts["nodes"], facts["micro_batches"]
     sent = ", ".join(f"{axis} {_size(size)}" for axis, size in facts["sent_bytes"].items() if size)
+    images, supervised = (f"{100 * rows[share]:.3g}%" for share in ("image_share", "supervised_share"))
     lines = {
         "Model": f"{facts['recipe']}: {facts['parameters']:,} parameters, {facts['trainable_parameters']:,} trainable",
         "Devices": f"{facts['devices']:,} x {facts['device']}, on {nodes} node{'s' * (nodes > 1)}",
         "Layout": f"{facts['layout']}, recompute={facts['recompute']}, {facts['precision']}",
         "Assumed": f"rows of {rows['row_tokens']:,} tokens in samples of {rows['sample_tokens']:,}, "
-        f"{100 * rows['image_share']:.3g}% image tokens, {100 * rows['supervised_share']:.3g}% supervised (the plan.* keys)",
+        f"{images} image tokens, {supervised} supervised (the plan.* keys)",
         "Step": f"{facts['flops_per_step']:.3g} FLOPs, {count} micro-batch{'es' * (count > 1)} on each rank, "
         f"pipeline bubble {facts['pipeline_bubble']:.0%}, estimated {_seconds(facts['estimated_step_seconds'])}",
         "Sent": f"{sent}, by a rank in a step" if sent else "nothing",
@@ -85,4 +86,4 @@ def _advice(facts: dict[str, Any]) -> Iterator[str]:
             for each in facts["fewest"]:
                 yield f"{each['devices']:>10,}{_size(each['peak_bytes']):>11}  {shlex.join(each['overrides'])}"
         else:
-            yield "Lower data.seq_length or train.micro_batch, or train less, as with peft=lora or freeze=projector_only."
+            yield "Lower data.seq_length or train.micro_batch, or train less, as with peft=lora."
