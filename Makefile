@@ -4,7 +4,7 @@ UV := .uv/bin/uv
 BIN := .venv/bin
 PYTEST := -m pytest --numprocesses 2 --dist worksteal -rs
 
-.PHONY: install demo lint test test-all test-faults test-gpu test-te pins
+.PHONY: install demo lint test test-all test-faults test-gpu test-te bench pins
 
 install: .venv/.installed
 
@@ -33,9 +33,13 @@ test-gpu: install
 test-te: .venv-te/.installed
 	.venv-te/bin/python -m pytest -rs -m te $(ARGS)
 
+bench: install .venv-swift/.installed
+	$(BIN)/python -m benchmarks.speed --swift .venv-swift/bin/python $(ARGS)
+
 # Keeps the versions that are pinned already; ARGS=--upgrade moves them.
 pins: $(UV)
 	$(UV) pip compile --quiet --no-header --no-annotate --extra dev pyproject.toml --output-file requirements/dev.txt $(ARGS)
+	$(UV) pip compile --quiet --no-header --no-annotate requirements/swift.in --output-file requirements/swift.txt $(ARGS)
 
 # Debian's python3 comes without venv's pip, so fall back on the system's.
 $(UV):
@@ -54,4 +58,9 @@ endef
 .venv-te/.installed: pyproject.toml requirements/dev.txt requirements/te.txt tools/install-te | $(UV)
 	$(make_environment)
 	tools/install-te $(UV) $(@D)
+	touch $@
+
+.venv-swift/.installed: requirements/swift.txt | $(UV)
+	$(UV) venv --quiet --allow-existing $(@D)
+	$(UV) pip sync --quiet --compile-bytecode --python $(@D) requirements/swift.txt
 	touch $@

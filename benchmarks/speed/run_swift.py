@@ -28,6 +28,9 @@ def _match_the_processor(model: Path, template: str) -> None:
         size = json.loads((model / "processor_config.json").read_text())["image_processor"]["size"]
         os.environ["IMAGE_MIN_TOKEN_NUM"] = str(size["shortest_edge"] // 32**2)
         os.environ["IMAGE_MAX_TOKEN_NUM"] = str(size["longest_edge"] // 32**2)
+        config = json.loads((model / "config.json").read_text())
+        meta.template_cls.image_token_id = config["image_token_id"]
+        meta.template_cls.video_token_id = config["video_token_id"]
         meta.suffix = ["<|im_end|>"]
 
 

@@ -8,6 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor, Trainer, TrainingArguments
+from transformers.loss.loss_utils import ForCausalLMLoss
 
 from benchmarks.speed import trial as settings
 from benchmarks.speed.trainer_peers import Clock, training_arguments
@@ -55,12 +56,18 @@ def load_model(trial: Trial) -> Any:
     return model
 
 
+def _step_mean(outputs: Any, labels: torch.Tensor, num_items_in_batch: int) -> torch.Tensor:
+    """Left to themselves, these models give a mean of the micro-batches' means."""
+    return ForCausalLMLoss(outputs.logits, labels, outputs.logits.shape[-1], num_items_in_batch)
+
+
 def train(trial: Trial, recorder: Recorder) -> None:
     arguments = TrainingArguments(
         **training_arguments(trial), train_sampling_strategy="sequential", remove_unused_columns=False
     )
     samples = [json.loads(line) for line in Path(trial.data).read_text().splitlines()]
-    Trainer(load_model(trial), arguments, Collator(trial.model), samples, callbacks=[Clock(recorder)]).train()
+    model, collator = load_model(trial), Collator(trial.model)
+    Trainer(model, arguments, collator, samples, compute_loss_func=_step_mean, callbacks=[Clock(recorder)]).train()
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """No sample is lost, doubled or split, whatever the ranks, the workers or the blend."""
 
+import functools
 import itertools
 from collections import Counter
 from pathlib import Path
@@ -8,8 +9,9 @@ import numpy as np
 import pytest
 import yaml
 
-from tests.support.commands import train_on_ranks, vlmkit
-from tests.support.data import conversations, energon_dataset, open_data, typed_as
+from benchmarks.balance import heavy_tailed_mix, slowest_over_mean
+from tests.support.commands import make_job, train_on_ranks, vlmkit
+from tests.support.data import conversations, encode_all, energon_dataset, model_words, open_data, typed_as
 from tests.support.samples import chat, noise_image, write_jsonl
 from vlmkit.data import packing
 from vlmkit.data.dealing import deal
@@ -174,3 +176,23 @@ def test_no_code_or_pickle_in_a_dataset_is_run(qwen):
     (folder / ".nv-meta/dataset.yaml").write_text(yaml.safe_dump(settings))
     vlmkit("data", "check", *qwen, "data.train=set").refused("runs no sample_loader", "field_map")
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("ranks", [8, 64, 512])
+def test_with_four_rows_each_the_slowest_rank_is_within_5_percent_of_the_mean(ranks):
+    lengths, costs, flops = _mix()
+    assert (
+        slowest_over_mean(lengths, costs, flops, ranks, 4) < 1.05 < slowest_over_mean(lengths, lengths, flops, ranks, 4)
+    )
+
+
+@functools.cache
+def _mix():
+    return heavy_tailed_mix(make_job("recipe=qwen3_vl_2b", "data.max_pixels=null"), 8000)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", "llama4", "mllama"])
+def test_the_index_knows_the_image_tokens_of_each_sample(kind, checkpoint, chats):
+    words = (*model_words(checkpoint(kind)), f"data.train={chats}")
+    sizes = [[image.features for image in sample.images] for sample in encode_all(*words)[1]]
+    assert open_data(*words)[1].image_tokens().tolist() == [[sum(each), sum(n * n for n in each)] for each in sizes]
