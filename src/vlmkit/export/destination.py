@@ -65,9 +65,9 @@ class Destination:
         parent, prefix = self.path.parent, f".{self.path.name[:100]}.partial-"
         try:
             parent.mkdir(parents=True, exist_ok=True)
-            for lock in parent.glob(f"{glob.escape(prefix)}*/lock"):
-                with contextlib.suppress(Timeout, OSError), FileLock(lock).acquire(timeout=0):
-                    shutil.rmtree(lock.parent, ignore_errors=True)
+            for other in parent.glob(f"{glob.escape(prefix)}*/"):
+                with contextlib.suppress(Timeout, OSError), FileLock(other / "lock").acquire(timeout=0):
+                    shutil.rmtree(other, ignore_errors=True)
             folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
         except OSError as error:
             raise InputError(f"{parent} cannot be written ({error.strerror}); choose another OUT_DIR") from None

@@ -16,7 +16,7 @@ from vlmkit.config.sections.data import DataConfig
 from vlmkit.config.sections.launcher import LauncherConfig
 from vlmkit.config.sections.parallel import ParallelConfig
 from vlmkit.config.sections.peft import PeftConfig
-from vlmkit.data.conversation import Conversation, Turn, conversation
+from vlmkit.data.conversation import Conversation, SampleError, Turn, conversation
 from vlmkit.data.task_encoder import ChatTaskEncoder
 from vlmkit.errors import RunError
 from vlmkit.parallel.alone import alone
@@ -54,7 +54,10 @@ def _probe() -> Conversation:
 @torch.no_grad()
 def our_logits(job: Job, encoder: ChatTaskEncoder, stored: StoredWeights) -> torch.Tensor:
     """`job` is a probe job."""
-    batch = encoder.batch([[encoder.encode_sample(encoder.fit(_probe())[0])]])
+    try:
+        batch = encoder.batch([[encoder.encode_sample(encoder.fit(_probe())[0])]])
+    except SampleError as error:
+        raise _failure(f"logits cannot be compared on a question about one image: {error}") from None
     with alone(job.layout, torch.device("cpu")) as grid:
         engine = Engine(job, grid, None, StepFunctions())
         stored.load_into(engine.parameters)

@@ -5,15 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from vlmkit.config.checkpoint_files import best_saved
 from vlmkit.config.compose import compose
 from vlmkit.config.overrides import Overrides
-from vlmkit.config.run_folder import RunFolder
 from vlmkit.config.sections.model import ModelConfig
-from vlmkit.errors import InputError, alternatives
+from vlmkit.errors import InputError
 from vlmkit.export.destination import Destination
 from vlmkit.planning.architecture import SOURCE_KEYS
 from vlmkit.planning.job import Job, Task
+from vlmkit.planning.loading import chosen_step
 from vlmkit.planning.resolve import reopen
 from vlmkit.planning.sources import as_run
 
@@ -35,10 +34,9 @@ class Request:
 def checked(request: Request) -> tuple[Job, Destination]:
     if not (run := as_run(str(request.run_dir))):
         raise InputError(f"{request.run_dir} is not a run folder; give the run.dir of a `vlmkit train`")
-    run.check_format()
+    chosen_step(run, request.step)
     job = reopen(run.config, Task.EVAL)
     job.config.run.dir = str(run.path)  # It may have been moved.
-    candidate_steps(run, request.step)
     if request.adapter and not job.adapters:
         raise InputError(f"--adapter needs a run with peft=lora, and {run.path} trained whole weights; drop --adapter")
     if request.adapter and (feature := job.architecture.beyond_transformers):
@@ -64,19 +62,3 @@ def lineage(model: ModelConfig, seen: frozenset[str] = frozenset()) -> Iterator[
         if source and source not in seen and (run := as_run(source)):
             with contextlib.suppress(InputError):
                 yield from lineage(compose(Overrides(str(run.config))).model, seen | {source})
-
-
-def candidate_steps(run: RunFolder, wanted: int | str | None) -> list[int]:
-    """Return the checkpoints that `--step` allows, in the order in which they are tried."""
-    saved = run.saved_steps()
-    if not saved:
-        raise InputError(f"{run.path} has no checkpoint yet; train it first")
-    if wanted is None:
-        return saved[::-1]
-    if wanted == "best":
-        if not (best := best_saved(run)):
-            raise InputError(f"--step best: no checkpoint has a validation loss; use --step {alternatives(saved)}")
-        return [best[1]]
-    if wanted not in saved:
-        raise InputError(f"--step {wanted}: {run.path} has no such checkpoint; use {alternatives(saved)}")
-    return [int(wanted)]

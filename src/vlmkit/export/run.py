@@ -47,6 +47,10 @@ def export(request: Request, job: Job, destination: Destination, console: Consol
     except (OSError, SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error
         raise RunError(f"cannot write {destination.path} ({reason}); make room or mend the disk") from error
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or "allocate memory" in str(error)):
+            raise
+        raise RunError("out of memory, and nothing was written; lower --shard-gb, or add --skip-logits") from error
     console.say(f"Wrote {shown(destination.path)}")
 
 

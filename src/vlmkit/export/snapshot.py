@@ -11,8 +11,8 @@ import torch
 from vlmkit.config.checkpoint_files import damage
 from vlmkit.config.run_folder import RunFolder
 from vlmkit.errors import InputError, RunError, alternatives
-from vlmkit.export.request import candidate_steps
 from vlmkit.planning.job import Job
+from vlmkit.planning.loading import chosen_step
 from vlmkit.training.inputs import parameter_dtype
 from vlmkit.training.starting_weights import saved_weights
 from vlmkit.training.summary import shown
@@ -85,8 +85,11 @@ def _sound_checkpoint(
     run: RunFolder, wanted: int | str | None, links: RunFolder, say: Callable[[str], None]
 ) -> tuple[int, Path]:
     damaged: dict[int, str] = {}
-    while steps := [step for step in candidate_steps(run, wanted) if step not in damaged]:
-        step, folder = steps[0], links.checkpoint(steps[0])
+    while others := [step for step in run.saved_steps() if step not in damaged]:
+        if wanted is not None and damaged:
+            raise InputError("\n".join([*damaged.values(), f"Restore it, or use --step {alternatives(others)}."]))
+        step = others[-1] if wanted is None else chosen_step(run, wanted)
+        folder = links.checkpoint(step)
         try:
             shutil.copytree(run.checkpoint(step), folder, copy_function=os.link)
         except OSError:  # Another disk, or another user's files.
@@ -97,6 +100,4 @@ def _sound_checkpoint(
             return step, folder
         if step in run.saved_steps():  # Or else it was pruned just now, and there is a newer one.
             damaged[step] = f"{shown(run.checkpoint(step))} is damaged: {found}"
-    others = [step for step in run.saved_steps() if step not in damaged]
-    advice = f"Restore it, or use --step {alternatives(others)}." if others else "No checkpoint is sound. Restore one."
-    raise InputError("\n".join([*damaged.values(), advice]))
+    raise InputError("\n".join([*damaged.values(), "No checkpoint is sound. Restore one."]))

@@ -31,15 +31,12 @@ def register(subparsers: Any) -> None:
 
 
 def export(arguments: argparse.Namespace) -> int:
-    step = arguments.step
-    if step not in (None, "best") and not step.isdecimal():
-        raise InputError(f"--step {step} must be a checkpoint's number, or best")
     if not 0 < arguments.shard_gb < 1e6:
         raise InputError(f"--shard-gb {arguments.shard_gb:g} must be a size in gigabytes, such as 5")
     request = Request(
         run_dir=typed_path("RUN_DIR", arguments.run_dir).resolve(),
         out=typed_path("OUT_DIR", arguments.out_dir),
-        step=step if step in (None, "best") else int(step),
+        step=arguments.step,
         dtype=DTYPES.get(arguments.dtype, arguments.dtype),
         adapter=arguments.adapter,
         overwrite=arguments.overwrite,

@@ -1,0 +1,79 @@
+"""Export a run, and ask transformers about the result with none of our code."""
+
+import json
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from safetensors.torch import load_file
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from tests.support.commands import vlmkit
+
+
+def export(*words):
+    """Return what it printed."""
+    outcome = vlmkit("export", *words)
+    assert (outcome.status, outcome.err) == (0, ""), outcome.out + outcome.err
+    return outcome.out
+
+
+def tensors_in(folder):
+    return {
+        name: tensor for file in Path(folder).glob("model*.safetensors") for name, tensor in load_file(file).items()
+    }
+
+
+def json_in(folder, name):
+    return json.loads((Path(folder) / name).read_text())
+
+
+def their_model(folder):
+    model, report = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not any(report.values()), report
+    return model
+
+
+def their_chats(path):
+    """Yield each line of a JSONL file as transformers' messages and images."""
+    for sample in map(json.loads, path.read_text().splitlines()):
+        for message in sample["messages"]:
+            first, *others = ({"type": "text", "text": text} for text in message["content"].split("<image>"))
+            message["content"] = [first, *(part for text in others for part in ({"type": "image"}, text))]
+        yield sample["messages"], [Image.open(path.parent / name) for name in sample["images"]]
+
+
+def their_inputs(processor, messages, images, **options):
+    text = processor.apply_chat_template(messages, tokenize=False, **options)
+    inputs = processor(text=[text], images=images or None, add_special_tokens=False, return_tensors="pt")
+    return inputs.to(torch.float32)
+
+
+@torch.no_grad()
+def their_logits(model, folder, chats):
+    processor = AutoProcessor.from_pretrained(folder)
+    return [model(**their_inputs(processor, *chat), use_cache=False).logits[0] for chat in their_chats(chats)]
+
+
+@torch.no_grad()
+def their_loss(folder, chats):
+    """The mean over each answer's tokens, up to the one at which the folder says that generation stops."""
+    model, processor, losses = their_model(folder), AutoProcessor.from_pretrained(folder), []
+    ends = torch.tensor(model.generation_config.eos_token_id)
+    for messages, images in their_chats(chats):
+        inputs = their_inputs(processor, messages, images)
+        ids, logits = inputs["input_ids"][0], model(**inputs, use_cache=False).logits[0]
+        whole = processor.apply_chat_template(messages, tokenize=False)
+        for turn in range(1, len(messages), 2):
+            asked = processor.apply_chat_template(messages[:turn], tokenize=False, add_generation_prompt=True)
+            # What follows the header is counted from the end, as a template may begin otherwise with a later image.
+            header = asked.removeprefix(processor.apply_chat_template(messages[:turn], tokenize=False))
+            rest = header.join(whole.split(header)[1 + turn // 2 :])
+            later = images[len(images) - sum(p["type"] == "image" for m in messages[turn:] for p in m["content"]) :]
+            start = len(ids) - len(
+                processor(text=[rest], images=later or None, add_special_tokens=False)["input_ids"][0]
+            )
+            stop = start + 1 + int(torch.isin(ids[start:], ends).nonzero()[0])
+            losses.append(F.cross_entropy(logits[start - 1 : stop - 1], ids[start:stop], reduction="none"))
+    return torch.cat(losses).double().mean().item()
