@@ -22,6 +22,7 @@ from vlmkit.models.qwen3_vl.config import Qwen3VLArchitecture
 from vlmkit.training.loggers import recipe_loggers
 
 PAGE = (Path(__file__).parents[1] / "docs/python.md").read_text()
+TWO_RANKS = ("launcher.devices=2", "train.micro_batch=2")
 CSV = "lightning.pytorch.loggers.CSVLogger"
 
 
@@ -46,7 +47,7 @@ def test_the_pages_examples_run_and_do_what_they_say():
         names = {}
         exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)), names)
         # The model outlives the training that came after it.
-        assert names["model"].generate([{"prompt": "Which digit?", "image": "white.png"}], max_new_tokens=4) == [
+        assert names["model"].generate([{"prompt": "Which colour?", "image": "red.png"}], max_new_tokens=4) == [
             names["answer"]
         ]
 
@@ -95,7 +96,7 @@ def test_under_torchrun_each_rank_gets_the_hooks_and_only_the_first_logs(data):
 
 
 def test_hooks_are_refused_where_they_would_not_reach_the_ranks():
-    config = vlmkit.compose("recipe=demo", "launcher.devices=2")
+    config = vlmkit.compose("recipe=demo", *TWO_RANKS)
     with pytest.raises(vlmkit.InputError, match=r"callbacks and data_step would not reach.*--nproc-per-node 2"):
         vlmkit.train(config, callbacks=[Callback()], data_step=print)
     for callback, reason in (
@@ -132,7 +133,7 @@ def test_a_registered_family_keeps_to_its_own_model_types_and_its_own_process():
         Mine.model_types = ("mine",)
         vlmkit.register_family(Mine)
         with pytest.raises(vlmkit.InputError, match="the registered family would not reach"):
-            vlmkit.train(vlmkit.compose("recipe=demo", "model.overrides.model_type=mine", "launcher.devices=2"))
+            vlmkit.train(vlmkit.compose("recipe=demo", "model.overrides.model_type=mine", *TWO_RANKS))
 
     run_alone(check)
 

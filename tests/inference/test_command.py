@@ -122,6 +122,11 @@ def test_bad_usage_is_refused(words, phrase, taught):
     vlmkit("generate", taught[1], *words.split()).refused(phrase)
 
 
+def test_a_model_that_is_not_there_is_refused(taught):
+    vlmkit("generate", "runs/absent", "--prompt", "q").refused("runs/absent is not a folder here")
+    vlmkit("generate", taught[1] / "checkpoints/step_40", "--prompt", "q").refused("give a run folder")
+
+
 def test_a_model_that_cannot_fit_is_refused(taught, checkpoint, monkeypatch):
     size = (checkpoint("qwen3_vl_moe") / "model.safetensors").stat().st_size
     monkeypatch.setattr(loading, "host_memory", lambda: size * 0.8)
@@ -142,6 +147,7 @@ def test_another_machines_run_answers_and_nothing_in_its_config_is_started(taugh
     vlmkit("generate", run, "--prompt", "Hi").refused("step_40 is damaged", "another step")
 
 
+@pytest.mark.exhaustive
 def test_a_lora_run_answers_with_its_adapters(taught, tmp_path):
     words, run = taught
     data = write_jsonl(tmp_path / "new.jsonl", [chat("Hi", "q")])
@@ -179,6 +185,7 @@ def test_validation_keeps_sample_answers_for_the_report(taught):
     assert (picture.format, picture.size) == ("JPEG", (64, 64))
 
 
+@pytest.mark.exhaustive
 def test_answering_on_several_ranks_changes_no_number_of_training(taught, tmp_path):
     words = (*taught[0], "parallel.ep=2", "train.global_batch=2", "train.steps=2", "train.val_every=1")
     train_on_ranks(*words, "run.dir=with", "eval.samples=3", "eval.sample_tokens=2")

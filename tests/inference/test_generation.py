@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.generation import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import vlmkit
@@ -94,6 +95,23 @@ def test_the_tower_runs_once_and_each_later_pass_takes_one_token_for_each_prompt
     assert run_alone(count) == (1, [5, 5, 5])
 
 
+def test_a_loaded_model_calls_no_collective_as_the_groups_that_it_was_built_with_are_gone(checkpoint, prompts):
+    folder, namespaces = checkpoint("llama4"), set()
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            namespaces.add(function.namespace)
+            return function(*arguments, **options or {})
+
+    def record():
+        model = vlmkit.load_model(folder)
+        with Recording():
+            model.generate(prompts[:2], max_new_tokens=2)
+        return namespaces
+
+    assert run_alone(record) == {"aten"}
+
+
 LAYOUTS = {
     "tp": "parallel.tp=2 parallel.sp=false",
     "sp": "parallel.tp=2",
@@ -108,7 +126,7 @@ LAYOUTS = {
     "ep+pp": "parallel.ep=2 parallel.pp=2",
     "ep+capacity": "parallel.ep=2 model.capacity_factor=0.5 model.pad_to_capacity=true",
 }
-USUAL = {("mllama", "cp"), ("qwen3_vl_tied", "vpp"), ("llama4", "sp"), ("qwen3_vl_moe", "ep+capacity")}
+USUAL = {("mllama", "cp"), ("qwen3_vl_tied", "vpp"), ("qwen3_vl_moe", "ep+capacity")}
 
 
 @pytest.mark.parametrize(

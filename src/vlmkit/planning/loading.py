@@ -18,9 +18,10 @@ from vlmkit.planning.hardware import host_memory, visible_gpus
 from vlmkit.planning.job import Job, Task
 from vlmkit.planning.machine import settle_accelerator
 from vlmkit.planning.resolve import job_of
-from vlmkit.planning.sources import as_run, checked_source
+from vlmkit.planning.sources import Source, as_run, checked_source, local_folder
 
 DTYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp32": "fp32", "float32": "fp32"}
+_ARGUMENT = "MODEL"
 _DATA_KEYS = "media_root question_key answer_key caption_prompt pixel_boxes min_pixels max_pixels max_image_tokens"
 _KEYS = (
     *(f"data.{name}" for name in (*_DATA_KEYS.split(), "video_fps", "video_max_frames")),
@@ -34,7 +35,7 @@ def loading_job(
     source: str, step: int | str | None = None, dtype: str | None = None, words: Sequence[str] = ()
 ) -> tuple[Job, Path | None]:
     """Return the job, and a run's checkpoint."""
-    source = checked_source("MODEL", source)
+    source = checked_source(_ARGUMENT, source)
     if run := as_run(source):
         checkpoint, job = run.checkpoint(chosen_step(run, step)), run_job(run, dtype, words)
         if found := damage(checkpoint):
@@ -42,6 +43,7 @@ def loading_job(
         return job, checkpoint
     if step is not None:
         raise InputError(f"a step picks one of a run's checkpoints, and {source} is not a run folder; leave it out")
+    _check_published(source)
     config = Config(name=source)
     config.model.pretrained = source
     settle_architecture(config, {}, download=True)
@@ -87,6 +89,21 @@ def chosen_step(run: RunFolder, step: int | str | None) -> int:
     if step is not None and str(step) not in map(str, steps):
         raise InputError(f"{run.path} has no checkpoint of step {step}; use {alternatives([*steps, 'best'])}")
     return steps[-1] if step is None else int(step)
+
+
+def _check_published(source: str) -> None:
+    """Planning's own messages would speak of config keys that loading does not take."""
+    try:
+        folder = local_folder(Source(_ARGUMENT, source), ["config.json"])
+    except InputError:
+        raise InputError(
+            f"{source} is not a folder here, nor a model that the hub serves; check the name, or `hf auth login`"
+        ) from None
+    if not (folder / "config.json").is_file():
+        raise InputError(
+            f"{source} has no config.json, and is no run that has started; give a run folder (and a step to pick "
+            "its checkpoint), or the Hugging Face folder of a whole model"
+        )
 
 
 def _typed_keys(words: Sequence[str]) -> dict[str, Any]:

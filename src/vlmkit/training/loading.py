@@ -1,5 +1,6 @@
 """Load a model in this process, to ask it questions. Megatron is imported only once the backend is chosen."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,7 +20,8 @@ _GENERATION_FILE = "generation_config.json"
 def load_model(
     source: str, step: int | str | None = None, dtype: str | None = None, words: Sequence[str] = ()
 ) -> "Model":
-    return load_job(*loading_job(source, step, dtype, words))
+    with warnings.catch_warnings(action="ignore"):  # Megatron's, about its own defaults.
+        return load_job(*loading_job(source, step, dtype, words))
 
 
 def load_job(job: Job, checkpoint: Path | None) -> "Model":

@@ -43,6 +43,12 @@ def generate(arguments: argparse.Namespace) -> int:
     job, checkpoint = loading_job(arguments.model, arguments.step, arguments.dtype, arguments.overrides)
     try:
         with copy_of(sys.stdout) as out, copy_of(sys.stderr) as notes, output_to(Path(os.devnull)):
+            if notes.isatty() and not Path(job.config.model.pretrained or "/").is_absolute():
+                print(
+                    f"Loading {job.config.model.pretrained}; the first time, that is a download.",
+                    file=notes,
+                    flush=True,
+                )
             model = load_job(job, checkpoint)
             from vlmkit.inference.commands import answer_file, answer_prompt
 
