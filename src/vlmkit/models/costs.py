@@ -1,6 +1,5 @@
 """How much work a family's images are, for the planner and the FLOP count. Imports no torch."""
 
-import importlib
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -22,7 +21,7 @@ class ImageWork(NamedTuple):
 
 @dataclass(frozen=True)
 class ImageCosts(ABC):
-    """Subclass it as `Costs`, in the `costs` module of a family's folder."""
+    """A family's `Architecture.costs_class` is a subclass of it."""
 
     architecture: Any
 
@@ -57,5 +56,4 @@ def pairs_within(rows: int, queries: Sequence[int], keys: Sequence[int]) -> int:
 
 
 def image_costs(architecture: Architecture) -> ImageCosts:
-    family = type(architecture).__module__.rpartition(".")[0]
-    return importlib.import_module(f"{family}.costs").Costs(architecture)
+    return architecture.costs_class()(architecture)

@@ -21,6 +21,7 @@ from vlmkit.weights.table import Weight
 
 if TYPE_CHECKING:
     from vlmkit.data.task_encoder import ChatTaskEncoder
+    from vlmkit.models.costs import ImageCosts
     from vlmkit.models.text_models import TextModels
     from vlmkit.models.vision_language import VisionLanguageModel
 
@@ -85,6 +86,9 @@ class Architecture(ABC):
     @abstractmethod
     def tower_split_sizes(self) -> dict[str, int]:
         """Return the sizes outside the tower's layers that `encoder_tp` must divide, by what a message calls them."""
+
+    @abstractmethod
+    def costs_class(self) -> "type[ImageCosts]": ...
 
     @abstractmethod
     def model_class(self) -> "type[VisionLanguageModel]": ...

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from vlmkit.config.shapes import DecoderShape, Experts, Rotary, Temperature, TowerShape
 from vlmkit.models.family import Architecture, SmallSizes
+from vlmkit.models.llama4.costs import Costs
 from vlmkit.models.llama4.weights import llama4_weights
 from vlmkit.models.settings import Settings, attention_heads, head_size, rotary_scaling, rotary_settings, tower_width
 from vlmkit.weights.table import Weight
@@ -96,6 +97,9 @@ class Llama4Architecture(Architecture):
 
     def tower_split_sizes(self) -> dict[str, int]:
         return {"adapter channels": self.adapter_width}
+
+    def costs_class(self) -> type[Costs]:
+        return Costs
 
     def model_class(self) -> "type[Llama4OmniModel]":
         from vlmkit.models.llama4.model import Llama4OmniModel

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from vlmkit.config.shapes import DecoderShape, Rotary, TowerShape
 from vlmkit.models.family import Architecture, SmallSizes
+from vlmkit.models.mllama.costs import Costs
 from vlmkit.models.mllama.weights import mllama_weights
 from vlmkit.models.settings import Settings, attention_heads, rotary_scaling, rotary_settings, tower_width
 from vlmkit.weights.table import Weight
@@ -89,6 +90,9 @@ class MllamaArchitecture(Architecture):
         if published.startswith("language_model.lm_head"):
             return published.removeprefix("language_model.")
         return "model." + published.replace("language_model.model.", "language_model.")
+
+    def costs_class(self) -> type[Costs]:
+        return Costs
 
     def model_class(self) -> "type[MllamaModel]":
         from vlmkit.models.mllama.model import MllamaModel

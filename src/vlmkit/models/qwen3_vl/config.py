@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from vlmkit.config.shapes import DecoderShape, Experts, Rotary, TowerShape
 from vlmkit.models.family import Architecture, SmallSizes
+from vlmkit.models.qwen3_vl.costs import Costs
 from vlmkit.models.qwen3_vl.weights import qwen3_vl_weights
 from vlmkit.models.settings import Settings, attention_heads, head_size, rotary_scaling, rotary_settings, tower_width
 from vlmkit.weights.table import Weight
@@ -100,6 +101,9 @@ class Qwen3VLArchitecture(Architecture):
 
     def tower_split_sizes(self) -> dict[str, int]:
         return {"merger channels": self.tower.hidden * self.tower.merge**2}
+
+    def costs_class(self) -> type[Costs]:
+        return Costs
 
     def model_class(self) -> "type[Qwen3VLModel]":
         from vlmkit.models.qwen3_vl.model import Qwen3VLModel
