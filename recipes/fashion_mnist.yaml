@@ -20,7 +20,10 @@ train:
   global_batch: 8
   micro_batch: 8
 optim:
-  lr: 1e-3
+  lr: 2e-3
+  vision_lr: 3e-4
+  projector_lr: 2e-4
+  schedule: linear
   min_lr: 0.0
   warmup: 10
 launcher:
