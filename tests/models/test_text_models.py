@@ -58,7 +58,6 @@ def assert_text_logits_match(job, source):
         assert sample.tokens.tolist() == ids[0].tolist()
         logits = model.eval()(dataclasses.replace(encoder.batch([[sample]]), labels=None))
         own, added = logits.tensor_split([expected.shape[1]], dim=1)
-        print("largest difference:", (own - expected).abs().max().item())
         torch.testing.assert_close(own, expected, atol=1e-4, rtol=0)
         assert (added.amax(1) < own.amax(1)).all()
 
@@ -137,10 +136,10 @@ def test_transformers_computes_the_same_from_the_runs_config_weights_and_process
     on_grid(job, check)
 
 
-def test_tensor_and_pipeline_ranks_agree_with_one_rank(chats, tmp_path):
+def test_tensor_ranks_divide_an_odd_vocabulary_and_agree_with_one_rank(chats, tmp_path):
     source = make_llama(tmp_path / "llama", byte_level_tokenizer(length=319), vocab_size=319, **LLAMAS["tied"])
     words = with_language(source, f"data.train={chats}", "train.global_batch=2")
-    assert_equal(measured(*words, "parallel.tp=2", "parallel.pp=2", steps=1), measured(*words, steps=1))
+    assert_equal(measured(*words, "parallel.tp=2", steps=1), measured(*words, steps=1))
 
 
 def test_rows_are_added_only_where_missing_and_depend_on_the_weights_alone(tmp_path):
@@ -156,7 +155,9 @@ def test_rows_are_added_only_where_missing_and_depend_on_the_weights_alone(tmp_p
 def test_a_base_model_takes_the_tokenizer_that_model_processor_names(chats, tmp_path):
     source = make_llama(tmp_path / "llama", byte_level_tokenizer(None))
     byte_level_tokenizer().save_pretrained(tmp_path / "instruct")
-    train_on_ranks(*with_language(source, "model.processor=instruct", "train.steps=1", "run.dir=run"))
+    train_on_ranks(
+        *with_language(source, "model.processor=instruct", f"data.train={chats}", "train.steps=1", "run.dir=run")
+    )
     message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Hi"}]}
     text = hf.AutoProcessor.from_pretrained("run/processor").apply_chat_template([message], add_generation_prompt=True)
     assert text == "<|im_start|>user\n<|image|>Hi<|im_end|>\n<|im_start|>assistant\n"

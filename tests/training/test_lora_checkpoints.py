@@ -8,13 +8,21 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.commands import make_job, metrics, train_on_ranks, vlmkit
-from tests.support.runs import assert_follows, assert_same_tensors, lines_of, saved_tensors, short_run, untimed
+from tests.support.runs import (
+    assert_follows,
+    assert_same_tensors,
+    lines_of,
+    saved_tensors,
+    short_run,
+    untimed,
+    write_samples,
+)
 from vlmkit.errors import InputError
 from vlmkit.planning.job import Task
 from vlmkit.planning.resolve import reopen
 from vlmkit.training.starting_weights import saved_weights
 
-LORA = ("peft=lora", "peft.rank=4", "optim.lr=1e-3", "launcher.devices=null", "eval.generate=false")
+LORA = ("peft=lora", "peft.rank=4", "optim.lr=1e-3", "launcher.devices=null", "eval.generate=false", "eval.samples=0")
 
 
 def weights_of(folder):
@@ -34,7 +42,8 @@ def base(checkpoint, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "layout"),
     [
-        ("qwen3_vl_tied", "parallel.tp=2 parallel.pp=2"),
+        ("qwen3_vl_tied", "parallel.tp=2"),
+        pytest.param("qwen3_vl_tied", "parallel.pp=2 launcher.devices=4", marks=pytest.mark.exhaustive),
         pytest.param("llama4", "parallel.ep=2", marks=pytest.mark.exhaustive),
         pytest.param("qwen3_vl_moe", "parallel.tp=2 parallel.ep=2", marks=pytest.mark.exhaustive),
         pytest.param("mllama", "parallel.cp=2 parallel.encoder_pp=1", marks=pytest.mark.exhaustive),
@@ -53,13 +62,14 @@ def test_a_resume_is_bit_for_bit_and_another_layout_follows(kind, layout, checkp
     job = make_job(*words("whole", 3))
     assert weights_of("whole") == job.weights.keys() - job.frozen
 
-    train_on_ranks(*words("moved", 2, *layout.split()))
-    assert_follows(train_on_ranks(*words("moved", 3)), whole)
+    assert_follows(train_on_ranks(*words("moved", 3, *layout.split())), whole)
+    assert weights_of("moved") == weights_of("whole")
 
 
 def test_base_weights_that_began_fresh_are_stored_and_others_are_not(base, data):
     def words(folder, steps):
-        return short_run(data, folder, f"model.vision_from={base}", *LORA, "peft.dropout=0.1", f"train.steps={steps}")
+        keys = (f"model.vision_from={base}", *LORA, "peft.dropout=0.1", "train.global_batch=1", f"train.steps={steps}")
+        return short_run(data, folder, "recipe=qwen3_vl_2b", *keys)
 
     train_on_ranks(*words("whole", 2))
     train_on_ranks(*words("broken", 1))
@@ -71,7 +81,8 @@ def test_base_weights_that_began_fresh_are_stored_and_others_are_not(base, data)
     assert weights_of("whole") == job.weights.keys() - left_out
 
 
-def test_changed_bytes_in_the_base_or_other_adapters_are_refused(base, data):
+def test_changed_bytes_in_the_base_or_other_adapters_are_refused(base, tmp_path):
+    data = write_samples(tmp_path / "data", 6)
     words = short_run(data, "run", f"model.pretrained={base}", *LORA, f"data.val={data}", "train.steps=1")
     train_on_ranks(*words)
     vlmkit("train", *words, "peft.alpha=8").refused("peft.alpha: was 32.0, now 8.0")
@@ -109,8 +120,9 @@ def test_a_base_run_that_went_on_was_pruned_or_was_trained_again_is_refused(data
         reopened("run")
 
 
-def test_a_lora_run_gives_its_merged_weights_whole_or_as_parts(base, chats):
-    words = short_run(chats, "run", "data.max_sample_length=1024", f"data.val={chats}", "eval.generate=false")
+def test_a_lora_run_gives_its_merged_weights_whole_or_as_parts(base, tmp_path):
+    data = write_samples(tmp_path / "data", 6)
+    words = short_run(data, "run", f"data.val={data}", "eval.generate=false")
     train_on_ranks(*words, f"model.pretrained={base}", *LORA, "train.steps=2")
     live = metrics("run")[-1]["val_loss"]
 

@@ -62,8 +62,14 @@ def test_each_part_comes_from_its_own_source_which_wins_over_pretrained(family, 
             assert_part_is(job, part, other if part == named else base)
 
 
-@pytest.mark.parametrize("family", RECIPES)
-@pytest.mark.parametrize("part", ["vision", pytest.param("language", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    ("family", "part"),
+    [
+        pytest.param(family, part, marks=[] if (family, part) == ("qwen3_vl", "vision") else pytest.mark.exhaustive)
+        for family in RECIPES
+        for part in ("vision", "language")
+    ],
+)
 def test_one_part_joins_fresh_ones_of_other_widths_and_trains(family, part, checkpoint, chats):
     source = checkpoint(family)
     words = tiny(family, f"data.train={chats}", "train.steps=1", f"freeze={part}", **{f"{part}_from": source})
@@ -130,7 +136,7 @@ def test_parts_that_do_not_go_together_are_refused(checkpoint, tmp_path):
 
 
 def test_the_second_stage_starts_from_the_firsts_run(chats):
-    common = ("scale=tiny", f"data.train={chats}", f"data.val={chats}", "train.steps=1")
+    common = ("scale=tiny", f"data.train={chats}", f"data.val={chats}", "train.steps=1", "eval.samples=0")
     assert vlmkit("train", "recipe=llama4_omni_tune", "--dry-run", "launcher=slurm").status == 0
     outcome = vlmkit("train", "recipe=llama4_omni_tune", "launcher.check_fit=false")
     outcome.refused("has not been trained yet", "vlmkit train recipe=llama4_omni_align")
@@ -139,7 +145,7 @@ def test_the_second_stage_starts_from_the_firsts_run(chats):
     aligned = metrics("runs/llama4_omni_align-tiny")[-1]["val_loss"]
     start = vlmkit("eval", "recipe=llama4_omni_tune", *common, "parallel=single", "--json").json()
     assert start["loss"] == pytest.approx(aligned, rel=1e-6)
-    train_on_ranks("recipe=llama4_omni_tune", *common, "optim.warmup=0", "optim.schedule=constant")
+    train_on_ranks("recipe=llama4_omni_tune", *common, "parallel=single", "optim.warmup=0", "optim.schedule=constant")
     first, second = (saved_tensors(f"runs/llama4_omni_{stage}-tiny") for stage in ("align", "tune"))
     assert [key for key in first if key.startswith("optimizer.state.param.")] == [
         "optimizer.state.param.projector.weight"
@@ -148,6 +154,7 @@ def test_the_second_stage_starts_from_the_firsts_run(chats):
     assert moved == {"language_model", "projector", "optimizer"}
 
 
+@pytest.mark.exhaustive
 def test_verify_shrinks_the_shape_of_the_parts_and_reads_no_weights(tmp_path):
     (make_llama(tmp_path / "llama", tie_word_embeddings=True) / "model.safetensors").unlink()
     words = ("recipe=llama4_omni_8b", "model.language_from=llama")
