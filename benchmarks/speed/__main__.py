@@ -34,13 +34,17 @@ def matmul_rate(on_gpu: bool) -> float:
     return 2 * side**3 / median(seconds)
 
 
-def best_setting(contender: Contender, trial: Trial, attentions: list[str]) -> dict[str, int | str]:
+def best_setting(contender: Contender, trial: Trial, attentions: list[str], tolerance: float) -> dict[str, int | str]:
     """Double the batch for as long as that is faster, then try the other attention settings."""
+    losses = []
 
     def seconds(setting: dict[str, int | str]) -> float:
         result = contender.run(replace(trial, steps=2, **setting))
-        taken = math.inf if result.error else table.timed_seconds(result)
-        print(f"  {contender.name} {setting}: {result.error or f'{taken:.2f} s'}", file=sys.stderr)
+        losses.append(result.first_loss)
+        changed = not math.isclose(result.first_loss, losses[0], rel_tol=tolerance)  # As padded images do in mllama.
+        fault = result.error or (changed and "changes the loss")
+        taken = math.inf if fault else table.timed_seconds(result)
+        print(f"  {contender.name} {setting}: {fault or f'{taken:.2f} s'}", file=sys.stderr)
         return taken
 
     best: dict[str, int | str] = {"batch": 1, "attention": "sdpa"}
@@ -62,7 +66,10 @@ def measure(work: Work, model: str, contenders: list[Contender], folder: Path, o
     for mode in options.modes:
         trial = trial_of(work, folder, model, mode)
         if not settings or work.on_gpu:  # There, memory bounds the batch, and each mode leaves another amount.
-            settings = [best_setting(each, trial, ["eager", *flash] * (each.name != "vlmkit")) for each in contenders]
+            settings = [
+                best_setting(each, trial, ["eager", *flash] * (each.name != "vlmkit"), work.loss_tolerance)
+                for each in contenders
+            ]
         entries = [
             table.Entry(each.name, replace(trial, **own)) for each, own in zip(contenders, settings, strict=True)
         ]

@@ -3,6 +3,7 @@
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 from swift import SftArguments, sft_main
 from swift.callbacks import callbacks_map
@@ -34,10 +35,19 @@ def _match_the_processor(model: Path, template: str) -> None:
         meta.suffix = ["<|im_end|>"]
 
 
+class _Clock(Clock):
+    def on_train_begin(self, *details: Any, model: Any, **more: Any) -> None:
+        """Llama 4's image processor returns bf16, which ms-swift hands to an fp32 model as it is."""
+        super().on_train_begin(*details, model=model, **more)
+        for name, module in model.named_modules():
+            if name.endswith("patch_embedding"):
+                module.register_forward_pre_hook(lambda layer, pixels: pixels[0].to(next(layer.parameters()).dtype))
+
+
 def train(trial: Trial, recorder: Recorder) -> None:
     model_type, template = _KINDS[json.loads((Path(trial.model) / "config.json").read_text())["model_type"]]
     _match_the_processor(Path(trial.model), template)
-    callbacks_map["clock"] = lambda *_: Clock(recorder)
+    callbacks_map["clock"] = lambda *_: _Clock(recorder)
     tuning = {"tuner_type": "full", "freeze_parameters": trial.frozen}
     if trial.mode == "LoRA":
         tuning = {"tuner_type": "lora", "target_modules": [*trial.targets.values()], "lora_dropout": 0.0}

@@ -14,11 +14,13 @@ from tests.support.measuring import DENSE, KINDS, assert_equal, fine_tune, on_gr
 from vlmkit.config.compose import with_keys
 from vlmkit.data.batch import Segments
 from vlmkit.nn.attention import attend
+from vlmkit.nn.lora import adapter_parameters, add_adapters
 from vlmkit.planning.resolve import job_of
 from vlmkit.training.build import build_chunks
 from vlmkit.training.starting_weights import starting_weights
-from vlmkit.verification.measure import Measurement, gather_published, training_data
+from vlmkit.verification.measure import Measurement, gather_published, moved_adapters, training_data
 from vlmkit.weights.checkpoint import load_tensors, save_checkpoint, weights_to_write
+from vlmkit.weights.fresh import fill_fresh
 from vlmkit.weights.placement import Placed, placed_parameters
 
 pytestmark = pytest.mark.te
@@ -150,12 +152,13 @@ def plain_kernels(calls):
         stand_in(te.LayerNormLinear, _norm_and_linear),
         stand_in(te.GroupedLinear, _grouped),
         stand_in(te.RMSNorm, lambda module, inp, **_: _norm(module, inp, module.weight, None, rms=True)),
+        stand_in(te.LayerNorm, lambda module, inp, **_: _norm(module, inp, module.weight, module.bias, rms=False)),
         stand_in(te.DotProductAttention, _attention),
     ):
         yield
 
 
-@pytest.mark.parametrize("layout", ["parallel.cp=1", "parallel.cp=2"])
+@pytest.mark.parametrize("layout", ["parallel.cp=1", "parallel.cp=2", "peft=lora"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_call_fits_the_real_signature_and_the_wiring_gives_the_torch_backends_numbers(
     kind, layout, checkpoint, chats
@@ -166,17 +169,20 @@ def test_each_call_fits_the_real_signature_and_the_wiring_gives_the_torch_backen
         batch, calls, results = next(iter(training_data(job).train_dataloader())).micro_batches[0], set(), []
         for backend in ("te", "torch"):
             (model,) = build(job, grid, backend, starting_weights(job))
+            add_adapters(model, job.adapters, job.config.peft)
+            fill_fresh(adapter_parameters([model]), moved_adapters(job), seed=0)
             with plain_kernels(calls), mock.patch("megatron.core.transformer.moe.moe_utils.te_general_gemm", None):
                 loss = model(batch).total
                 loss.backward()
-            parameters = placed_parameters([model])
+            parameters = adapter_parameters([model]) or placed_parameters([model])
             gradients = [Placed(each.key, each.global_shape, each.local.grad, each.blocks) for each in parameters]
             for each in gradients:
                 torch.distributed.all_reduce(each.local)
             norm = torch.nn.utils.get_total_norm([each.local for each in gradients]).item()
-            results.append(Measurement([loss.item()], [norm], gather_published(gradients, job.architecture.weights)))
-        assert calls >= {"Linear", "LayerNormLinear", "RMSNorm", "DotProductAttention"}
-        assert ("GroupedLinear" in calls) == (kind not in DENSE)
+            results.append(Measurement([loss.item()], [norm], gather_published(gradients, job.weights)))
+        assert calls >= {"Linear", "RMSNorm", "DotProductAttention"}
+        assert ("LayerNormLinear" in calls) == (not job.adapters)
+        assert ("GroupedLinear" in calls) == (kind not in DENSE and not job.adapters)
         return results
 
     assert_equal(*on_grid(job, compare)[0])

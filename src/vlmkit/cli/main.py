@@ -36,6 +36,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Recipes use none of Hydra's plugins, and importing one of them takes half a second.
+    sys.modules.setdefault("hydra_plugins", None)  # type: ignore[arg-type]
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)  # argparse stops collecting overrides at a flag.
     if rest and (not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest)):

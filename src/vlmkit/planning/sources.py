@@ -1,5 +1,6 @@
 """What the keys of weights and of the processor name: a Hugging Face folder, a hub id or a run folder."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -74,9 +75,11 @@ def local_folder(source: Source, files: Sequence[str]) -> Path:
             f"or set {source.key} to that run's folder"
         )
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
     try:
-        return Path(snapshot_download(source.name, allow_patterns=list(files)))
+        with contextlib.nullcontext() if any("safetensors" in name for name in files) else disable_progress_bars():
+            return Path(snapshot_download(source.name, allow_patterns=list(files)))
     except Exception as error:  # The hub client raises its HTTP library's errors as well as its own.
         raise InputError(
             f"{source} is not a folder here, and the hub does not serve it ({type(error).__name__}). "

@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 import torch
 
 from vlmkit.weights.adapters import Adapter
 from vlmkit.weights.merging import merged
-from vlmkit.weights.placement import Placed
+
+if TYPE_CHECKING:  # Planning reads this module, before Megatron may be imported.
+    from vlmkit.weights.placement import Placed
 
 
 class StoredWeights(ABC):
@@ -18,7 +21,7 @@ class StoredWeights(ABC):
         It may be a view of a mapped file, so copy it to change it.
         """
 
-    def load_into(self, parameters: Iterable[Placed]) -> None:
+    def load_into(self, parameters: "Iterable[Placed]") -> None:
         """Fill a rank's shards."""
         for placed in parameters:
             whole = self.read(placed.key)
@@ -35,7 +38,7 @@ class JoinedWeights(StoredWeights):
     def read(self, key: str) -> torch.Tensor:
         return self._homes[key].read(key)
 
-    def load_into(self, parameters: Iterable[Placed]) -> None:
+    def load_into(self, parameters: "Iterable[Placed]") -> None:
         shares: dict[StoredWeights, list[Placed]] = {}
         for placed in parameters:
             shares.setdefault(self._homes[placed.key], []).append(placed)
