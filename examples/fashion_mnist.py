@@ -40,7 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--source", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
-    parser.add_argument("--train", type=int, default=6000, help="how many of the training images")
+    parser.add_argument("--train", type=int, default=8000, help="how many of the training images")
     parser.add_argument("--test", type=int, default=1000, help="how many of the test images")
     arguments = parser.parse_args()
     try:

@@ -16,7 +16,7 @@ data:
   pack: false
   max_pixels: 784
 train:
-  steps: 400
+  epochs: 1
   global_batch: 8
   micro_batch: 8
 optim:

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from vlmkit.api import compose, load_model, train
     from vlmkit.errors import InputError, RunError
     from vlmkit.models.family import Architecture, register_family
-    from vlmkit.nn.loss import Loss
+    from vlmkit.nn.loss_sum import Loss
 
 __all__ = ["Architecture", "InputError", "Loss", "RunError", "compose", "load_model", "register_family", "train"]
 
@@ -16,7 +16,7 @@ _HOMES = {
     "api": ("compose", "load_model", "train"),
     "errors": ("InputError", "RunError"),
     "models.family": ("Architecture", "register_family"),
-    "nn.loss": ("Loss",),
+    "nn.loss_sum": ("Loss",),
 }
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from omegaconf import OmegaConf
@@ -66,6 +67,8 @@ def train(
     hooks = Hooks(list(callbacks), {name: function for name, function in given.items() if function is not None})
     _check_hooks(hooks)
     job = prepare(config._words, Task.TRAIN)
+    if job.config.run.dir != config.run.dir:
+        raise InputError(f"the config was composed in another folder than {Path.cwd()}; compose it again here")
     _check_reach(job, hooks)
     return start(job, sys.__stdout__ or sys.stdout, hooks)
 

@@ -103,7 +103,8 @@ def test_the_base_is_never_replaced_and_a_changed_one_is_noticed(small_run, few_
 
 
 @pytest.mark.exhaustive
-def test_a_bf16_run_on_an_fp32_base_passes_the_exports_own_checks(checkpoint, few_chats):
-    train_on_ranks(*fine_tune(checkpoint("qwen3_vl"), few_chats), *LORA, "train.precision=bf16", "run.dir=run")
-    for flags in ([], ["--adapter"], ["--dtype", "fp32"]):
+@pytest.mark.parametrize(("precision", "other"), [("bf16", "fp32"), ("fp32", "bf16")])
+def test_any_precision_on_an_fp32_base_passes_the_exports_own_checks(precision, other, checkpoint, few_chats):
+    train_on_ranks(*fine_tune(checkpoint("qwen3_vl"), few_chats), *LORA, f"train.precision={precision}", "run.dir=run")
+    for flags in ([], ["--adapter"], ["--dtype", other], ["--adapter", "--dtype", other]):
         assert "gives the run's within" in export("run", "out", "--overwrite", *flags)

@@ -12,6 +12,7 @@ from tests.support.exports import export, json_in, tensors_in, their_chats, thei
 from tests.support.measuring import fine_tune
 from tests.support.runs import assert_same_tensors, saved_tensors, short_run
 from tests.support.samples import chat, noise_image, write_jsonl
+from vlmkit.training.steps import StepFunctions
 
 STILL = ("train.steps=1", "optim.lr=0", "optim.min_lr=0", "optim.weight_decay=0")
 NORM = "language_model.decoder.final_layernorm.weight", "model.language_model.norm.weight"
@@ -92,6 +93,7 @@ def test_the_tuned_models_ways_of_sampling_and_stopping_carry_over(checkpoint, c
     base = shutil.copytree(checkpoint("qwen3_vl"), tmp_path / "base")
     (base / "generation_config.json").write_text('{"do_sample": true, "top_k": 20, "eos_token_id": [480]}')
     train_on_ranks(*fine_tune(base, chats), *STILL, "train.global_batch=1", "run.dir=run")
+    shutil.rmtree(base)
     export("run", "out", "--skip-logits")
     settings, tokenizer = json_in("out", "generation_config.json"), AutoProcessor.from_pretrained("out").tokenizer
     assert (settings["do_sample"], settings["top_k"]) == (True, 20)
@@ -109,6 +111,26 @@ def test_a_bf16_run_exports_its_own_weights_or_its_optimizers_finer_ones(chats):
         assert {tensor.dtype for tensor in tensors_in("out").values()} == {expected.dtype}
         assert f"torch.{json_in('out', 'config.json')['dtype']}" == str(expected.dtype)
         assert torch.equal(tensors_in("out")[NORM[1]], expected)
+
+
+@pytest.mark.exhaustive
+def test_what_a_transform_froze_has_no_finer_copy_and_is_exported_as_it_is(chats):
+    def freeze_norms(model):
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_("norm" not in name)
+
+    words = short_run(chats, "run", "train.steps=1", "train.precision=bf16", "data.seq_length=512")
+    train_on_ranks(*words, functions=StepFunctions(model_transform=freeze_norms))
+    export("run", "out", "--dtype", "fp32")
+    assert torch.equal(tensors_in("out")[NORM[1]], saved_tensors("run")[NORM[0]].float())
+
+
+@pytest.mark.exhaustive
+def test_a_second_stage_is_exported_when_the_first_is_gone(chats):
+    train_on_ranks(*tiny("llama4_omni_8b", chats, "run.dir=first"))
+    train_on_ranks(*tiny("llama4_omni_8b", chats, "model.pretrained=first"))
+    shutil.rmtree("first")
+    assert "transformers gives the run's within" in export("run", "out")
 
 
 @pytest.mark.exhaustive

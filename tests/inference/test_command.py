@@ -104,6 +104,15 @@ def test_a_file_gets_one_line_for_each_sample_in_order_and_bad_ones_are_named(ta
     outcome.refused(*faults, "5 of 8")
 
 
+def test_a_question_under_an_unusual_key_is_pointed_out_and_can_be_named(taught):
+    _, run = taught
+    path = write_jsonl(run.parent / "llava.jsonl", [{"image": "a.png", "text": "Name?", "hint": "x"}] * 2)
+    notes = vlmkit("generate", run, "--input", path, "--max-new-tokens", 1).err
+    assert notes.count("name it with data.question_key") == notes.count('the key "hint" is not read') == 1
+    answers = vlmkit("generate", run, "--input", path, "data.question_key=text").out.splitlines()
+    assert [json.loads(line)["answer"] for line in answers] == ["ab", "ab"]
+
+
 @pytest.mark.parametrize(
     ("words", "phrase"),
     [

@@ -190,6 +190,6 @@ def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
 def test_planning_with_a_llama_part_leaves_megatron_for_the_rank_to_import(tmp_path):
     """A rank chooses its backend first, and Megatron's warnings belong in its log."""
     words = with_language(make_llama(tmp_path / "llama"))
-    script = f"import sys, vlmkit; vlmkit.compose(*{words}); print('megatron.core' in sys.modules)"
+    script = f"import sys, vlmkit; vlmkit.compose(*{words}), vlmkit.Loss; print('megatron.core' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("False\n", "")

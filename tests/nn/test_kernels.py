@@ -9,7 +9,7 @@ from tests.support.measuring import fine_tune, on_grid
 from vlmkit.nn.activations import swiglu
 from vlmkit.nn.cpu_attention import BlockedCausalAttention
 from vlmkit.nn.linear import linear
-from vlmkit.nn.loss import Loss
+from vlmkit.nn.loss_sum import Loss
 from vlmkit.nn.norms import RMSNorm, rms_norm
 from vlmkit.training.engine import Engine
 from vlmkit.training.starting_weights import starting_weights

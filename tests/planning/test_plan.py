@@ -51,19 +51,35 @@ def test_mavericks_plan_needs_no_torch_and_no_hub():
     assert parts == pytest.approx(facts["peak_bytes"], abs=4)
 
 
-def test_pasted_overrides_give_the_layout_that_was_ranked():
-    words = ["recipe=qwen3_vl_30b_a3b", "plan.gpu=a100-40"]
-    layouts = plan(words)["layouts"]
+@pytest.mark.parametrize(
+    "words",
+    [
+        "recipe=qwen3_vl_30b_a3b plan.gpu=a100-40",
+        "recipe=qwen3_vl_8b train.global_batch=2",
+        "recipe=llama4_omni_8b parallel=auto",
+        "recipe=qwen3_vl_32b peft=lora launcher.nodes=1 launcher.devices=4 parallel.overlap=false",
+    ],
+)
+def test_pasted_overrides_give_the_layout_that_was_ranked(words):
+    layouts = plan(words.split())["layouts"]
     times = [each["estimated_step_seconds"] for each in layouts]
     assert len(times) == 5 and times == sorted(times)
-    for each in layouts[:3]:
-        pasted = plan([*words, *each["overrides"]])
+    for each in layouts:
+        pasted = plan([*(word for word in words.split() if "plan.gpu" not in word), *each["overrides"]])
         assert pasted["fits"] and (pasted["layout"], pasted["peak_bytes"]) == (each["layout"], each["peak_bytes"])
+
+
+def test_the_search_leaves_room_for_a_row_of_images_unless_their_share_is_stated():
+    def survives(*words):
+        overrides = plan(["recipe=qwen3_vl_30b_a3b", *words])["layouts"][0]["overrides"]
+        return plan(["recipe=qwen3_vl_30b_a3b", *overrides, "plan.image_share=1"])["fits"]
+
+    assert survives() and not survives("plan.image_share=0.5")
 
 
 @pytest.mark.parametrize("gpu", ["h100", "a100-40"])
 def test_the_search_is_no_worse_than_trying_every_plain_layout(gpu):
-    job = settle(["recipe=qwen3_vl_8b"], for_plan=True)
+    job = settle(["recipe=qwen3_vl_8b", "plan.image_share=0.5"], for_plan=True)
     planner, times = planner_of(job, GPUS[gpu]), []
     for tp, cp, pp, recompute in itertools.product(*[(1, 2, 4, 8)] * 3, ("none", "selective", "full")):
         if tp * cp * pp <= 8:
@@ -144,7 +160,8 @@ def test_the_text_says_what_is_assumed_estimated_and_allowed_for():
     ("words", "message"),
     [
         ("plan.gpu=h1000", "plan.gpu=h1000 is not known; use a100-40"),
-        ("plan.gpu=0GB", "a memory size such as 24GB"),
+        ("plan.gpu=h100-40", "a memory size such as 24GB"),
+        ("plan.gpu=0.001GB", "a memory size such as 24GB"),
         ("plan.gpu=h100 launcher.accelerator=cpu", "keep one"),
         ("plan.image_share=50", "a share of 1 or less"),
         ("parallel.tp=3", "use 1, 2, 4 or 8"),

@@ -19,6 +19,7 @@ from vlmkit.planning.devices import GPUS
 from vlmkit.planning.estimate import planner_of
 from vlmkit.planning.memory import exact_state, in_module_order, slices, weights_by_chunk
 from vlmkit.planning.resolve import settle
+from vlmkit.training import build
 from vlmkit.training.engine import Engine
 from vlmkit.training.steps import StepFunctions
 
@@ -47,6 +48,7 @@ def rehearse(job, stage):
     dist.init_process_group("fake", store=FakeStore(), rank=stage * layout.ranks_per_stage, world_size=layout.world)
     grid = groups.join(layout, torch.device("cpu"), seed=0)
     cpu._CPU = META  # Where Megatron puts its buffers.
+    build.fill_fresh = lambda *_: None  # The adapters' values.
     engine = Engine(job, dataclasses.replace(grid, device=META), None, StepFunctions())
     keys = {placed.local: placed.key for placed in engine.parameters}
     shards = [[(keys[each], each.numel()) for each in chunk.parameters()] for chunk in engine.chunks]

@@ -154,16 +154,25 @@ def test_a_file_that_is_unfit_is_named_and_the_rest_is_shown(run):
     (run / "metrics.jsonl").write_text('{"step": 1, "loss": 2.5}\n\0\0\n[1]\n{"step": 2, "loss": 1.5}\n')
     write_answers(run, "", ["picture.png"])
     (run / "expert_load.json").write_text('{"step": 1, "layers": {"0": [1, -1]')
+    (run / "manifest.json").write_text("{")
     outcome, page = vlmkit("report", run), Page(run / "report.html")
-    for phrase in ("2 of its lines cannot be read", "samples.json is left out", "expert_load.json is left out"):
+    for phrase in (
+        "2 of its lines cannot be read",
+        "manifest.json is left out",
+        "samples.json is left out",
+        "expert_load.json is left out",
+    ):
         assert phrase in outcome.err and phrase in page.text
     assert [value for _, value in page.chart("loss")[0]] == pytest.approx([2.5, 1.5], abs=0.01)
     assert not page.named("img")
 
 
 def test_secrets_in_the_config_are_hidden(run):
-    kept = "  max_image_tokens: 64\n  question_key: q\n  image_token_id: 7\n"
-    secrets = "  HF_TOKEN: hush\n  WANDB_API_KEY: hush\n- api_key: hush\n  tracking_uri: https://me:hush@localhost/x\n"
+    kept = "max_image_tokens: 64\nquestion_key: q\nimage_token_id: 7\ndrop_class_token: true\n"
+    secrets = (
+        "env: {HF_TOKEN: hush, PGPASSWORD: hush, x.api-key: hush, authToken: hush}\nlist: [{api_key: hush}]\n"
+        "credentials: {user: hush}\nsecret: |\n  one\n  hush\ntracking_uri: https://me:hush@localhost/x\n"
+    )
     (run / "config.yaml").write_text(kept + secrets)
     page = report(run)
     assert kept in page.text and "HF_TOKEN" in page.text and "hush" not in page.source

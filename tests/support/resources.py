@@ -20,12 +20,14 @@ class LiveBytes(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.now = self.peak = 0
-        self._sizes = {}
+        self._sizes, self._mapped = {}, weakref.WeakSet()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
+        if func is aten.set_.source_Storage:  # A file that safetensors has mapped, which is not the device's memory.
+            self._mapped.add(result.untyped_storage())
         for tensor in (result,) if isinstance(result, torch.Tensor) else tree_leaves(result):
-            if isinstance(tensor, torch.Tensor):
+            if isinstance(tensor, torch.Tensor) and tensor.untyped_storage() not in self._mapped:
                 self.note(tensor)
         return result
 

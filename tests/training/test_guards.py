@@ -16,7 +16,7 @@ from tests.support.runs import (
     signal_after,
     untimed,
 )
-from vlmkit.nn.loss import Loss
+from vlmkit.nn.loss_sum import Loss
 from vlmkit.training.steps import StepFunctions
 
 

@@ -19,9 +19,11 @@ from tests.support.runs import (
 )
 from vlmkit.errors import InputError
 from vlmkit.planning.job import Task
+from vlmkit.planning.memory import checkpoint_bytes
 from vlmkit.planning.resolve import reopen
 from vlmkit.training.starting_weights import saved_weights
 
+NORM = "language_model.decoder.final_layernorm.weight"
 LORA = ("peft=lora", "peft.rank=4", "optim.lr=1e-3", "launcher.devices=null", "eval.generate=false", "eval.samples=0")
 
 
@@ -75,10 +77,12 @@ def test_base_weights_that_began_fresh_are_stored_and_others_are_not(base, data)
     train_on_ranks(*words("broken", 1))
     outcome = vlmkit("train", *words("broken", 2))
     assert "adapters of rank 4, alpha 32, on qkv" in outcome.out and "Vision     from base" in outcome.out
+    assert "LoRA leaves the fresh language and projector weights as drawn" in outcome.out
     assert untimed(lines_of("broken")) == untimed(lines_of("whole"))
     job = make_job(*words("whole", 2))
     left_out = {key for key, weight in job.architecture.weights.items() if weight.part == "vision"}
     assert weights_of("whole") == job.weights.keys() - left_out
+    assert checkpoint_bytes(job) == sum(tensor.nbytes for tensor in saved_tensors("whole").values())
 
 
 def test_changed_bytes_in_the_base_or_other_adapters_are_refused(base, tmp_path):
@@ -101,13 +105,18 @@ def test_changed_bytes_in_the_base_or_other_adapters_are_refused(base, tmp_path)
     base.rename("elsewhere")
     with pytest.raises(InputError, match="is not a folder any more"):
         reopened("run")
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace(f"pretrained: {base}", f"pretrained: {tmp_path / 'elsewhere'}"))
+    assert torch.equal(
+        reopened("run").read(NORM), load_file("elsewhere/model.safetensors")["model.language_model.norm.weight"]
+    )
+    assert len(train_on_ranks(*words, "model.pretrained=elsewhere", "train.steps=2")) == 2
 
 
 def test_a_base_run_that_went_on_was_pruned_or_was_trained_again_is_refused(data):
     train_on_ranks(*short_run(data, "first", "train.steps=1"))
     train_on_ranks(*short_run(data, "run", "model.pretrained=first", *LORA, "train.steps=1"))
-    key = "language_model.decoder.final_layernorm.weight"
-    assert torch.equal(reopened("run").read(key), saved_tensors("first")[key])
+    assert torch.equal(reopened("run").read(NORM), saved_tensors("first")[NORM])
 
     train_on_ranks(*short_run(data, "first", "train.steps=2"))
     with pytest.raises(InputError, match="that run went on from step_1 to step_2"):

@@ -16,7 +16,7 @@ from vlmkit.export.adapter import ADAPTER_FILE, PeftPlan, adapter_tensors, plan_
 from vlmkit.export.destination import Destination
 from vlmkit.export.logits import largest_difference, our_logits, probe_job, their_logits
 from vlmkit.export.outline import Outline
-from vlmkit.export.request import Request, lineage
+from vlmkit.export.request import Request
 from vlmkit.export.settings import model_config, write_generation_config, write_json, write_processor
 from vlmkit.export.shards import plan_shards, write_shards
 from vlmkit.export.snapshot import Snapshot, held_checkpoint
@@ -114,7 +114,7 @@ class _Export:
         folder.mkdir(exist_ok=True)
         write_json(folder / "config.json", self.config)
         write_processor(folder, self.encoder)
-        write_generation_config(folder, self.encoder, self._tuned_model())
+        write_generation_config(folder, self.encoder, self.job.run.processor)
         if transpose := self.outline.misreads_published_experts:
             self._say(
                 "Warning",
@@ -146,11 +146,6 @@ class _Export:
         total, hidden = self.job.architecture.parameters, not self.console.interactive
         return tqdm(total=total, file=self.console.out, bar_format=shape, ascii=" =", disable=hidden, leave=False)
 
-    def _tuned_model(self) -> str | None:
-        """Return the Hugging Face model that the run's language part comes from, through any runs between."""
-        sources = (part_sources(model).get("language") for model in lineage(self.job.config.model))
-        return next((source.name for source in sources if source and not as_run(source.name)), None)
-
     def _write_adapter(self) -> tuple[Path, torch.dtype]:
         """Return the base's folder, and the precision in which the adapter is to meet it."""
         snapshot, source = self.snapshot, str(self.job.config.model.pretrained)
@@ -161,7 +156,8 @@ class _Export:
             name, base = str(self.request.out.resolve() / _BASE), (self.folder / _BASE, torch.float32)
         else:
             self._say("Base", shown(source))
-            name, base = source, (_source_folder(source), parameter_dtype(self.job))
+            trained_in = parameter_dtype(self.job)  # Our side rounds the base to that, and then to the export's.
+            name, base = source, (_source_folder(source), snapshot.dtype if trained_in == torch.float32 else trained_in)
         write_processor(self.folder, self.encoder)
         write_adapter(self.folder, snapshot, plan, self.outline, name)
         with safe_open(self.folder / ADAPTER_FILE, "pt") as written:

@@ -5,14 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from vlmkit.config.run_folder import read_json
 from vlmkit.data.task_encoder import ChatTaskEncoder
 from vlmkit.planning.job import Job
-
-_GENERATION_FILE = "generation_config.json"
+from vlmkit.planning.sources import GENERATION_FILE
 
 
 def model_config(job: Job, encoder: ChatTaskEncoder, dtype: str) -> dict[str, Any]:
@@ -43,20 +41,13 @@ def _control_ids(encoder: ChatTaskEncoder, more_ends: Sequence[Any] = ()) -> dic
     }
 
 
-def write_generation_config(folder: Path, encoder: ChatTaskEncoder, origin: str | None) -> None:
-    """`origin` is the folder or hub id of the model that was tuned. Its ways of sampling and stopping carry over."""
-    inherited = _generation_settings(origin) if origin else {}
+def write_generation_config(folder: Path, encoder: ChatTaskEncoder, origin: Path) -> None:
+    """`origin` has the tuned model's ways of sampling and stopping, which carry over."""
+    inherited = read_json(origin / GENERATION_FILE) if (origin / GENERATION_FILE).is_file() else {}
     kept = {name: value for name, value in inherited.items() if name[0] != "_" and not name.endswith("token_id")}
     ends = inherited.get("eos_token_id")
     ids = _control_ids(encoder, ends if isinstance(ends, list) else [ends])
-    write_json(folder / _GENERATION_FILE, kept | {name: id_ for name, id_ in ids.items() if id_ is not None})
-
-
-def _generation_settings(origin: str) -> dict[str, Any]:
-    """Training fetched the file, so an export needs no network."""
-    is_folder = Path(origin).is_absolute()
-    file = str(Path(origin) / _GENERATION_FILE) if is_folder else try_to_load_from_cache(origin, _GENERATION_FILE)
-    return read_json(Path(file)) if isinstance(file, str) and Path(file).is_file() else {}
+    write_json(folder / GENERATION_FILE, kept | {name: id_ for name, id_ in ids.items() if id_ is not None})
 
 
 def write_processor(folder: Path, encoder: ChatTaskEncoder) -> None:

@@ -38,10 +38,10 @@ class _Trained(StoredWeights):
     def __init__(self, job: Job, checkpoint: Path, dtype: torch.dtype) -> None:
         self._weights, self._optimizer = saved_weights(job, checkpoint), SavedWeights(checkpoint)
         self._dtype = parameter_dtype(job)
-        self._from_masters = set() if self._dtype in (dtype, torch.float32) else job.weights.keys() - job.frozen
+        self._wants_masters = self._dtype not in (dtype, torch.float32)
 
     def read(self, key: str) -> torch.Tensor:
-        if key in self._from_masters:
+        if self._wants_masters and _MASTER + key in self._optimizer:
             return self._optimizer.read(_MASTER + key)
         return self._weights.read(key).to(self._dtype)
 

@@ -25,6 +25,7 @@ def answer_prompt(model: Model, fields: Mapping[str, Any], options: Options, out
 def answer_file(model: Model, path: Path, options: Options, out: TextIO, notes: TextIO) -> None:
     """Write one line for each sample, a bad one too, so that the output lines up with the input."""
     samples, bad, cut = 0, 0, list[int]()
+    said: set[str] = set()
     for question, answer in model.answers(_questions(model, path), options):
         samples += 1
         line: dict[str, Any]
@@ -34,6 +35,9 @@ def answer_file(model: Model, path: Path, options: Options, out: TextIO, notes: 
             line = {"source": f"{question.file}:{question.line}", "error": question.reason}
         else:
             assert answer
+            for remark in (remark for remark in _remarks(question, model) if remark not in said):
+                said.add(remark)
+                print(printable(f"From {question.source}: {remark}"), file=notes, flush=True)
             cut += [len(answer.tokens)] * answer.cut
             expected = {} if question.expected is None else {"expected": question.expected}
             line = {"source": question.source, "answer": answer.text, **expected}
@@ -45,6 +49,13 @@ def answer_file(model: Model, path: Path, options: Options, out: TextIO, notes: 
         raise InputError(f"{path} holds no prompts; write one JSON object on each line")
     if bad:
         raise InputError(f'{bad:,} of {samples:,} samples have an "error" in place of an answer; mend those lines')
+
+
+def _remarks(question: Question, model: Model) -> Iterator[str]:
+    if question.format.startswith("captions"):
+        asked = model.encoder.data.caption_prompt
+        yield f'with no question, the model is asked "{asked}"; if a key holds one, name it with data.question_key'
+    yield from (f'the key "{key}" is not read' for key in question.unread_keys)
 
 
 def _questions(model: Model, path: Path) -> Iterator[Question | Problem]:

@@ -12,7 +12,7 @@ from vlmkit.data.batch import EncodedSample, PackedBatch
 from vlmkit.data.conversation import Problem, SampleError
 from vlmkit.data.readers.formats import parse
 from vlmkit.data.readers.record import Content, Record
-from vlmkit.errors import InputError, RunError
+from vlmkit.errors import InputError, RunError, suggestion
 from vlmkit.inference.generator import Generator, Request
 from vlmkit.inference.options import Options
 from vlmkit.inference.sampling import sampler
@@ -33,6 +33,8 @@ class Question:
     source: str
     prompt: EncodedSample
     expected: str | None  # The sample's own last answer.
+    format: str
+    unread_keys: list[str]
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Model:
         """Answer each prompt, which is a dictionary like a line of a training file. docs/python.md has the options."""
         if isinstance(prompts, Mapping | str):
             raise InputError('give a list of prompts, such as [{"prompt": "What is it?", "image": "a.jpg"}]')
+        if unknown := sorted(options.keys() - (known := vars(Options()))):
+            raise InputError(f"generate has no option {unknown[0]}; {suggestion(unknown[0], known)}")
         questions = (self.given(fields, f"prompts[{place}]") for place, fields in enumerate(prompts))
         return [answer for _, answer in self.answers(questions, Options(**options)) if answer]
 
@@ -74,7 +78,9 @@ class Model:
             raise SampleError("has nothing to answer; end it with a user turn that is not empty, or with its answer")
         sample = self.encoder.fit_prompt(parsed.sample, end)
         expected = self.encoder.text_of(self.encoder.reference(sample, end)) if has_answer else None
-        return Question(sample.source, self.encoder.encode_prompt(sample, end), expected)
+        return Question(
+            sample.source, self.encoder.encode_prompt(sample, end), expected, parsed.format, parsed.unread_keys
+        )
 
     def answers[T: Question | Problem](
         self, questions: Iterable[T], options: Options, on_text: Callable[[str], None] | None = None

@@ -12,7 +12,7 @@ from vlmkit.errors import RunError
 from vlmkit.nn.context import CrossView
 from vlmkit.nn.decoder import LanguageModel
 from vlmkit.nn.layers import trains
-from vlmkit.nn.loss import Loss
+from vlmkit.nn.loss_sum import Loss
 from vlmkit.nn.settings import BuildOptions
 from vlmkit.parallel.pipeline import Shape
 from vlmkit.parallel.replicas import place_in_tower

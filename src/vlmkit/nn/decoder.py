@@ -19,7 +19,8 @@ from vlmkit.nn.context import CrossView, DecoderContext
 from vlmkit.nn.cross_attention import cross_layer_spec
 from vlmkit.nn.layers import DeepStackLayer, LastLayer, block_input, layer_spec
 from vlmkit.nn.linear import look_up
-from vlmkit.nn.loss import Loss, OutputLayer
+from vlmkit.nn.loss import OutputLayer
+from vlmkit.nn.loss_sum import Loss
 from vlmkit.nn.rotary import text_rotation
 from vlmkit.nn.settings import BuildOptions
 from vlmkit.parallel.replicas import tag

@@ -1,18 +1,16 @@
 """The output layer and cross-entropy in one, a chunk of supervised tokens at a time."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core.tensor_parallel import ColumnParallelLinear, gather_from_tensor_model_parallel_region
 
+from vlmkit.nn.loss_sum import Loss
+
 # Logits held at a time. Each chunk adds into the whole weight gradient, so GPUs want few chunks.
 _CHUNK_ENTRIES = {"cuda": 1 << 28, "cpu": 1 << 23}
 _FEWEST_ROWS = 256  # With fewer, the products would wait for memory.
-
-
-class Loss(NamedTuple):
-    total: torch.Tensor  # Cross-entropy summed over this context rank's supervised tokens.
 
 
 class OutputLayer(ColumnParallelLinear):
@@ -53,6 +51,7 @@ class _CrossEntropy(torch.autograd.Function):
                 weight_gradient.addmm_(gradient.T, hidden[chunk])
             elif training and ctx.needs_input_grad[1]:
                 weight_gradient = gradient.T @ hidden[chunk]
+            del gradient  # The next chunk needs the room.
         ctx.gradients = hidden_gradient, weight_gradient
         return total
 

@@ -113,9 +113,10 @@ class Activations:
     def _mlp(self, block: Block) -> Held:
         """The norm's input is the caller's to count."""
         stream = self._stream(block.kind == "tower")
-        saved = working = 0.0
+        saved, working, model = 0.0, 0.0, self.job.config.model
+        padding = (model.capacity_factor or 1) if model.pad_to_capacity else 1
         for linear in (linear for linear in block.linears if linear.in_mlp):
-            copies = max(1, linear.routes)
+            copies = linear.routes * padding or 1
             inputs, outputs = (self._shard(linear.rows, copies * width) for width in (linear.inputs, linear.outputs))
             if linear.role == "router":
                 saved += inputs + self.work.tokens / self.layout.sequence_shards * linear.outputs * _ROUTER_BYTES
@@ -158,9 +159,10 @@ class Activations:
 
     def _head(self, block: Block) -> Held:
         (output,), size, layout = block.linears, self._size, self.layout
-        rows, vocabulary = self.work.supervised / layout.cp, output.outputs / layout.tp
+        # One context rank may hold a whole answer.
+        rows, vocabulary = min(self.work.supervised, self.work.tokens / layout.cp), output.outputs / layout.tp
         chunk = max(LOSS_CHUNK_ROWS * vocabulary, LOSS_CHUNK_ENTRIES["cpu" if self.on_cpu else "cuda"])
         chunk = min(rows * vocabulary, chunk)
-        logits = chunk * (4 + size * (size < 4)) + (min(chunk, rows * vocabulary - chunk) * size)
+        logits = chunk * (4 + size * (size < 4))
         gradients = (rows * (1 + output.passes) + vocabulary * output.trains) * output.inputs * size
         return Held(self._stream(False) * block.backward, self._stream(False) + logits + gradients)

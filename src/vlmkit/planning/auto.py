@@ -20,7 +20,7 @@ from vlmkit.planning.job import Job, Task
 from vlmkit.planning.machine import rank_count
 from vlmkit.planning.search import RECOMPUTE, Search, as_words, keys_of, layout_keys, worth_typing
 
-_CHOSEN = "parallel.auto=false"
+CHOSEN = "parallel.auto=false"
 
 
 def fixed_keys(config: Config, typed: dict[str, Any]) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def choose_layout(job: Job, typed: dict[str, Any], elsewhere: bool) -> str:
     degrees = {key.removeprefix("parallel."): value for key, value in keys.items() if key != RECOMPUTE}
     config.parallel, config.train.recompute = replace(config.parallel, auto=False, **degrees), chosen.recompute
     return (
-        f"parallel=auto chose {_shown(config)}, with {chosen.peak / 2**30:,.1f} GiB planned on each of {ranks} x "
+        f"parallel=auto chose {_shown(config)}, with {chosen.peak / 2**30:,.2f} GiB planned on each of {ranks} x "
         f"{device.name}"
     )
 
@@ -67,14 +67,14 @@ def earlier_choice(
     if task == Task.VERIFY:
         chosen = settle(words, Task.TRAIN).config
         say(f"parallel=auto would train with {_shown(chosen)}")
-        return settle([*words, _CHOSEN, *as_words(layout_keys(chosen))], task)
+        return settle([*words, CHOSEN, *as_words(layout_keys(chosen))], task)
     run = RunFolder(Path(typed_path("run.dir", str(config.run.dir))))
     if not (run.saved_steps() and run.config.is_file()):
         return None
     run.check_format()
     recorded = layout_keys(compose(Overrides(str(run.config))))
     with contextlib.suppress(InputError):
-        job = settle([*words, _CHOSEN, *as_words(recorded | fixed_keys(config, typed))], task)
+        job = settle([*words, CHOSEN, *as_words(recorded | fixed_keys(config, typed))], task)
         if not shortfall(job):
             say(f"parallel=auto keeps the run's layout: {_shown(job.config)}")
             return job
@@ -82,4 +82,4 @@ def earlier_choice(
 
 
 def _shown(config: Config) -> str:
-    return shlex.join(worth_typing(layout_keys(config), Config()))
+    return shlex.join(worth_typing(layout_keys(config)))

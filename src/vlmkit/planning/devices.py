@@ -66,9 +66,10 @@ def known_gpu(name: str) -> Device | None:
 
 def named_gpu(text: str) -> Device:
     """A GPU that is known by its memory alone is timed as an H100."""
-    if (size := _SIZE.fullmatch(text.lower())) and float(size[1]):
+    if (size := _SIZE.fullmatch(text.lower())) and float(size[1]) >= 1:
         return replace(GPUS["h100"], name=f"GPU of {size[1]} GiB", memory=round(float(size[1]) * 2**30))
-    if gpu := known_gpu(text):
+    stated = re.search(r"[ _-](\d+) ?(?:g|gb|gib)?$", text.lower())
+    if (gpu := known_gpu(text)) and not (stated and abs(int(stated[1]) * 2**30 / gpu.memory - 1) > 0.1):
         return gpu
     raise InputError(f"plan.gpu={text} is not known; use {alternatives([*GPUS, 'a memory size such as 24GB'])}")
 

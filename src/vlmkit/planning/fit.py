@@ -43,11 +43,14 @@ def shortfall(job: Job) -> str | None:
     )
     what = "weights" if job.task == Task.EVAL else "weights, gradients and optimizer state"
     where = f"for {devices} CPU process{'es' * (devices > 1)}, and this machine" if device.is_cpu else ""
+    is_assumed = launcher.kind == "slurm" and not joined and not config.plan.gpu
+    other_gpus = ", and if your GPUs differ, with plan.gpu" * is_assumed
     return (
         f"{config.name} needs {needs} {where or f'on each {device.name}, which'} has {memory}: {state} for {what} in "
         f"{config.train.precision}, {rest} for rows of {assumed_rows(config, job.architecture).row_tokens:,} tokens "
         f"and {runtime} for the runtime.\n"
-        "(If your rows are shorter, say so with plan.row_tokens. launcher.check_fit=false skips this check.)"
+        f"(If your rows are shorter, say so with plan.row_tokens{other_gpus}."
+        " launcher.check_fit=false skips this check.)"
     )
 
 

@@ -9,6 +9,7 @@ from vlmkit.config.layout import Layout
 from vlmkit.config.run_folder import RunFolder
 from vlmkit.config.schema import Config
 from vlmkit.models.family import Architecture
+from vlmkit.planning.sources import part_sources
 from vlmkit.weights.adapters import Adapter
 from vlmkit.weights.table import Weight
 
@@ -33,6 +34,12 @@ class Job:
         """The architecture's table, then the adapters' matrices."""
         added = {weight.key: weight for adapter in self.adapters for weight in (adapter.a, adapter.b)}
         return self.architecture.weights | added
+
+    @cached_property
+    def borrowed(self) -> frozenset[str]:
+        """The weights that LoRA's checkpoints leave with their sources. Those that began fresh have no such home."""
+        sources = part_sources(self.config.model)
+        return frozenset(key for key in self.frozen if self.adapters and self.weights[key].part in sources)
 
     @property
     def run(self) -> RunFolder:

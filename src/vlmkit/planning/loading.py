@@ -99,6 +99,8 @@ def _check_published(source: str) -> None:
         raise InputError(
             f"{source} is not a folder here, nor a model that the hub serves; check the name, or `hf auth login`"
         ) from None
+    if not (folder / "config.json").is_file() and (folder / "adapter_config.json").is_file():
+        raise InputError(f"{source} is an adapter for peft; give its run folder, or an export made without --adapter")
     if not (folder / "config.json").is_file():
         raise InputError(
             f"{source} has no config.json, and is no run that has started; give a run folder (and a step to pick "

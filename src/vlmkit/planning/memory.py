@@ -58,8 +58,8 @@ def replicas(holder: Holder, layout: Layout) -> int:
 
 
 def checkpoint_bytes(job: Job) -> int:
-    """Each weight once, and for those that train an fp32 master and two moments."""
-    entries = sum(weight.size for weight in job.weights.values())
+    """Each weight that is not borrowed once, and for those that train an fp32 master and two moments."""
+    entries = sum(weight.size for key, weight in job.weights.items() if key not in job.borrowed)
     return entries * weight_bytes(job) + job.trainable_parameters * (_MASTER_BYTES + _MOMENT_BYTES)
 
 

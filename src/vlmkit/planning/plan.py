@@ -4,12 +4,14 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from vlmkit.config.compose import compose
 from vlmkit.config.overrides import parse_overrides
+from vlmkit.config.schema import Config
 from vlmkit.config.sections.model import FreezeConfig
 from vlmkit.config.sections.peft import PeftConfig
 from vlmkit.errors import InputError
 from vlmkit.planning.adapters import what_trains
-from vlmkit.planning.auto import fixed_keys
+from vlmkit.planning.auto import CHOSEN, fixed_keys
 from vlmkit.planning.devices import device_of
 from vlmkit.planning.estimate import Estimate, Planner, planner_of
 from vlmkit.planning.flops import FlopCount
@@ -30,8 +32,9 @@ _LESS_TRAINING: dict[str, dict[str, Any]] = {
 
 
 def plan(words: Sequence[str]) -> dict[str, Any]:
-    job, added, notes = _planned_job(words)
+    job, notes = _planned_job(words)
     config, layout = job.config, job.layout
+    typed = compose(parse_overrides(words)) if notes else config  # As it was before `auto` chose.
     device = device_of(config, is_elsewhere(config))
     planner, fixed = planner_of(job, device), fixed_keys(config, parse_overrides(words).keys)
     estimate, search = planner.estimate(layout, config.train.recompute), Search(planner, fixed)
@@ -40,12 +43,12 @@ def plan(words: Sequence[str]) -> dict[str, Any]:
         "recipe": config.name,
         "parameters": job.architecture.parameters,
         "trainable_parameters": job.trainable_parameters,
-        "precision": config.train.precision,
+        "precision": config.train.precision or "bf16",
         "device": device.name,
         "device_bytes": device.memory,
         "notes": notes,
         "assumed": dataclasses.asdict(assumed_rows(config, job.architecture)),
-        **_described(estimate, planner, added),
+        **_described(estimate, planner, typed),
         "allowance_bytes": round(estimate.allowance),
         "needed_bytes": round(estimate.needed),
         "stages": [
@@ -59,37 +62,41 @@ def plan(words: Sequence[str]) -> dict[str, Any]:
         },
         "checkpoint_bytes": checkpoint_bytes(job),
         "fixed": as_words(fixed),
-        "layouts": [_described(each, planner, added) for each in best],
-        "fewest": [] if best or estimate.fits or device.is_cpu else _fewest(search, added),
+        "layouts": [_described(each, planner, typed) for each in best],
+        "fewest": [] if best or estimate.fits or device.is_cpu else _fewest(search, typed),
     }
 
 
-def _planned_job(words: Sequence[str]) -> tuple[Job, list[str], list[str]]:
-    """Return the job, the words that it took beside these, and remarks. A recipe's layout need not suit a cluster."""
+def _planned_job(words: Sequence[str]) -> tuple[Job, list[str]]:
+    """Return the job, and a remark if `auto` chose its layout. A recipe's own need not suit a cluster."""
     notes: list[str] = []
     try:
-        return settle(words, for_plan=True, say=notes.append), [], notes
+        return settle(words, for_plan=True, say=notes.append), notes
     except InputError as clash:
-        if any(word.startswith("parallel") for word in words):
+        if any(word.startswith("parallel") and "overlap" not in word for word in words):
             raise
         try:
-            job = settle([*words, "parallel=auto"], for_plan=True)
+            job = settle(["parallel=auto", *words], for_plan=True)
         except InputError:
             raise clash from None
         reason = str(clash).partition(";")[0]
-        return job, ["parallel=auto"], [f"This is the layout of parallel=auto, as the recipe's does not suit: {reason}"]
+        return job, [f"This is the layout of parallel=auto, as the recipe's does not suit: {reason}"]
 
 
-def _described(estimate: Estimate, planner: Planner, added: list[str]) -> dict[str, Any]:
+def _described(estimate: Estimate, planner: Planner, typed: Config) -> dict[str, Any]:
     job, layout = planner.job, estimate.layout
     devices = min(layout.world, planner.per_node)
+    nodes, config = layout.world // devices, job.config
+    overrides = [f"plan.gpu={config.plan.gpu}"] * bool(config.plan.gpu) + [CHOSEN] * typed.parallel.auto
+    if any((nodes, devices) != (each.nodes, each.devices) for each in (config.sized_for, config.launcher)):
+        overrides += [f"launcher.nodes={nodes}", f"launcher.devices={devices}"]
     return {
-        "nodes": layout.world // devices,
+        "nodes": nodes,
         "devices_per_node": devices,
         "devices": layout.world,
         "layout": str(layout),
         "recompute": estimate.recompute,
-        "overrides": [*added, *worth_typing(keys_of(estimate, job.architecture.decoder.layers), job.config)],
+        "overrides": overrides + worth_typing(keys_of(estimate, job.architecture.decoder.layers), config, typed),
         "micro_batches": estimate.micro_batches,
         "pipeline_bubble": bubble(layout, estimate.micro_batches),
         "estimated_step_seconds": estimate.seconds,
@@ -98,13 +105,13 @@ def _described(estimate: Estimate, planner: Planner, added: list[str]) -> dict[s
     }
 
 
-def _fewest(search: Search, added: list[str]) -> list[dict[str, Any]]:
+def _fewest(search: Search, typed: Config) -> list[dict[str, Any]]:
     """Return the least cluster for the job as it is, then for each way of training less that lowers that."""
     job, device, results = search.planner.job, search.planner.device, []
     per_node = max(search.planner.per_node, job.config.sized_for.devices)
     planner = Planner(job, device, per_node)
     if own := Search(planner, search.fixed).fewest():
-        results.append(_on_cluster(own, planner, added, None))
+        results.append(_on_cluster(own, planner, typed, None))
     for word, change in _LESS_TRAINING.items():
         config = dataclasses.replace(job.config, **change)
         try:
@@ -114,11 +121,10 @@ def _fewest(search: Search, added: list[str]) -> list[dict[str, Any]]:
         if 0 < less.trainable_parameters < job.trainable_parameters:
             lighter = Planner(less, device, per_node)
             if found := Search(lighter, search.fixed).fewest(below=own and own.layout.world):
-                results.append(_on_cluster(found, lighter, added, word))
+                results.append(_on_cluster(found, lighter, typed, word))
     return results
 
 
-def _on_cluster(estimate: Estimate, planner: Planner, added: list[str], change: str | None) -> dict[str, Any]:
-    entry = _described(estimate, planner, added)
-    cluster = [f"launcher.nodes={entry['nodes']}", f"launcher.devices={entry['devices_per_node']}"]
-    return entry | {"change": change, "overrides": [*filter(None, [change]), *cluster, *entry["overrides"]]}
+def _on_cluster(estimate: Estimate, planner: Planner, typed: Config, change: str | None) -> dict[str, Any]:
+    entry = _described(estimate, planner, typed)
+    return entry | {"change": change, "overrides": [*filter(None, [change]), *entry["overrides"]]}

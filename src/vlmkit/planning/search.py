@@ -14,6 +14,7 @@ from vlmkit.config.sections.parallel import ParallelConfig
 from vlmkit.errors import InputError
 from vlmkit.planning.estimate import Estimate, Planner
 from vlmkit.planning.layout import check_degrees, settle_layout, stage_layers
+from vlmkit.planning.work import heaviest_work
 
 DEGREES = ("tp", "sp", "pp", "vpp", "pp_layers", "cp", "ep", "etp", "encoder_pp", "encoder_tp")
 RECOMPUTE = "train.recompute"
@@ -63,11 +64,11 @@ def as_words(keys: Mapping[str, Any]) -> list[str]:
     return [f"{key}={spelled(value)}" for key, value in keys.items()]
 
 
-def worth_typing(keys: Mapping[str, Any], base: Config) -> list[str]:
-    """Return the words that turn the layout of `base` into this one, and those that a reader looks for."""
-    had, defaults, always = layout_keys(base), layout_keys(Config()), ("parallel.tp", "parallel.pp", RECOMPUTE)
+def worth_typing(keys: Mapping[str, Any], *bases: Config) -> list[str]:
+    """Return the words that turn the layout of each base into this one, and those that a reader looks for."""
+    had, always = [layout_keys(base) for base in (Config(), *bases)], ("parallel.tp", "parallel.pp", RECOMPUTE)
     return as_words(
-        {key: value for key, value in keys.items() if key in always or not had[key] == defaults[key] == value}
+        {key: value for key, value in keys.items() if key in always or any(each[key] != value for each in had)}
     )
 
 
@@ -78,16 +79,25 @@ class Search:
         self._allows = functools.cache(self._model_allows)
 
     def best(self, ranks: int, count: int) -> list[Estimate]:
-        """Return the fastest that fit, of which no two have the same `tp`, `cp`, stages and `ep`."""
+        """Return the fastest that fit, of which no two have the same `tp`, `cp`, stages and `ep`.
+
+        One row of images would end a run, so they also fit that, if any does.
+        """
+        planner, options = self.planner, sorted(self._options(ranks), key=lambda option: option.least_seconds)
+        work = heaviest_work(planner.job.config, self.architecture)
+        heavy = Planner(planner.job, planner.device, planner.per_node, work) if work and options else None
+        return (heavy and self._ranked(options, count, heavy)) or self._ranked(options, count, planner)
+
+    def _ranked(self, options: list[_Option], count: int, judge: Planner) -> list[Estimate]:
         found: dict[tuple[int, ...], Estimate] = {}
         to_beat = math.inf
-        for option in sorted(self._options(ranks), key=lambda option: option.least_seconds):
+        for option in options:
             if option.least_seconds >= to_beat:
                 break
             layout = option.layout
             kind = layout.tp, layout.cp, layout.stages, layout.ep
             limit = min(to_beat, found[kind].seconds if kind in found else math.inf)
-            if option.least_seconds < limit and (estimate := self._fastest(option, limit)):
+            if option.least_seconds < limit and (estimate := self._fastest(option, judge, limit)):
                 found[kind] = estimate
                 times = sorted(each.seconds for each in found.values())
                 to_beat = times[count - 1] if len(times) >= count else math.inf
@@ -108,22 +118,23 @@ class Search:
         least = int(self.planner.mean_state(Layout((1,))) / self.planner.device.memory)
         for ranks in itertools.chain(range(1, min(per_node, end)), range(per_node, end, per_node)):
             options = sorted(self._options(ranks), key=lambda option: option.least_bytes) if ranks > least else []
-            if any(map(self._fastest, options[:_LIGHTEST_TRIED])) and (best := self.best(ranks, 1)):
+            fits = any(self._fastest(option, self.planner) for option in options[:_LIGHTEST_TRIED])
+            if fits and (best := self.best(ranks, 1)):
                 return best[0]
         return None
 
     def _exact(self, estimate: Estimate) -> Estimate:
         return self.planner.estimate(estimate.layout, estimate.recompute)
 
-    def _fastest(self, option: _Option, limit: float = math.inf) -> Estimate | None:
-        """Return its fastest form that fits, if that takes under `limit` seconds."""
+    def _fastest(self, option: _Option, judge: Planner, limit: float = math.inf) -> Estimate | None:
+        """Return its fastest form that `judge` finds to fit, if that takes under `limit` seconds."""
         for recompute in option.recomputes:
             times = {each: self.planner.seconds(each, recompute) for each in self._splits(option.layout, recompute)}
             if min(times.values()) >= limit:
                 break
             for layout in sorted(times, key=times.__getitem__):
-                if times[layout] < limit and (estimate := self.planner.estimate(layout, recompute, exact=False)).fits:
-                    return estimate
+                if times[layout] < limit and judge.estimate(layout, recompute, exact=False).fits:
+                    return self.planner.estimate(layout, recompute, exact=False)
         return None
 
     def _splits(self, layout: Layout, recompute: str) -> list[Layout]:

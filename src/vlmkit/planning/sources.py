@@ -21,6 +21,7 @@ WEIGHT_KEYS = ("pretrained", *(f"{part}_from" for part in PARTS))
 SOURCE_KEYS = (*WEIGHT_KEYS, "processor")
 # In `model.architecture`: the parts that are not `model.pretrained`'s, each with its source or null.
 PARTS_NOTE = "_parts"
+GENERATION_FILE = "generation_config.json"
 _PROCESSOR_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -66,7 +67,10 @@ def local_folder(source: Source, files: Sequence[str]) -> Path:
     """Return the folder, after downloading these files if it is on the hub."""
     if Path(source.name).is_absolute():
         if not Path(source.name).is_dir():
-            raise InputError(f"{source} is not a folder any more; put it back")
+            raise InputError(
+                f"{source} is not a folder any more; put it back, or set {source.key} in the run's config.yaml "
+                "to where it is now"
+            )
         return Path(source.name)
     if source.name.startswith("runs/"):  # The default home of runs is never looked for on the hub.
         recipe = source.name.removeprefix("runs/")

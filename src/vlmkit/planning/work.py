@@ -1,6 +1,6 @@
 """How much there is to do in a micro-batch: a real one, or the one that the `plan` keys describe."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vlmkit.config.schema import Config
@@ -63,6 +63,13 @@ def assumed_work(config: Config, architecture: Architecture) -> Work:
         image_tokens=tokens * rows.image_share,
         images=ImageWork(*(samples * each for each in images)),
     )
+
+
+def heaviest_work(config: Config, architecture: Architecture) -> Work | None:
+    """A row of nothing but images, unless the user has stated their share, or images take no room in a row."""
+    if config.plan.image_share is not None or architecture.decoder.cross_layers:
+        return None
+    return assumed_work(replace(config, plan=replace(config.plan, image_share=1.0)), architecture)
 
 
 def batch_work(batch: Any, architecture: Architecture) -> Work:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from vlmkit.config.run_folder import RunFolder, read_json
 from vlmkit.errors import InputError
 
@@ -16,9 +18,7 @@ Point = tuple[int, float | None]  # A step and its value, which is None where it
 _LARGEST = 1e100  # Past any fp32 value, and far from overflowing when a chart adds many.
 _IMAGE = re.compile(r"data:image/(jpeg|png|webp);base64,[A-Za-z0-9+/]*=*")
 # People pass reports on, and launcher.env or a logger's settings can hold a key.
-_SECRET = re.compile(
-    r"^([ -]*(?:\w*_)?(?:token|secret|password|credentials?|(?:api|access|secret)_?key): )(?!null$).+", re.I | re.M
-)
+_SECRET = re.compile(r"(token|secret|password|credentials?|(api|access|secret)[-_]?key)$", re.I)
 _LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 
 
@@ -62,7 +62,7 @@ def read_content(run: RunFolder) -> Content:
             return read(path) if path.exists() else None
         except OSError as error:
             content.warnings.append(f"{path} is left out: {error.strerror}")
-        except (InputError, LookupError, TypeError, ValueError, AttributeError, RecursionError):
+        except (InputError, LookupError, TypeError, ValueError, AttributeError, RecursionError, yaml.YAMLError):
             content.warnings.append(f"{path} is left out, as it is not in the form that vlmkit writes")
         return None
 
@@ -87,7 +87,16 @@ def _series(run: RunFolder, warnings: list[str]) -> dict[str, list[Point]]:
 
 
 def _config(path: Path) -> str:
-    return _LOGIN.sub("(hidden)", _SECRET.sub(r"\1(hidden)", path.read_text(encoding="utf-8", errors="replace")))
+    config = _without_secrets(yaml.safe_load(path.read_bytes()))
+    return _LOGIN.sub("(hidden)", yaml.safe_dump(config, sort_keys=False, allow_unicode=True, width=math.inf))
+
+
+def _without_secrets(value: Any, key: str = "") -> Any:
+    if _SECRET.search(key) and not (value is None or isinstance(value, bool)):
+        return "(hidden)"
+    if isinstance(value, dict):
+        return {name: _without_secrets(item, str(name)) for name, item in value.items()}
+    return list(map(_without_secrets, value)) if isinstance(value, list) else value
 
 
 def _answers(path: Path) -> Answers:

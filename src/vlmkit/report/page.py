@@ -138,7 +138,7 @@ def _experts(load: ExpertLoad) -> str:
 
 def _answers(answers: Answers | None) -> str:
     if not answers:
-        return '<h2>Sample answers</h2><p class="quiet">None yet. A validation with eval.generate=true saves some.</p>'
+        return '<h2>Sample answers</h2><p class="quiet">None yet. Each validation saves eval.samples of them.</p>'
     return (
         f'<h2>Sample answers</h2><p class="quiet">From the validation at step {answers.step:,}.</p>'
         f'<div class="cards answers">{"".join(map(_sample, answers.samples))}</div>'

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from vlmkit.config.run_folder import RunFolder, write_whole
+from vlmkit.config.run_folder import RunFolder, read_json, write_whole
 from vlmkit.errors import InputError
 from vlmkit.report.content import read_content
 from vlmkit.report.page import as_page
@@ -12,7 +12,8 @@ def write_report(run: RunFolder, out: Path) -> list[str]:
     """Return a warning for each part of the run that could not be read."""
     if not any(path.exists() for path in (run.manifest, run.metrics, run.logs / "launches")):
         raise InputError(f"{run.path} is not a run folder; give the run.dir of a `vlmkit train`")
-    run.check_format()
+    if _is_readable(run.manifest):  # A damaged one is named on the page.
+        run.check_format()
     if out.is_dir() or (out.exists() and out.suffix.lower() not in (".html", ".htm")):
         raise InputError(f"{out} exists and is not a page to replace; give --out a name such as report.html")
     content = read_content(run)
@@ -22,3 +23,10 @@ def write_report(run: RunFolder, out: Path) -> list[str]:
     except OSError as error:
         raise InputError(f"{out} cannot be written ({error.strerror}); choose another place with --out") from None
     return content.warnings
+
+
+def _is_readable(path: Path) -> bool:
+    try:
+        return bool(read_json(path))
+    except InputError:
+        return False

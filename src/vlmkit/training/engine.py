@@ -15,7 +15,7 @@ from vlmkit.data.batch import PackedBatch
 from vlmkit.errors import RunError
 from vlmkit.nn.linear import allow_absent_gradients
 from vlmkit.nn.lora import adapter_parameters
-from vlmkit.nn.loss import Loss
+from vlmkit.nn.loss_sum import Loss
 from vlmkit.parallel.cpu_bf16 import fast_products
 from vlmkit.parallel.groups import Grid
 from vlmkit.parallel.pipeline import PlannedCommunicator, Shape

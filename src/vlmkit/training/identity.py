@@ -45,8 +45,9 @@ def _leaves(value: Any, key: str) -> list[tuple[str, Any]]:
 
 
 def check_same(checkpoint: Path, identity: dict[str, Any], prefix: str | tuple[str, ...] = "") -> None:
-    """Compare the keys that start with `prefix`."""
+    """Compare the keys that start with `prefix`. LoRA's base may move, as its checksums say what it is."""
     saved, now = read_state(checkpoint)["identity"], json.loads(json.dumps(identity))
+    saved |= {key: now[key] for key in saved.get("base", ()) if now.get(key)}
     keys = [key for key in saved | now if key.startswith(prefix) and saved.get(key) != now.get(key)]
     if keys:
         lines = [f"  {key}: was {json.dumps(saved.get(key))}, now {json.dumps(now.get(key))}" for key in keys]

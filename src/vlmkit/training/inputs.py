@@ -39,7 +39,8 @@ def task_encoder(job: Job) -> ChatTaskEncoder:
     )
     encoder = architecture.task_encoder_class()(architecture, job_processor(job), config.data, form)
     language = part_sources(config.model).get("language")
-    if language and not as_run(language.name) and encoder.feature_id != architecture.image_token_id:
+    is_published = language and not as_run(language.name) and config.model.processor != str(job.run.path)
+    if is_published and encoder.feature_id != architecture.image_token_id:
         raise InputError(
             f"the tokenizer's {encoder.feature_token} is {encoder.feature_id}, but the weights were trained with "
             f"{architecture.image_token_id}; set model.processor to the processor that belongs to them"

@@ -9,12 +9,10 @@ from vlmkit.config.run_folder import read_json
 from vlmkit.errors import InputError
 from vlmkit.planning.job import Job
 from vlmkit.planning.loading import loading_job
-from vlmkit.planning.sources import Source, local_folder
+from vlmkit.planning.sources import GENERATION_FILE, Source, local_folder
 
 if TYPE_CHECKING:
     from vlmkit.inference.model import Model
-
-_GENERATION_FILE = "generation_config.json"
 
 
 def load_model(
@@ -49,7 +47,7 @@ def load_job(job: Job, checkpoint: Path | None) -> "Model":
 
 
 def _published_end_ids(source: str) -> set[int]:
-    path = local_folder(Source("MODEL", source), [_GENERATION_FILE]) / _GENERATION_FILE
+    path = local_folder(Source("MODEL", source), [GENERATION_FILE]) / GENERATION_FILE
     named = read_json(path).get("eos_token_id") if path.is_file() else None
     ids = named if isinstance(named, list) else [] if named is None else [named]
     if not all(type(id_) is int for id_ in ids):

@@ -16,7 +16,7 @@ from vlmkit.data.batch import PackedBatch
 from vlmkit.data.loader import StepBatch, StepLoader
 from vlmkit.data.packing import Cursor, Row
 from vlmkit.errors import InputError, RunError
-from vlmkit.nn.loss import Loss
+from vlmkit.nn.loss_sum import Loss
 from vlmkit.planning.job import Job
 from vlmkit.training.answers import Examiner
 from vlmkit.training.data_module import ChatDataModule
@@ -96,7 +96,7 @@ class VisionLanguageModule(LightningModule):
         updates, self.optimizer.loss = self.optimizer.updates, totals.loss
         cast(Any, self.optimizers()).step()  # Through Lightning's wrapper, which counts the step.
         self.data.cursor, self.data.steps_taken = batch.cursor, step
-        self.trainer.should_stop = step == self.data.total_steps  # Which makes Lightning validate once more.
+        self.trainer.should_stop |= step == self.data.total_steps  # Which makes Lightning validate once more.
 
         seconds = time.perf_counter() - self._step_began
         self.restart_clock()

@@ -1,10 +1,11 @@
 """A job's processor: the tokenizer and chat template of its language part, and the image processor of its tower."""
 
+import shutil
 from typing import Any
 
 from vlmkit.errors import InputError
 from vlmkit.planning.job import Job
-from vlmkit.planning.sources import Source, load_tokenizer, part_sources, processor_folder
+from vlmkit.planning.sources import GENERATION_FILE, Source, load_tokenizer, part_sources, processor_folder
 
 
 def job_processor(job: Job) -> Any:
@@ -31,6 +32,14 @@ def job_processor(job: Job) -> Any:
     processor = whole(images)
     processor.tokenizer, processor.chat_template = tokenizer, template
     return processor
+
+
+def store_processor(job: Job, processor: Any) -> None:
+    """The tuned model's generation settings go with it, as an export may come when that model is out of reach."""
+    processor.save_pretrained(job.run.processor)
+    source = part_sources(job.config.model).get("language")
+    if source and (settings := processor_folder(source) / GENERATION_FILE).is_file():
+        shutil.copyfile(settings, job.run.processor / GENERATION_FILE)
 
 
 def _is_whole(processor: Any) -> bool:

@@ -27,6 +27,7 @@ from vlmkit.training.data_module import ChatDataModule
 from vlmkit.training.identity import check_same, check_same_model, model_identity, training_identity
 from vlmkit.training.interrupts import handling, shielded_workers, stop_request
 from vlmkit.training.module import VisionLanguageModule
+from vlmkit.training.processor import store_processor
 from vlmkit.training.ranks import check_same_data, check_shared, connected
 from vlmkit.training.resume import newest_sound_step, was_validated
 from vlmkit.training.starting_weights import BaseWeights
@@ -107,7 +108,7 @@ def _train(
         run.write_manifest(data.total_steps)
         write_whole(run.config, to_yaml(config))
         if not checkpoint or not run.processor.exists():  # It is whole by the first checkpoint, and then left alone.
-            data.encoder.processor.save_pretrained(run.processor)
+            store_processor(job, data.encoder.processor)
     check_shared(run.path)
 
     trainer = fitting_trainer(job, identity, data, console, step, callbacks)

@@ -42,18 +42,12 @@ def merged_weights(job: Job, checkpoint: Path) -> StoredWeights:
     return MergedWeights(stored, job.adapters, peft.alpha / peft.rank) if job.adapters else stored
 
 
-def borrowed_keys(job: Job) -> frozenset[str]:
-    """Return the weights that LoRA's checkpoints leave with their sources. Those that began fresh have no such home."""
-    sources = part_sources(job.config.model)
-    return frozenset(key for key in job.frozen if job.adapters and job.weights[key].part in sources)
-
-
 class BaseWeights:
     """The weights that a job takes from elsewhere than its checkpoint: with none, all but the adapters."""
 
     def __init__(self, job: Job, checkpoint: Path | None = None) -> None:
         self._job, self._checkpoint = job, checkpoint
-        self._keys: Collection[str] = borrowed_keys(job) if checkpoint else job.architecture.weights
+        self._keys: Collection[str] = job.borrowed if checkpoint else job.architecture.weights
         sources = part_sources(job.config.model) if self._keys else {}
         self._sources: dict[Source, _RunSource | PublishedSource] = {}
         for source in dict.fromkeys(sources.values()):
@@ -78,7 +72,7 @@ class BaseWeights:
 
     def identity(self) -> dict[str, Any]:
         """What a checkpoint records of the weights that it borrows."""
-        return {"base": self._checksums} if borrowed_keys(self._job) else {}
+        return {"base": self._checksums} if self._job.borrowed else {}
 
     @cached_property
     def _checksums(self) -> dict[str, dict[str, Any]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from vlmkit.data.batch import PackedBatch
-from vlmkit.nn.loss import Loss
+from vlmkit.nn.loss_sum import Loss
 
 ModelTransform = Callable[[torch.nn.Module], None]
 

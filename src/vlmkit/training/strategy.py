@@ -22,7 +22,6 @@ from vlmkit.parallel.replicas import is_first_copy
 from vlmkit.planning.hardware import host_memory, resident_memory
 from vlmkit.planning.job import Job
 from vlmkit.training.ranks import patience
-from vlmkit.training.starting_weights import borrowed_keys
 from vlmkit.weights.checkpoint import host_copy, load_tensors, save_checkpoint, weights_to_write
 from vlmkit.weights.placement import Placed
 
@@ -130,7 +129,7 @@ class MegatronStrategy(DDPStrategy):
 
     def _stored_parameters(self) -> list[Placed]:
         module: Any = self.lightning_module
-        borrowed = borrowed_keys(self.job)
+        borrowed = self.job.borrowed
         return [placed for placed in module.engine.parameters if placed.key not in borrowed]
 
     def _write(self, folder: Path, tensors: list[Placed], state: dict[str, Any]) -> None:

@@ -20,6 +20,7 @@ def model_lines(job: Job, checkpoint: Path | None, backend_reason: str) -> list[
         ("Model", f"{config.name}{scale}: {job.architecture.title}, {job.architecture.parameters:,} parameters"),
         *_weight_lines(job, checkpoint),
         *([("LoRA", _adapters(job))] if job.adapters else []),
+        *_left_random(job),
         ("Processor", _processor(job)),
         ("Layout", f"{layout.world} {device}{'s' * (layout.world > 1)}, {layout}, {config.train.precision}"),
         ("Backend", f"{model.backend} ({backend_reason})"),
@@ -47,6 +48,14 @@ def _adapters(job: Job) -> str:
     peft, names = job.config.peft, dict.fromkeys(adapter.module.rsplit(".", 1)[-1] for adapter in job.adapters)
     whole = f"; trained whole: {', '.join(peft.modules_to_save)}" * bool(peft.modules_to_save)
     return f"{len(job.adapters):,} adapters of rank {peft.rank}, alpha {peft.alpha:g}, on {', '.join(names)}{whole}"
+
+
+def _left_random(job: Job) -> list[tuple[str, str]]:
+    sources, table = part_sources(job.config.model), job.architecture.weights
+    learning = {weight.part for key, weight in table.items() if key not in job.frozen}
+    if not (job.adapters and sources and (parts := [part for part in PARTS if part not in {*sources, *learning}])):
+        return []
+    return [("Warning", f"LoRA leaves the fresh {' and '.join(parts)} weights as drawn; see peft.modules_to_save")]
 
 
 def _processor(job: Job) -> str:

@@ -1,6 +1,5 @@
 """A step's TFLOP/s on each device, and their share of the device's peak."""
 
-import logging
 import time
 from collections.abc import Sequence
 
@@ -14,8 +13,6 @@ from vlmkit.planning.devices import known_gpu
 from vlmkit.planning.flops import FlopCount
 from vlmkit.planning.job import Job
 from vlmkit.training.inputs import parameter_dtype
-
-log = logging.getLogger(__name__)
 
 _LONG_ENOUGH = 0.003  # Seconds, for one product to show the device's rate.
 _SIDES = (256, 512, 1024, 2048, 4096, 8192)
@@ -42,7 +39,7 @@ def _peak_flops(job: Job, device: torch.device) -> float:
         peak, source = gpu.peak_flops(job.config.train.precision), f"the nominal peak of an {gpu.name}"
     else:
         peak, source = _measured_flops(device, parameter_dtype(job)), "the measured rate of a matrix product"
-    log.info("mfu is against %.3g TFLOP/s, %s", peak / 1e12, source)
+    print(f"mfu is against {peak / 1e12:.3g} TFLOP/s, {source}")  # To the rank's log.
     return peak
 
 

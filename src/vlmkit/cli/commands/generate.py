@@ -9,7 +9,7 @@ from typing import Any
 from vlmkit.cli.commands import add_command
 from vlmkit.config.files import typed_path
 from vlmkit.data.paths import checked_source, is_url
-from vlmkit.errors import InputError, RunError
+from vlmkit.errors import InputError
 from vlmkit.inference.options import Options
 from vlmkit.launch.output import copy_of, output_to
 from vlmkit.planning.loading import loading_job
@@ -41,23 +41,20 @@ def generate(arguments: argparse.Namespace) -> int:
     options = Options(**{name: getattr(arguments, name) for name in vars(Options())})
     asked = _file(arguments) if arguments.input is not None else _prompt(arguments)
     job, checkpoint = loading_job(arguments.model, arguments.step, arguments.dtype, arguments.overrides)
-    try:
-        with copy_of(sys.stdout) as out, copy_of(sys.stderr) as notes, output_to(Path(os.devnull)):
-            if notes.isatty() and not Path(job.config.model.pretrained or "/").is_absolute():
-                print(
-                    f"Loading {job.config.model.pretrained}; the first time, that is a download.",
-                    file=notes,
-                    flush=True,
-                )
-            model = load_job(job, checkpoint)
-            from vlmkit.inference.commands import answer_file, answer_prompt
+    with copy_of(sys.stdout) as out, copy_of(sys.stderr) as notes, output_to(Path(os.devnull)):
+        if notes.isatty() and not Path(job.config.model.pretrained or "/").is_absolute():
+            print(
+                f"Loading {job.config.model.pretrained}; the first time, that is a download.",
+                file=notes,
+                flush=True,
+            )
+        model = load_job(job, checkpoint)
+        from vlmkit.inference.commands import answer_file, answer_prompt
 
-            if isinstance(asked, Path):
-                answer_file(model, asked, options, out, notes)
-            else:
-                answer_prompt(model, asked, options, out, notes)
-    except BrokenPipeError:  # The reader, such as `head`, has had enough.
-        return RunError.exit_status
+        if isinstance(asked, Path):
+            answer_file(model, asked, options, out, notes)
+        else:
+            answer_prompt(model, asked, options, out, notes)
     return 0
 
 

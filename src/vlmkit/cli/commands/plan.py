@@ -3,7 +3,6 @@
 import argparse
 import json
 import shlex
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,7 +21,6 @@ def register(subparsers: Any) -> None:
 def plan(arguments: argparse.Namespace) -> int:
     from vlmkit.planning.plan import plan
 
-    sys.modules.setdefault("hydra_plugins", None)  # type: ignore[arg-type]  # None is used, and they are slow to load.
     facts = plan([*arguments.overrides, *([] if arguments.gpu is None else [f"plan.gpu={arguments.gpu}"])])
     print(json.dumps(facts) if arguments.json else "\n".join([*_job(facts), "", *_memory(facts), "", *_advice(facts)]))
     return 0
@@ -86,4 +84,4 @@ def _advice(facts: dict[str, Any]) -> Iterator[str]:
             for each in facts["fewest"]:
                 yield f"{each['devices']:>10,}{_size(each['peak_bytes']):>11}  {shlex.join(each['overrides'])}"
         else:
-            yield "Lower data.seq_length or train.micro_batch, or train less, as with peft=lora."
+            yield "Check the plan.* keys, lower data.seq_length or train.micro_batch, or train less, as with peft=lora."
