@@ -73,7 +73,7 @@ def test_adapters_on_every_linear(kind, checkpoint, few_chats):
     [
         ("qwen3_vl_tied", "peft.targets=[v_proj] peft.modules_to_save=[embed_tokens,merger] peft.dropout=0.1", False),
         ("qwen3_vl_moe", "peft.targets=[up_proj] peft.dropout=0.1 parallel.ep=2", False),
-        ("qwen3_vl_moe", "peft.targets=[q_proj] peft.modules_to_save=[experts,gate]", False),
+        ("qwen3_vl_moe", "peft.targets=[q_proj] peft.modules_to_save=[experts,gate]", True),
         ("llama4", "peft.targets=[experts.down_proj] peft.modules_to_save=[lm_head,router]", False),
         ("llama4", "parallel.tp=2 parallel.pp=2", False),
         ("llama4", "peft.modules_to_save=[class_embedding,multi_modal_projector]", True),

@@ -110,7 +110,7 @@ def test_markup_in_a_sample_the_config_or_a_path_shows_as_text(run):
     (run / "expert_load.json").write_text(json.dumps({"step": 1, "layers": {MARKUP: [1]}}))
     write_jsonl(run / "metrics.jsonl", [{"step": 1, "loss": MARKUP, MARKUP: 1}, {"step": MARKUP}])
     page = report(run)
-    assert {f"{letter}{MARKUP}\\ud800" for letter in "spea"} | {f"name: {MARKUP}", run.name} <= set(page.texts)
+    assert {f"{letter}{MARKUP}\\ud800" for letter in "spea"} | {f"name: {MARKUP}\n", run.name} <= set(page.texts)
     assert {tag for tag, _ in page.tags} <= set(OUR_TAGS.split())
     assert [image["src"] for image in page.named("img")] == [image_url()]
     assert any(meta.get("content", "").startswith("default-src 'none'") for meta in page.named("meta"))

@@ -71,9 +71,8 @@ def their_loss(folder, chats):
             header = asked.removeprefix(processor.apply_chat_template(messages[:turn], tokenize=False))
             rest = header.join(whole.split(header)[1 + turn // 2 :])
             later = images[len(images) - sum(p["type"] == "image" for m in messages[turn:] for p in m["content"]) :]
-            start = len(ids) - len(
-                processor(text=[rest], images=later or None, add_special_tokens=False)["input_ids"][0]
-            )
+            tail = processor(text=[rest], images=later or None, add_special_tokens=False)["input_ids"][0]
+            start = len(ids) - sum(int(id_) != processor.tokenizer.bos_token_id for id_ in tail)  # mllama's adds one.
             stop = start + 1 + int(torch.isin(ids[start:], ends).nonzero()[0])
             losses.append(F.cross_entropy(logits[start - 1 : stop - 1], ids[start:stop], reduction="none"))
     return torch.cat(losses).double().mean().item()

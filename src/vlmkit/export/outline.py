@@ -39,7 +39,7 @@ class Outline:
         return self.holds_experts_as_we_do and any(each.shape[1] == each.shape[2] for each in self._experts)
 
     def _check(self) -> None:
-        ours = {}
+        ours: dict[str, Any] = {}
         for weight in self._architecture.weights.values():
             as_we_do = self.holds_experts_as_we_do and isinstance(weight.packing, StackedExperts)
             shapes = [weight.shape] if as_we_do else published_shapes(weight)

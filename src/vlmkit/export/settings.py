@@ -19,7 +19,7 @@ def model_config(job: Job, encoder: ChatTaskEncoder, dtype: str) -> dict[str, An
     settings = {name: value for name, value in (job.config.model.architecture or {}).items() if name[0] != "_"}
     ids = {key: tokenizer.backend_tokenizer.token_to_id(token) for key, token in architecture.token_settings.items()}
     tied = {"tie_word_embeddings": architecture.decoder.tied}
-    config = settings | tied | {key: id_ for key, id_ in ids.items() if id_ is not None}
+    config: dict[str, Any] = settings | tied | {key: id_ for key, id_ in ids.items() if id_ is not None}
     config |= {"architectures": [MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[settings["model_type"]]], "dtype": dtype}
     config["text_config"] = settings["text_config"] | tied | _control_ids(encoder)
     config["vision_config"] = dict(settings["vision_config"])

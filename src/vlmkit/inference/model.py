@@ -96,7 +96,7 @@ class Model:
                 self._answer(list(requests.values()), options, on_text)
             for number, each in batch:
                 request = requests.get(number)
-                yield each, request and Answer(self._text(request, options), request.tokens, not request.ended)
+                yield each, Answer(self._text(request, options), request.tokens, not request.ended) if request else None
 
     def logits(self, batch: PackedBatch) -> torch.Tensor:
         """Return [tokens, vocabulary]."""

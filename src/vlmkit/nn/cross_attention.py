@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
-from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
-from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 
 from vlmkit.nn.attention import AttentionKind, PackedAttention
 from vlmkit.nn.backend import Backend
 from vlmkit.nn.context import DecoderContext
+from vlmkit.nn.layers import Layer, WholeMLP
 from vlmkit.parallel.replicas import sum_whole_parameters, tag
 
 
@@ -49,7 +50,7 @@ class GroupedCrossAttention(MegatronModule):
         return self.linear_proj(attended.reshape(len(query), 1, -1))[0]
 
 
-class CrossAttentionLayer(TransformerLayer):
+class CrossAttentionLayer(Layer):
     def __init__(self, config: TransformerConfig, **options: Any) -> None:
         super().__init__(config, **options)
         self.attention_gate = torch.nn.Parameter(torch.empty(1, dtype=config.params_dtype))
@@ -78,7 +79,7 @@ def cross_layer_spec(backend: Backend) -> ModuleSpec:
         cross_attention=ModuleSpec(GroupedCrossAttention, params={"backend": backend}),
         pre_mlp_layernorm=norm,
         mlp=functools.partial(
-            MLP.as_mlp_submodule, submodules=MLPSubmodules(fused or backend.column_linear, backend.row_linear)
+            WholeMLP.as_mlp_submodule, submodules=MLPSubmodules(fused or backend.column_linear, backend.row_linear)
         ),
         sharded_state_dict_keys_map={
             "pre_cross_attn_layernorm.": "cross_attention.linear_q.layer_norm_",

@@ -9,7 +9,6 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
-from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from vlmkit.config.shapes import DecoderShape
 from vlmkit.data.batch import PackedBatch
@@ -17,7 +16,7 @@ from vlmkit.nn.attention import AttentionKind
 from vlmkit.nn.backend import Backend
 from vlmkit.nn.context import CrossView, DecoderContext
 from vlmkit.nn.cross_attention import cross_layer_spec
-from vlmkit.nn.layers import DeepStackLayer, LastLayer, block_input, layer_spec
+from vlmkit.nn.layers import DeepStackLayer, LastLayer, Layer, block_input, layer_spec
 from vlmkit.nn.linear import look_up
 from vlmkit.nn.loss import OutputLayer
 from vlmkit.nn.loss_sum import Loss
@@ -139,5 +138,5 @@ def _decoder_layer(shape: DecoderShape, backend: Backend, layer: int) -> ModuleS
     rotary = layer not in shape.nope_layers
     kind = AttentionKind(True, rotary, layer in shape.chunked_layers, rotary and shape.qk_norm == "weightless")
     is_last = layer == shape.layers - 1 and not shape.is_moe(layer)  # A router's loss reads every row.
-    build = DeepStackLayer if layer < shape.deepstack_levels else LastLayer if is_last else TransformerLayer
+    build = DeepStackLayer if layer < shape.deepstack_levels else LastLayer if is_last else Layer
     return layer_spec(backend, kind, qk_norm=shape.qk_norm == "learned", moe=shape.is_moe(layer), layer=build)

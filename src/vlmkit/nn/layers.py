@@ -1,5 +1,6 @@
 """Layer specs for Megatron's TransformerBlock, under either backend."""
 
+import contextlib
 import copy
 import functools
 from typing import Any
@@ -19,10 +20,19 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from vlmkit.nn.activations import activate, swiglu
 from vlmkit.nn.attention import AttentionKind, PackedAttention
 from vlmkit.nn.backend import Backend
+from vlmkit.nn.linear import remaking
 from vlmkit.nn.moe import RowBalancedRouter, ShardedMoELayer
 
 
-class DeepStackLayer(TransformerLayer):
+class Layer(TransformerLayer):
+    """A recomputed MLP starts from the norm's input, which is kept anyway."""
+
+    def _run_mlp(self, hidden: torch.Tensor, *details: Any, **options: Any) -> tuple[torch.Tensor, None]:
+        with remaking(hidden) if self.config.recompute_granularity == "selective" else contextlib.nullcontext():
+            return super()._run_mlp(hidden, *details, **options)
+
+
+class DeepStackLayer(Layer):
     """Adds the first level of image features in `context` to its output, and passes on the other levels.
 
     They travel as `context` because Megatron's recompute keeps the gradient of that argument.
@@ -36,7 +46,7 @@ class DeepStackLayer(TransformerLayer):
         return hidden_states, levels[:, 1:] if levels.shape[1] > 1 else None
 
 
-class LastLayer(TransformerLayer):
+class LastLayer(Layer):
     """Its MLP passes over the rows that the loss does not read."""
 
     def _run_mlp(self, hidden: torch.Tensor, *details: Any, **options: Any) -> tuple[torch.Tensor, None]:
@@ -65,7 +75,7 @@ def _with_bias(output: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
 
 
 def layer_spec(
-    backend: Backend, kind: AttentionKind, *, qk_norm: bool = False, moe: bool = False, layer: type = TransformerLayer
+    backend: Backend, kind: AttentionKind, *, qk_norm: bool = False, moe: bool = False, layer: type = Layer
 ) -> ModuleSpec:
     fused = backend.norm_and_column_linear
     attention = SelfAttentionSubmodules(

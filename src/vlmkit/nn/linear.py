@@ -1,5 +1,6 @@
 """Matrix products that keep little for the backward pass, and add weight gradients straight into DDP's buffers."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,20 @@ def _remake_of(tensor: torch.Tensor) -> Remake | None:
     whole = tensor if tensor._base is None else tensor._base
     is_same = whole is tensor or (whole.numel() == tensor.numel() and whole.is_contiguous() and tensor.is_contiguous())
     return vars(whole).get("remake") if is_same and not whole._version else None
+
+
+def remaking(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Within this, Megatron's own functions keep no copy of a marked tensor either."""
+    if not (remake := _remake_of(tensor)):
+        return contextlib.nullcontext()
+    address, shape = tensor.data_ptr(), tensor.shape  # The hooks outlive it, and must not hold it.
+
+    def pack(saved: torch.Tensor) -> Remake:
+        if saved.data_ptr() == address and saved.shape == shape:
+            return lambda: remake().detach().view(shape)
+        return saved.detach().detach
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
 
 
 def gradient_buffer(weight: torch.Tensor) -> torch.Tensor | None:
@@ -107,7 +122,8 @@ class ColumnLinear(ColumnParallelLinear):
 
     def forward(self, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         if self.tp_group.size() > 1:
-            return super().forward(inputs)
+            with remaking(inputs):
+                return super().forward(inputs)
         return linear(inputs, self.weight, self.bias), None
 
 

@@ -99,12 +99,13 @@ class LinearLora(_Lora):
 
     def __init__(self, adapters: list[Adapter], peft: PeftConfig, weight: torch.Tensor, owner: Any) -> None:
         super().__init__(adapters, peft)
-        self.group: Any = (getattr(owner, "tp_group", None) or owner._tp_group) if self.base.split else None
-        self.slices = self.group.size() if self.group else 1
+        group: Any = (getattr(owner, "tp_group", None) or owner._tp_group) if self.base.split else None
+        self.group = group
+        self.slices = group.size() if group else 1
         self.splits_tokens = self.slices > 1 and owner.sequence_parallel
         for adapter in adapters:
             for matrix, axis in ((adapter.a, 1), (adapter.b, 0)):
-                parameter = self._hold(matrix, weight, {axis: self.group} if matrix.split else {})
+                parameter = self._hold(matrix, weight, {axis: group} if matrix.split else {})
                 if self.splits_tokens and not matrix.split:
                     tag(parameter, sum_gradients_across_tp_domain=True)
 

@@ -92,7 +92,8 @@ def tokens_to_heads(
         parts = [F.pad(part, (0, 0, 0, missing)) for part in parts]
     # One exchange for all three, or two where the keys are another sequence's.
     together = [parts] if len(query) == len(key) else [parts[:1], parts[1:]]
-    return tuple(part for same_length in together for part in _exchange(same_length, group))
+    query, key, value = (part for same_length in together for part in _exchange(same_length, group))
+    return query, key, value.contiguous()  # The rotary replaces the other two, so their buffer can go.
 
 
 def _exchange(parts: list[torch.Tensor], group: dist.ProcessGroup) -> tuple[torch.Tensor, ...]:

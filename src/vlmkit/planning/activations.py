@@ -38,7 +38,7 @@ class Activations:
         if self.recompute == "full":
             return Held(stream, attention.saved + mlp.saved + stream + working)
         if self.recompute == "selective":
-            return Held(attention.saved + 2 * stream, mlp.saved + working)
+            return Held(attention.saved + stream, stream + mlp.saved + working)
         return Held(attention.saved + stream + mlp.saved, working)
 
     def message(self) -> float:
@@ -72,9 +72,8 @@ class Activations:
 
     def _kept_by(self, linear: Linear, block: Block, input_bytes: float, is_remade: bool) -> float:
         """A product keeps its input for a weight's gradient, unless it can make that again from what is kept."""
-        is_megatrons = linear.role not in ("proj", "fc2") and not linear.routes and self._tp(block) > 1
         is_remade = is_remade and linear.passes
-        kept = input_bytes * (linear.trains and (is_megatrons or not is_remade))
+        kept = input_bytes * (linear.trains and not is_remade)
         if not linear.ranks:
             return kept
         narrow = self._shard(linear.rows, linear.ranks * max(1, linear.routes)) * self._tp(block)
@@ -121,8 +120,7 @@ class Activations:
             if linear.role == "router":
                 saved += inputs + self.work.tokens / self.layout.sequence_shards * linear.outputs * _ROUTER_BYTES
             elif linear.role == "fc2":
-                is_megatrons = block.kind == "cross"  # That MLP keeps the activation's output.
-                saved += self._kept_by(linear, block, inputs, not is_megatrons) + inputs * is_megatrons
+                saved += self._kept_by(linear, block, inputs, is_remade=True)
             elif linear.routes:
                 experts, gathered = self.job.architecture.decoder.experts, inputs * self.layout.etp
                 assert experts

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from vlmkit.config.layout import Layout
 from vlmkit.planning.activations import Activations, Held
-from vlmkit.planning.blocks import Block, Entries, blocks_of
+from vlmkit.planning.blocks import Block, Entries, Holder, blocks_of
 from vlmkit.planning.devices import Device
 from vlmkit.planning.job import Job
 from vlmkit.planning.memory import GRADIENT_BYTES, State, block_state, exact_state, in_module_order, weight_bytes
@@ -80,7 +80,7 @@ class Planner:
         self._costs = functools.cache(self._block_costs)
         self._chunks = functools.cache(self._blocks_by_chunk)
         self.whole_load = functools.cache(lambda recompute: self._load(self._whole, recompute))
-        totals: Counter[tuple] = Counter()
+        totals: Counter[tuple[Holder, bool]] = Counter()
         for kind, count in self._whole.items():
             for holder, learns, entries in self._kinds[kind].entries:
                 totals[holder, learns] += count * entries

@@ -36,10 +36,10 @@ def shortfall(job: Job) -> str | None:
     if estimate.fits:
         return None
     fullest = estimate.stages if device.is_cpu else [max(estimate.stages, key=sum)] * layout.stages
-    state = device.tensor_bytes([sum(stage[:3]) for stage in fullest], layout, devices)
+    held = device.tensor_bytes([sum(stage[:3]) for stage in fullest], layout, devices)
     needs, state, rest, runtime, memory = (
         f"{size / 2**30:,.1f} GiB"
-        for size in (estimate.needed, state, estimate.tensors - state, estimate.allowance, device.memory)
+        for size in (estimate.needed, held, estimate.tensors - held, estimate.allowance, device.memory)
     )
     what = "weights" if job.task == Task.EVAL else "weights, gradients and optimizer state"
     where = f"for {devices} CPU process{'es' * (devices > 1)}, and this machine" if device.is_cpu else ""

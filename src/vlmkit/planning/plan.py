@@ -120,7 +120,7 @@ def _fewest(search: Search, typed: Config) -> list[dict[str, Any]]:
             continue
         if 0 < less.trainable_parameters < job.trainable_parameters:
             lighter = Planner(less, device, per_node)
-            if found := Search(lighter, search.fixed).fewest(below=own and own.layout.world):
+            if found := Search(lighter, search.fixed).fewest(below=own.layout.world if own else None):
                 results.append(_on_cluster(found, lighter, typed, word))
     return results
 

@@ -75,7 +75,7 @@ def worth_typing(keys: Mapping[str, Any], *bases: Config) -> list[str]:
 class Search:
     def __init__(self, planner: Planner, fixed: Fixed) -> None:
         self.planner, self.fixed, self.architecture = planner, fixed, planner.job.architecture
-        self._recomputes = (fixed[RECOMPUTE],) if RECOMPUTE in fixed else _RECOMPUTES
+        self._recomputes: tuple[str, ...] = (fixed[RECOMPUTE],) if RECOMPUTE in fixed else _RECOMPUTES
         self._allows = functools.cache(self._model_allows)
 
     def best(self, ranks: int, count: int) -> list[Estimate]:
@@ -182,7 +182,7 @@ class Search:
                     rounds, odd = divmod(train.global_batch, ranks // (tp * cp * stages) * train.micro_batch)
                     pipelines = [] if odd else list(self._pipelines(stages, rounds))
                     for ep, etp in self._expert_splits(ranks // stages, tp) if pipelines else ():
-                        shared = {"tp": tp, "cp": cp, "ep": ep, "etp": etp, "encoder_tp": encoder_tp}
+                        shared: dict[str, Any] = {"tp": tp, "cp": cp, "ep": ep, "etp": etp, "encoder_tp": encoder_tp}
                         shared["sp"] = self.fixed.get("parallel.sp", True)
                         yield [
                             settle_layout(ParallelConfig(**shared, **pipeline), self.architecture, ranks)
@@ -221,7 +221,7 @@ class Search:
     def _model_allows(self, **degrees: Any) -> bool:
         try:
             fp8 = self.planner.job.config.train.precision == "fp8"
-            check_degrees(ParallelConfig(**{"etp": 1} | degrees), self.architecture, "", fp8)
+            check_degrees(replace(ParallelConfig(etp=1), **degrees), self.architecture, "", fp8)
         except InputError:
             return False
         return True

@@ -1,7 +1,7 @@
 """What a rank sends, and how long it works. The times rank layouts; docs/planning.md says how far to trust them."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vlmkit.config.layout import Layout
 from vlmkit.planning.blocks import Block, Entries
@@ -42,7 +42,8 @@ class Traffic(NamedTuple):
 
 
 def added[Row: tuple[float, ...]](rows: Iterable[Row], zero: Row) -> Row:
-    return type(zero)(*map(sum, zip(zero, *rows, strict=True)))
+    row: Any = type(zero)
+    return row(*map(sum, zip(zero, *rows, strict=True)))
 
 
 def block_load(job: Job, block: Block, work: Work, recompute: str) -> Load:
@@ -68,13 +69,8 @@ def block_load(job: Job, block: Block, work: Work, recompute: str) -> Load:
     for holder, learns, entries in block.entries if block.linears else ():
         touched[holder == "expert"] += entries * (size * passes + learns * 2 * (size + GRADIENT_BYTES))
     in_tower = block.kind in ("tower", "projector")
-    return Load(
-        flops,
-        passes * (3 if routed else 1),
-        *((0, reduced, 0, attended) if in_tower else (reduced, 0, attended, 0)),
-        routed,
-        *touched,
-    )
+    exchanges = (0, reduced, 0, attended) if in_tower else (reduced, 0, attended, 0)
+    return Load._make([flops, passes * (3 if routed else 1), *exchanges, routed, *touched])
 
 
 def traffic(load: Load, layout: Layout) -> Traffic:

@@ -102,7 +102,9 @@ def _without_secrets(value: Any, key: str = "") -> Any:
 def _answers(path: Path) -> Answers:
     written = read_json(path)
     samples = [
-        Sample(*(str(each[key]) for key in ("source", "prompt", "expected", "answer")), list(each["images"]))
+        Sample(
+            images=list(each["images"]), **{key: str(each[key]) for key in ("source", "prompt", "expected", "answer")}
+        )
         for each in written["samples"]
     ]
     if not all(_IMAGE.fullmatch(image) for sample in samples for image in sample.images):

@@ -72,6 +72,8 @@ def _prompt(arguments: argparse.Namespace) -> dict[str, Any]:
     if not (arguments.prompt or arguments.image or arguments.video):
         raise InputError("there is nothing to answer; add --prompt TEXT, or --input FILE")
     media = {f"{kind}s": [_media(kind, name) for name in getattr(arguments, kind)] for kind in ("image", "video")}
+    if arguments.system == "" and arguments.prompt:  # It keeps a template from writing its own, and a key would not.
+        return {"messages": [{"role": "system", "content": ""}, {"role": "user", "content": arguments.prompt}]} | media
     return {"prompt": arguments.prompt, "system": arguments.system} | media
 
 
