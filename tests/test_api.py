@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
@@ -110,17 +109,6 @@ def test_hooks_are_refused_where_they_would_not_reach_the_ranks():
 
 
 @pytest.mark.exhaustive
-def test_a_model_transform_may_add_no_parameter(data):
-    def transform(model):
-        model.projector.extra = torch.nn.Linear(2, 2)
-
-    def check():
-        with pytest.raises(vlmkit.InputError, match=r"added projector\.extra"):
-            vlmkit.train(vlmkit.compose(*short_run(data, "run")), model_transform=transform)
-
-    run_alone(check)
-
-
 def test_a_registered_family_keeps_to_its_own_model_types_and_its_own_process():
     def check():
         class Mine(Qwen3VLArchitecture):

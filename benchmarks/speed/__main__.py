@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.speed import table
 from benchmarks.speed.contenders import Contender
-from benchmarks.speed.trial import Trial
+from benchmarks.speed.trial import WARM_UP_STEPS, Trial
 from benchmarks.speed.work import CPU, GPU, MODES, Work, trial_of
 
 _LOG = Path("build/bench.log")
@@ -36,10 +36,12 @@ def matmul_rate(on_gpu: bool) -> float:
 
 def best_setting(contender: Contender, trial: Trial, attentions: list[str], tolerance: float) -> dict[str, int | str]:
     """Double the batch for as long as that is faster, then try the other attention settings."""
+    if contender.name == "vlmkit" and not trial.on_gpu:  # A step is about one row, as packing would make it.
+        return {"batch": trial.per_step}
     losses = []
 
     def seconds(setting: dict[str, int | str]) -> float:
-        result = contender.run(replace(trial, steps=2, **setting))
+        result = contender.run(replace(trial, steps=WARM_UP_STEPS + 1, **setting))
         losses.append(result.first_loss)
         changed = not math.isclose(result.first_loss, losses[0], rel_tol=tolerance)  # As padded images do in mllama.
         fault = result.error or (changed and "changes the loss")
@@ -75,8 +77,8 @@ def measure(work: Work, model: str, contenders: list[Contender], folder: Path, o
         ]
         rates = []
         for _ in range(options.repeats):
-            rates.append(matmul_rate(work.on_gpu))
             for contender, entry in zip(contenders, entries, strict=True):
+                rates.append(matmul_rate(work.on_gpu))
                 entry.results.append(contender.run(entry.trial))
         print(f"  matmul rate: {median(rates) / 1e9:,.0f} GFLOP/s", file=sys.stderr)
         print("\n".join(table.rows(model, entries, median(rates), work.loss_tolerance)), flush=True)

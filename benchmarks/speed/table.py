@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from statistics import median
 
-from benchmarks.speed.trial import Result, Trial
+from benchmarks.speed.trial import WARM_UP_STEPS, Result, Trial
 
 HEADER = (
     "| Model | Tuning | Trainer (batch, attention) | Tokens/s (range) | Of matmul rate | Peak GiB | First step, s "
@@ -25,7 +25,7 @@ class Entry:
 
 
 def timed_seconds(result: Result) -> float:
-    return result.step_ends[-1] - result.step_ends[0]
+    return result.step_ends[-1] - result.step_ends[WARM_UP_STEPS - 1]
 
 
 def loss_difference(result: Result, ours: Result) -> float:
@@ -45,7 +45,7 @@ def why_void(result: Result, ours: Result, tolerance: float) -> str | None:
 def rows(model: str, entries: list[Entry], matmul_rate: float, tolerance: float) -> list[str]:
     """The first entry is vlmkit's, whose count of real tokens and useful FLOPs serves for all."""
     ours, lines = entries[0].results[0], []
-    tokens, flops = sum(ours.tokens[1:]), sum(ours.flops[1:])
+    tokens, flops = sum(ours.tokens[WARM_UP_STEPS:]), sum(ours.flops[WARM_UP_STEPS:])
     for entry in entries:
         trial, results = entry.trial, entry.results
         is_ours = entry is entries[0]

@@ -13,6 +13,7 @@ from typing import NoReturn
 
 LEARNING_RATE, BETAS, WEIGHT_DECAY, CLIP = 1e-5, (0.9, 0.95), 0.1, 1.0
 LORA_RANK, LORA_ALPHA = 16, 32
+WARM_UP_STEPS = 2  # The second finds that Adam's state has taken the first's memory, and faults in more.
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.speed.chats import write_chats
-from benchmarks.speed.trial import Trial
+from benchmarks.speed.trial import WARM_UP_STEPS, Trial
 from tests.support.checkpoints import make_checkpoint
 from vlmkit.config.run_folder import read_json
 from vlmkit.models.family import read_architecture
@@ -21,7 +21,7 @@ class Work:
     models: tuple[str, ...]  # Kinds of `small` checkpoint, or recipes at their real shapes.
     seq_length: int
     per_step: int
-    timed_steps: int  # After the first.
+    timed_steps: int
     median_characters: int
     longest_side: int
     loss_tolerance: float  # Relative, on the first step.
@@ -43,7 +43,7 @@ def model_folder(folder: Path, name: str) -> Path:
 
 def trial_of(work: Work, folder: Path, name: str, mode: str) -> Trial:
     """LoRA goes on the decoder's linears but for routed experts, where peft would build each whole update."""
-    model, data, steps = model_folder(folder, name), folder / "data" / "chats.jsonl", 1 + work.timed_steps
+    model, data, steps = model_folder(folder, name), folder / "data" / "chats.jsonl", WARM_UP_STEPS + work.timed_steps
     if not data.exists():
         write_chats(data.parent, (steps + 1) * work.per_step, work.per_step, work.median_characters, work.longest_side)
     architecture = read_architecture(read_json(model / "config.json"))

@@ -155,6 +155,7 @@ def test_data_step_forward_step_and_model_transform_are_replaceable(checkpoint, 
     assert doubled[0]["loss"] == pytest.approx(2 * train_on_ranks(*words, "run.dir=plain")[0]["loss"], rel=1e-6)
     train_on_ranks(*words, "train.steps=2", functions=functions)  # The added parameter trains, and resumes.
     assert column(train_on_ranks(*words, functions=functions), "loss") == column(doubled, "loss")
+    vlmkit("export", "doubled", "out").refused("holds gain, which a model_transform added")
 
 
 @pytest.mark.parametrize(

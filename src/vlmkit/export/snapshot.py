@@ -41,7 +41,7 @@ class _Trained(StoredWeights):
         self._wants_masters = self._dtype not in (dtype, torch.float32)
 
     def read(self, key: str) -> torch.Tensor:
-        if self._wants_masters and _MASTER + key in self._optimizer:
+        if self._wants_masters and _MASTER + key in self._optimizer.keys:
             return self._optimizer.read(_MASTER + key)
         return self._weights.read(key).to(self._dtype)
 

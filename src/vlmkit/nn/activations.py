@@ -20,8 +20,8 @@ def swiglu(gate_up: torch.Tensor, weights: torch.Tensor | None = None) -> torch.
 
 def _swiglu(gate_up: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
-    inner = F.silu(gate)
-    return inner * up if weights is None else inner.mul_(up).mul(weights).to(up.dtype)
+    inner = F.silu(gate).mul_(up)
+    return inner if weights is None else inner.mul_(weights)
 
 
 class _SwiGLU(torch.autograd.Function):

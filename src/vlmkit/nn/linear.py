@@ -15,14 +15,14 @@ def remade_by(output: torch.Tensor, function: Callable[..., torch.Tensor], *inpu
     """Mark an output that is cheap to compute again from inputs that are kept anyway. `linear` then keeps no copy."""
     if output.requires_grad:
         kept = [each.detach() for each in inputs]
-        vars(output)["remake"] = lambda: function(*kept)
+        vars(output).update(remake=lambda: function(*kept), remade_version=output._version)
     return output
 
 
 def _remake_of(tensor: torch.Tensor) -> Remake | None:
     whole = tensor if tensor._base is None else tensor._base
     is_same = whole is tensor or (whole.numel() == tensor.numel() and whole.is_contiguous() and tensor.is_contiguous())
-    return vars(whole).get("remake") if is_same and not whole._version else None
+    return vars(whole)["remake"] if is_same and vars(whole).get("remade_version") == whole._version else None
 
 
 def remaking(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from megatron.core.tensor_parallel import ColumnParallelLinear, gather_from_tensor_model_parallel_region
 
+from vlmkit.nn.linear import gradient_buffer
 from vlmkit.nn.loss_sum import Loss
 
 # Logits held at a time. Each chunk adds into the whole weight gradient, so GPUs want few chunks.
@@ -25,7 +26,7 @@ class OutputLayer(ColumnParallelLinear):
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Makes each chunk's gradients while its logits are at hand, so that none is stored or computed twice."""
+    """Makes each chunk's gradients while its logits are at hand, so that none is computed twice, nor many stored."""
 
     @staticmethod
     def forward(
@@ -37,7 +38,10 @@ class _CrossEntropy(torch.autograd.Function):
         training: bool,
     ) -> torch.Tensor:
         hidden_gradient = torch.empty_like(hidden) if training and ctx.needs_input_grad[0] else None
-        weight_gradient = None
+        weight_gradient, learns = None, training and ctx.needs_input_grad[1]
+        # Few rows' gradients take less room than the weight's, and can then go straight into DDP's buffer.
+        defers = learns and len(hidden) <= weight.shape[1] and gradient_buffer(weight) is not None
+        ctx.buffer, ctx.deferred = vars(weight).get("main_grad"), []
         total = torch.zeros((), device=hidden.device)
         step = max(_FEWEST_ROWS, _CHUNK_ENTRIES[hidden.device.type] // len(weight))
         for start in range(0, max(1, len(hidden)), step):
@@ -47,9 +51,11 @@ class _CrossEntropy(torch.autograd.Function):
             gradient = gradient.to(hidden.dtype)
             if hidden_gradient is not None:
                 hidden_gradient[chunk] = gradient @ weight
-            if weight_gradient is not None:
+            if defers:
+                ctx.deferred.append((gradient, hidden[chunk].detach()))
+            elif weight_gradient is not None:
                 weight_gradient.addmm_(gradient.T, hidden[chunk])
-            elif training and ctx.needs_input_grad[1]:
+            elif learns:
                 weight_gradient = gradient.T @ hidden[chunk]
             del gradient  # The next chunk needs the room.
         ctx.gradients = hidden_gradient, weight_gradient
@@ -57,9 +63,15 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        gradients = ctx.gradients
+        of_hidden, of_weight = ctx.gradients
         del ctx.gradients  # They are scaled in place, so a second backward pass must fail.
-        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None, None
+        while ctx.deferred:
+            gradient, rows = ctx.deferred.pop()
+            ctx.buffer.addmm_(gradient.T, rows * scale)
+        if of_weight is not None and ctx.buffer is not None:
+            ctx.buffer.addcmul_(of_weight, scale)
+            of_weight = None
+        return *(None if each is None else each.mul_(scale) for each in (of_hidden, of_weight)), None, None, None
 
 
 def _chunk_loss(logits: torch.Tensor, labels: torch.Tensor, group: dist.ProcessGroup) -> tuple[torch.Tensor, ...]:

@@ -162,5 +162,6 @@ class Activations:
         chunk = max(LOSS_CHUNK_ROWS * vocabulary, LOSS_CHUNK_ENTRIES["cpu" if self.on_cpu else "cuda"])
         chunk = min(rows * vocabulary, chunk)
         logits = chunk * (4 + size * (size < 4))
-        gradients = (rows * (1 + output.passes) + vocabulary * output.trains) * output.inputs * size
+        of_weight = vocabulary * output.inputs if size < 4 or rows > output.inputs else rows * vocabulary - chunk
+        gradients = (rows * (1 + output.passes) * output.inputs + of_weight * output.trains) * size
         return Held(self._stream(False) * block.backward, self._stream(False) + logits + gradients)

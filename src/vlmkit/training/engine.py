@@ -18,6 +18,7 @@ from vlmkit.nn.lora import adapter_parameters
 from vlmkit.nn.loss_sum import Loss
 from vlmkit.parallel.cpu_bf16 import fast_products
 from vlmkit.parallel.groups import Grid
+from vlmkit.parallel.heap import keep_freed_memory
 from vlmkit.parallel.pipeline import PlannedCommunicator, Shape
 from vlmkit.parallel.replicas import sum_tower_slices
 from vlmkit.planning.job import Job
@@ -75,6 +76,8 @@ class Engine:
         no_sync = [chunk.no_sync for chunk in self.wrapped]
         config.no_sync_func = no_sync if layout.vpp > 1 else no_sync[0]
         config.finalize_model_grads_func = self._finalize_gradients
+        if self.grid.device.type == "cpu":
+            keep_freed_memory()
         return ShardedAdamW(self.wrapped, self.parameters, self.job.weights, self.job.config.optim)
 
     def accumulate_gradients(self, batches: Sequence[PackedBatch], skipped: int = 0) -> Totals:

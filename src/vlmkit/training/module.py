@@ -15,7 +15,7 @@ from megatron.core import parallel_state, tensor_parallel
 from vlmkit.data.batch import PackedBatch
 from vlmkit.data.loader import StepBatch, StepLoader
 from vlmkit.data.packing import Cursor, Row
-from vlmkit.errors import InputError, RunError
+from vlmkit.errors import RunError
 from vlmkit.nn.loss_sum import Loss
 from vlmkit.planning.job import Job
 from vlmkit.training.answers import Examiner
@@ -48,8 +48,6 @@ class VisionLanguageModule(LightningModule):
         self.engine = Engine(self.job, cast(MegatronStrategy, self.trainer.strategy).grid, self.fill, functions)
         for number, chunk in enumerate(self.engine.chunks):
             self.add_module(f"chunk_{number}", chunk)
-        if added := [placed.key for placed in self.engine.parameters if placed.key not in self.job.weights]:
-            raise InputError(f"model_transform added {added[0]}, which has no place in a checkpoint; add no parameter")
         if self.data.val_index:
             self.examiner = Examiner(self.engine, self.data.encoder, self.data.val_index)
 

@@ -18,6 +18,7 @@ from vlmkit.weights.table import Weight
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _NORM_PIECE = 1 << 20
+_CLIP_EPS = 1e-6
 
 
 class _NotFinite(Exception):
@@ -39,7 +40,7 @@ class ShardedAdamW(torch.optim.Optimizer):
             adam_beta1=optim.beta1,
             adam_beta2=optim.beta2,
             adam_eps=optim.eps,
-            clip_grad=optim.clip,
+            clip_grad=0.0,  # Without Transformer Engine, Megatron would clip through a copy of each gradient.
             bf16=dtype == torch.bfloat16,
             params_dtype=dtype,
             use_distributed_optimizer=True,
@@ -53,7 +54,7 @@ class ShardedAdamW(torch.optim.Optimizer):
                 tag(placed.local, **{f"in_{table[placed.key].part}": True})
         with tensors_pass_as_cuda() if self._device.type == "cpu" else contextlib.nullcontext():
             self.megatron = get_megatron_optimizer(config, list(chunks), overrides, use_gloo_process_groups=False)
-        self.megatron.get_grad_norm = self._checked_norm
+        self.megatron.get_grad_norm, self._clip = self._check_and_clip, optim.clip
         # A pipeline stage with nothing to train has only stubs.
         self._shards = [each for each in self.megatron.chained_optimizers if not each.is_stub_optimizer]
         self.megatron.chained_optimizers = self._shards
@@ -81,10 +82,13 @@ class ShardedAdamW(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.megatron.zero_grad(set_to_none)
 
-    def _checked_norm(self) -> float:
+    def _check_and_clip(self) -> float:
         self.grad_norm = self._gradient_norm()
         if not math.isfinite(self.loss + self.grad_norm):
             raise _NotFinite
+        gradients = [each.grad for each in self.megatron.get_parameters() if each.grad is not None]
+        if gradients and 0 < (factor := self._clip / (self.grad_norm + _CLIP_EPS)) < 1:
+            torch._foreach_mul_(gradients, factor)
         return self.grad_norm
 
     def _gradient_norm(self) -> float:

@@ -33,7 +33,13 @@ def starting_weights(job: Job) -> Fill:
 def saved_weights(job: Job, checkpoint: Path) -> StoredWeights:
     """Return every key of `job.weights` as it was at a checkpoint, whose own damage is the caller's to rule out."""
     check_same_model(job, checkpoint)
-    return JoinedWeights(dict.fromkeys(job.weights, SavedWeights(checkpoint)) | BaseWeights(job, checkpoint).homes)
+    saved = SavedWeights(checkpoint)
+    if added := sorted(key for key in saved.keys - job.weights.keys() if not key.startswith("optimizer.")):
+        raise InputError(
+            f"{checkpoint} holds {added[0]}, which a model_transform added, and the model would differ without it; "
+            "only vlmkit.train with that transform opens this run"
+        )
+    return JoinedWeights(dict.fromkeys(job.weights, saved) | BaseWeights(job, checkpoint).homes)
 
 
 def merged_weights(job: Job, checkpoint: Path) -> StoredWeights:

@@ -112,9 +112,10 @@ class SavedWeights(StoredWeights):
         with (self._folder / ".metadata").open("rb") as stream:
             return SafeDCPUnpickler(stream).load()
 
-    def __contains__(self, key: str) -> bool:
+    @cached_property
+    def keys(self) -> frozenset[str]:
         with _loading(self._folder):
-            return key in self._index.state_dict_metadata
+            return frozenset(self._index.state_dict_metadata)
 
     def read(self, key: str) -> torch.Tensor:
         """The steps of `dcp.load`, which would read the whole index again for each tensor."""
