@@ -108,7 +108,6 @@ def test_hooks_are_refused_where_they_would_not_reach_the_ranks():
     assert not Path("runs").exists()
 
 
-@pytest.mark.exhaustive
 def test_a_registered_family_keeps_to_its_own_model_types_and_its_own_process():
     def check():
         class Mine(Qwen3VLArchitecture):
