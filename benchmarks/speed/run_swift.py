@@ -5,9 +5,13 @@ import os
 from pathlib import Path
 from typing import Any
 
+import qwen_vl_utils
+from PIL import Image
 from swift import SftArguments, sft_main
 from swift.callbacks import callbacks_map
 from swift.template import TEMPLATE_MAPPING
+from torchvision.transforms.v2 import functional as vision
+from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from benchmarks.speed import trial as settings
 from benchmarks.speed.trainer_peers import Clock, training_arguments
@@ -33,6 +37,22 @@ def _match_the_processor(model: Path, template: str) -> None:
         meta.template_cls.image_token_id = config["image_token_id"]
         meta.template_cls.video_token_id = config["video_token_id"]
         meta.suffix = ["<|im_end|>"]
+    if template == "llama3_2_vision":  # With no system turn of dates.
+        meta.prefix, meta.system_prefix = ["<|begin_of_text|>"], ["<|begin_of_text|>{{SYSTEM}}"]
+
+
+def _resize_as_the_processor(model: Path) -> None:
+    """It resizes with Pillow, whose other rounding sends some image tokens to other experts and so moves the loss."""
+    size = json.loads((model / "processor_config.json").read_text())["image_processor"]["size"]
+
+    def fetch_image(element: dict[str, Any], image_patch_size: int) -> Any:
+        image = element["image"]
+        shape = smart_resize(
+            image.height, image.width, 2 * image_patch_size, size["shortest_edge"], size["longest_edge"]
+        )
+        return vision.to_pil_image(vision.resize(vision.pil_to_tensor(image), shape, Image.Resampling.BICUBIC))
+
+    qwen_vl_utils.fetch_image = fetch_image
 
 
 class _Clock(Clock):
@@ -47,6 +67,8 @@ class _Clock(Clock):
 def train(trial: Trial, recorder: Recorder) -> None:
     model_type, template = _KINDS[json.loads((Path(trial.model) / "config.json").read_text())["model_type"]]
     _match_the_processor(Path(trial.model), template)
+    if model_type == "qwen3_vl_moe":
+        _resize_as_the_processor(Path(trial.model))
     callbacks_map["clock"] = lambda *_: _Clock(recorder)
     tuning = {"tuner_type": "full", "freeze_parameters": trial.frozen}
     if trial.mode == "LoRA":

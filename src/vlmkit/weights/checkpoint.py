@@ -115,7 +115,8 @@ class SavedWeights(StoredWeights):
     @cached_property
     def keys(self) -> frozenset[str]:
         with _loading(self._folder):
-            return frozenset(self._index.state_dict_metadata)
+            entries = self._index.state_dict_metadata.items()
+        return frozenset(key for key, entry in entries if isinstance(entry, dcp.TensorStorageMetadata))
 
     def read(self, key: str) -> torch.Tensor:
         """The steps of `dcp.load`, which would read the whole index again for each tensor."""
