@@ -93,6 +93,7 @@ class PackedAttention(torch.nn.Module):
         if self.kind.windowed and (windows := context.windows):
             segments, key_segments = windows.queries, windows.keys
             key, value = key.index_select(0, windows.key_index), value.index_select(0, windows.key_index)
+            query = query.contiguous()  # Or it would keep the first copy of the keys and values.
         if self.cache:
             self.cache.fill(key, value, segments, key_segments)
         return heads_to_tokens(self.kernel(query, key, value, segments, key_segments), heads, self.context_group)

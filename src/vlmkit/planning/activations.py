@@ -92,7 +92,7 @@ class Activations:
         if block.kind == "cross":
             core = projected + 2 * queries + 2 * self._shard("cross_keys", firsts[1].outputs / 2)
         elif in_tower and self.work.images.tower_keys:
-            core = projected + queries + 2 * self._shard("tower_keys", block.attention.width)
+            core = 2 * queries + 2 * self._shard("tower_keys", block.attention.width)
         else:
             core = projected + 2 * queries + keys
             if not in_tower and decoder.qk_norm == "learned":
