@@ -18,6 +18,7 @@ from vlmkit.config.checkpoint_files import prune, read_state
 from vlmkit.config.run_folder import flush_to_disk
 from vlmkit.errors import RunError
 from vlmkit.parallel import groups
+from vlmkit.parallel.heap import return_freed_memory
 from vlmkit.parallel.replicas import is_first_copy
 from vlmkit.planning.hardware import host_memory, resident_memory
 from vlmkit.planning.job import Job
@@ -119,6 +120,7 @@ class MegatronStrategy(DDPStrategy):
                 self._saving = thread.submit(self._write, Path(filepath), host_copy(tensors), state)
                 thread.shutdown(wait=False)
             else:
+                return_freed_memory()  # Memory may be short, and writing copies each tensor.
                 self._write(Path(filepath), tensors, state)
 
     def finish_saving(self, wait: bool = True) -> None:
