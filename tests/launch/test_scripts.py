@@ -63,7 +63,7 @@ def test_a_containers_image_and_mounts_reach_srun_as_they_were_typed(tmp_path):
         ("launcher.env.A=/nemo_run", "would rewrite"),
         ("launcher.node_rank=1", "belongs to launcher=local"),
         ("launcher.devices=1", "multiple of 2 ranks"),
-        ("launcher.devices=2", "an H100 has 80.0 GiB"),
+        ("launcher.devices=2", "on each H100, which has 79.6 GiB"),
     ],
 )
 def test_what_a_batch_job_cannot_carry_is_refused(key, phrase):
