@@ -8,6 +8,7 @@ from vlmkit.config.compose import compose
 from vlmkit.config.overrides import parse_overrides
 from vlmkit.config.schema import Config
 from vlmkit.config.sections.model import FreezeConfig
+from vlmkit.config.sections.parallel import ParallelConfig
 from vlmkit.config.sections.peft import PeftConfig
 from vlmkit.errors import InputError
 from vlmkit.planning.adapters import what_trains
@@ -32,9 +33,9 @@ _LESS_TRAINING: dict[str, dict[str, Any]] = {
 
 
 def plan(words: Sequence[str]) -> dict[str, Any]:
-    job, notes = _planned_job(words)
+    typed = compose(parse_overrides(words))
+    job, notes = _planned_job(words, typed)
     config, layout = job.config, job.layout
-    typed = compose(parse_overrides(words)) if notes else config  # As it was before `auto` chose.
     device = device_of(config, is_elsewhere(config))
     planner, fixed = planner_of(job, device), fixed_keys(config, parse_overrides(words).keys)
     estimate, search = planner.estimate(layout, config.train.recompute), Search(planner, fixed)
@@ -67,16 +68,17 @@ def plan(words: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def _planned_job(words: Sequence[str]) -> tuple[Job, list[str]]:
+def _planned_job(words: Sequence[str], typed: Config) -> tuple[Job, list[str]]:
     """Return the job, and a remark if `auto` chose its layout. A recipe's own need not suit a cluster."""
     notes: list[str] = []
     try:
-        return settle(words, for_plan=True, say=notes.append), notes
+        return settle(words, for_plan=True, composed=typed, say=notes.append), notes
     except InputError as clash:
         if any(word.startswith("parallel") and "overlap" not in word for word in words):
             raise
         try:
-            job = settle(["parallel=auto", *words], for_plan=True)
+            auto = dataclasses.replace(typed, parallel=ParallelConfig(auto=True, overlap=typed.parallel.overlap))
+            job = settle(["parallel=auto", *words], for_plan=True, composed=auto)
         except InputError:
             raise clash from None
         reason = str(clash).partition(";")[0]

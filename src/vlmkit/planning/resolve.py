@@ -1,5 +1,6 @@
 """From a command line's words to a checked job. Every config error surfaces here, before a process starts."""
 
+import copy
 import functools
 import math
 import sys
@@ -45,14 +46,16 @@ def settle(
     download: bool = False,
     *,
     for_plan: bool = False,
+    composed: Config | None = None,
     say: Callable[[str], None] = lambda note: None,
 ) -> Job:
     """Compose and check, without asking whether this machine can hold the job.
 
     A job `for_plan` is by default for the recipe's own cluster. `say` hears what `parallel=auto` took.
+    A caller that has `composed` these words saves Hydra a tenth of a second.
     """
     overrides, again = parse_overrides(words), functools.partial(settle, download=download, for_plan=for_plan)
-    config, typed = compose(overrides), overrides.keys
+    config, typed = copy.deepcopy(composed) or compose(overrides), overrides.keys
     config.run.dir = config.run.dir or f"runs/{config.name}"
     already_tiny = config.resolved_format and compose(Overrides(overrides.recipe)).scale == "tiny"
     if already_tiny and config.scale == "full":

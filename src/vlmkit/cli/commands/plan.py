@@ -1,6 +1,7 @@
 """`vlmkit plan`."""
 
 import argparse
+import gc
 import json
 import shlex
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ def register(subparsers: Any) -> None:
 def plan(arguments: argparse.Namespace) -> int:
     from vlmkit.planning.plan import plan
 
+    gc.disable()  # The search makes many objects and the process ends at once.
     facts = plan([*arguments.overrides, *([] if arguments.gpu is None else [f"plan.gpu={arguments.gpu}"])])
     print(json.dumps(facts) if arguments.json else "\n".join([*_job(facts), "", *_memory(facts), "", *_advice(facts)]))
     return 0
