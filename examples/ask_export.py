@@ -10,13 +10,12 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 
 def prompt(chat: dict[str, Any], folder: Path) -> list[dict[str, Any]]:
-    system, user, _ = (message["content"] for message in chat["messages"])
-    question = {"type": "text", "text": user.removesuffix("<image>")}
-    image = {"type": "image", "path": str(folder / chat["images"][0])}
-    return [
-        {"role": "system", "content": [{"type": "text", "text": system}]},
-        {"role": "user", "content": [question, image]},
-    ]
+    image, messages = {"type": "image", "path": str(folder / chat["images"][0])}, []
+    for message in chat["messages"][:-1]:
+        pieces = [piece for piece in message["content"].partition("<image>") if piece] or [""]
+        content = [image if piece == "<image>" else {"type": "text", "text": piece} for piece in pieces]
+        messages.append({"role": message["role"], "content": content})
+    return messages
 
 
 def main() -> None:
@@ -27,13 +26,13 @@ def main() -> None:
     model: Any = AutoModelForImageTextToText.from_pretrained(arguments.model)
     processor = AutoProcessor.from_pretrained(arguments.model)
     chats, right = [json.loads(line) for line in arguments.chats.read_text().splitlines()], 0
-    for batch in itertools.batched(chats, 50):  # All prompts are equally long, so none is padded.
+    for batch in itertools.batched(chats, 10):  # All prompts are equally long, so none is padded.
         prompts = [prompt(chat, arguments.chats.parent) for chat in batch]
         inputs = processor.apply_chat_template(
             prompts, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
         ).to(model.dtype)
         tokens = model.generate(**inputs, max_new_tokens=5, do_sample=False)[:, inputs["input_ids"].shape[1] :]
-        answers = processor.batch_decode(tokens, skip_special_tokens=True)
+        answers = [answer.strip() for answer in processor.batch_decode(tokens, skip_special_tokens=True)]
         right += sum(answer == chat["messages"][-1]["content"] for answer, chat in zip(answers, batch, strict=True))
     print(f"{right} of {len(chats)} right ({right / len(chats):.1%})")
 

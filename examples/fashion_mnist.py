@@ -19,7 +19,14 @@ def read(path: Path, header_bytes: int) -> np.ndarray:
     return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header_bytes)
 
 
-def write_split(source: Path, prefix: str, count: int, out: Path, split: str) -> None:
+def prompt(question: str | None) -> list[dict[str, str]]:
+    if question:
+        return [{"role": "user", "content": f"<image>{question}"}]
+    # The fewest tokens, for recipe=fashion_mnist. With no system turn, SmolLM2's template writes a long one.
+    return [{"role": "system", "content": ""}, {"role": "user", "content": "Item?<image>"}]
+
+
+def write_split(source: Path, prefix: str, count: int, out: Path, split: str, question: str | None) -> None:
     images = read(source / f"{prefix}-images-idx3-ubyte.gz", 16).reshape(-1, SIDE, SIDE)[:count]
     labels = read(source / f"{prefix}-labels-idx1-ubyte.gz", 8)[:count]
     (out / split).mkdir(parents=True, exist_ok=True)
@@ -27,11 +34,7 @@ def write_split(source: Path, prefix: str, count: int, out: Path, split: str) ->
         for number, (pixels, label) in enumerate(zip(images, labels, strict=True)):
             image = f"{split}/{number}.png"
             Image.fromarray(pixels).save(out / image)
-            messages = [
-                {"role": "system", "content": ""},  # With none, SmolLM2's template writes a long one.
-                {"role": "user", "content": "Item?<image>"},
-                {"role": "assistant", "content": NAMES[label]},
-            ]
+            messages = [*prompt(question), {"role": "assistant", "content": NAMES[label]}]
             chats.write(json.dumps({"messages": messages, "images": [image]}) + "\n")
     print(f"{out / split}.jsonl: {len(labels):,} chats")
 
@@ -42,10 +45,11 @@ def main() -> None:
     parser.add_argument("--source", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--train", type=int, default=8000, help="how many of the training images")
     parser.add_argument("--test", type=int, default=1000, help="how many of the test images")
+    parser.add_argument("--question", help="what to ask of each image")
     arguments = parser.parse_args()
     try:
-        write_split(arguments.source, "train", arguments.train, arguments.out, "train")
-        write_split(arguments.source, "t10k", arguments.test, arguments.out, "test")
+        write_split(arguments.source, "train", arguments.train, arguments.out, "train", arguments.question)
+        write_split(arguments.source, "t10k", arguments.test, arguments.out, "test", arguments.question)
     except FileNotFoundError as error:
         parser.error(f"{error.filename} is missing; run `apt install dataset-fashion-mnist`, or give --source")
 

@@ -12,11 +12,12 @@ from omegaconf import OmegaConf
 
 from vlmkit.config.files import as_literal
 from vlmkit.errors import InputError
+from vlmkit.launch.sizing import sample_sizes
 from vlmkit.launch.start import is_queued, prepare, start, with_allocation
 from vlmkit.models.family import is_only_registered_here
 from vlmkit.planning.allocation import allocation
 from vlmkit.planning.job import Job, Task
-from vlmkit.planning.resolve import settle
+from vlmkit.planning.resolve import settle_with_data
 from vlmkit.training import loading
 from vlmkit.training.hooks import Hooks
 
@@ -32,7 +33,8 @@ class Config:
     _words: tuple[str, ...]
 
     def __init__(self, words: Sequence[str]) -> None:
-        values = OmegaConf.create(as_literal(dataclasses.asdict(settle(with_allocation(words)).config)))
+        config = settle_with_data(with_allocation(words), sample_sizes).config
+        values = OmegaConf.create(as_literal(dataclasses.asdict(config)))
         OmegaConf.set_readonly(values, True)
         vars(self).update(values.items(), _words=tuple(words))
 

@@ -13,6 +13,7 @@ from vlmkit.errors import RunError
 
 _EXAMPLES = """examples:
   vlmkit train recipe=demo
+  vlmkit train model.pretrained=HuggingFaceTB/SmolVLM-256M-Instruct data.train=chats.jsonl peft=lora
   vlmkit train recipe=llama4_omni_8b scale=tiny
   vlmkit train recipe=qwen3_vl_8b data.train=chats.jsonl freeze=vision
   vlmkit train recipe=qwen3_vl_32b data.train=chats.jsonl launcher=slurm launcher.partition=gpu

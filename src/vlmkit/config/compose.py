@@ -12,45 +12,80 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from vlmkit.config import files
-from vlmkit.config.keys import SECTIONS, check_value, flatten, kind_of, merged
+from vlmkit.config.keys import AUTO_BATCH, SECTIONS, check_value, flatten, kind_of, merged
 from vlmkit.config.overrides import Overrides
 from vlmkit.config.schema import CONFIG_FORMAT, Config
 from vlmkit.errors import InputError, alternatives
 
+_NAMING_A_MODEL = ("pretrained", "language_from", "vision_from", "architecture")
 # What picking a preset puts back to the default, where that is not its whole group.
 _RESET_BY_PRESET = {
     "data": ("train", "blend", "val", "val_fraction", "media_root"),
-    "model": ("pretrained", "language_from", "vision_from", "projector_from", "processor", "architecture"),
+    "model": (*_NAMING_A_MODEL, "projector_from", "processor", "revision", "revision_name", "commits"),
 }
+# What a recipe would have set.
+_CHOSEN_WITHOUT_RECIPE = (
+    *("name", "sized_for.nodes", "sized_for.devices", "parallel.auto", "freeze.vision", "freeze.projector", "optim.lr"),
+    *("data.max_sample_length", "data.seq_length", "train.epochs", "train.global_batch"),
+    *("plan.row_tokens", "plan.sample_tokens", "plan.image_share"),
+)
 
 Layer = dict[str, Any]
 
 
 def compose(overrides: Overrides) -> Config:
     """Later layers win: the schema, the recipe's defaults, the recipe, typed presets, typed keys."""
-    if overrides.recipe is None:
-        raise InputError("no recipe was given; add recipe=NAME (`vlmkit recipes` lists them) or recipe=FILE.yaml")
-    recipe, layers = overrides.recipe, recipe_layers(overrides.recipe)
-    for group, name in overrides.presets.items():
-        layers += _preset_layers(group, files.find(group, name), ())
+    recipe, layers = overrides.recipe or "the command", recipe_layers(overrides.recipe) if overrides.recipe else []
+    presets = [
+        layer
+        for group, name in overrides.presets.items()
+        for layer in _preset_layers(group, files.find(group, name), ())
+    ]
+    given = {key: value for layer in presets for key, value in flatten(layer)} | overrides.keys
+    layers += presets
+    stated = {key: value for layer in layers for key, value in flatten(layer)} | given
+    for layer in layers:
+        if AUTO_BATCH in flatten(layer):
+            del layer["train"]["global_batch"]
 
     # A flat defaults list, because in Hydra's own order a recipe's keys would beat a preset typed after it.
     store = ConfigStore.instance()
     names = [f"vlmkit_layer_{index}" for index in range(len(layers) + 1)]
     try:
-        for name, layer in zip(names, [Config, *layers], strict=True):
-            store.store(name=name, node=layer)
+        for name, node in zip(names, [Config, *layers], strict=True):
+            store.store(name=name, node=node)
         store.store(name="vlmkit", node={"defaults": [*names, "_self_"]})
         with hydra.initialize(version_base=None):
             composed = hydra.compose("vlmkit")
-        config = _with_keys(composed, overrides.keys)
+        config = _with_keys(composed, dict(pair for pair in overrides.keys.items() if pair != AUTO_BATCH))
     except (HydraException, OmegaConfBaseException) as error:
         raise InputError(f"{recipe}: {' '.join(str(error).splitlines()[:2])}") from None
     if (config.resolved_format or 0) > CONFIG_FORMAT:
         raise InputError(f"{recipe} was written by a newer vlmkit; upgrade to read it")
     for key, value in flatten(dataclasses.asdict(config)):
         check_value(key, value)
+    if overrides.recipe is None:
+        if not any(getattr(config.model, key) for key in _NAMING_A_MODEL):
+            raise InputError(
+                "no recipe or model was given; add model.pretrained=HUB_ID or FOLDER, recipe=NAME "
+                "(`vlmkit recipes` lists them) or recipe=FILE.yaml"
+            )
+        config.choose = list(_CHOSEN_WITHOUT_RECIPE)
+    _leave_to_user(config, given)
+    if AUTO_BATCH in stated.items():
+        config.choose.append(AUTO_BATCH[0])
     return config
+
+
+def _leave_to_user(config: Config, given: dict[str, Any]) -> None:
+    """vlmkit chooses neither a key that was given, nor one whose meaning goes with it."""
+    taken = {*given, *_displaced_length(given)}
+    if "data.seq_length" in given:
+        taken.add("data.max_sample_length")
+    if any(key.startswith("freeze.") for key in given):
+        taken.add("freeze.projector")
+    config.choose = [key for key in config.choose if key not in taken]
+    config.chosen = [key for key in config.chosen if key not in taken]
 
 
 def recipe_layers(name: str) -> list[Layer]:

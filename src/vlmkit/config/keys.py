@@ -10,6 +10,7 @@ from typing import Any
 from vlmkit.config.schema import Config
 from vlmkit.errors import InputError, alternatives, suggestion
 
+AUTO_BATCH = ("train.global_batch", "auto")
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}
 
 
@@ -62,7 +63,7 @@ def _has_kind(value: Any, kind: type) -> bool:
 
 def check_value(key: str, value: Any) -> None:
     kind = kind_of(key)
-    if kind is None or (value is None and is_optional(key)):
+    if kind is None or (value is None and is_optional(key)) or (key, value) == AUTO_BATCH:
         return
     shown = f"{key}={'null' if value is None else value}"
     if kind is list:

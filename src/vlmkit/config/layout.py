@@ -34,6 +34,10 @@ class Layout:
     def world(self) -> int:
         return self.ranks_per_stage * self.stages
 
+    def padded(self, vocab: int) -> int:
+        """The rows of an embedding or output layer, of which each tensor rank holds as many."""
+        return vocab + -vocab % self.tp
+
     def layers_of(self, chunk: int) -> range:
         """Chunk c lives on stage c % stages."""
         first = sum(self.stage_layers[:chunk])

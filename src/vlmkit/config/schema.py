@@ -20,6 +20,8 @@ CONFIG_FORMAT = 1
 class Config:
     name: str = ""
     resolved_format: int | None = None  # Set in a run's config.yaml, where `scale` has already been applied.
+    choose: list[str] = field(default_factory=list)  # Keys whose values are left to vlmkit.
+    chosen: list[str] = field(default_factory=list)  # Those that it has settled.
     scale: str = one_of("full", "full", "tiny")
     profile: bool = False
     sized_for: ClusterConfig = field(default_factory=ClusterConfig)
@@ -36,3 +38,8 @@ class Config:
     plan: PlanConfig = field(default_factory=PlanConfig)
     launcher: LauncherConfig = field(default_factory=LauncherConfig)
     run: RunConfig = field(default_factory=RunConfig)
+
+    @property
+    def has_recipe(self) -> bool:
+        """Without one, a job is sized for the machine that it meets."""
+        return "sized_for.devices" not in (*self.choose, *self.chosen)

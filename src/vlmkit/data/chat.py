@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import re
 from collections.abc import Sequence
 from os.path import commonprefix
@@ -19,10 +20,16 @@ _BREAK, _LITERAL = "\ufdd0", "\ufdd1"
 # Special tokens that are meant to be typed, and that mark neither a turn nor an image.
 _TYPEABLE = re.compile(r"</?(think|tool_call|tool_response)>|<\|(box|quad|object_ref)_(start|end)\|>")
 _THINK = re.compile("</?think>")
+_REASONING = re.compile(r"(?s)\s*(<think>)?+\s*+(?!</think>).+</think>")
+_RESULT = _BREAK * 2  # Stands in for a tool's JSON. No guarded text holds it.
 _OTHER_TEMPLATE = "write it into the text, or choose a template that does with model.processor"
 # Llama 3.2's template writes today's date unless it is given one, so a resumed run would see other tokens.
 _DATE = "26 Jul 2024"
 _SHORT = 24  # Characters. Pieces as short as a role's name recur in every sample.
+
+# Turns to try a template with.
+_QUESTION, _ANSWER = Turn(role="user", parts=["QUESTION"]), Turn(role="assistant", parts=["ANSWER"])
+_CALL = Turn(role="assistant", parts=[], calls=[{"name": "tool", "arguments": {}}])
 
 Tools = Sequence[dict[str, Any]]
 
@@ -42,15 +49,23 @@ class ChatTokenizer:
         if getattr(self._plain.pre_tokenizer, "prepend_scheme", None) == "first":  # No piece is the text's first.
             self._plain.pre_tokenizer.prepend_scheme = "never"
         self._encode_short = functools.lru_cache(1024)(self._encode)
+        self._needs_parts = self._quotes_results = False  # While the template is being tried for them.
+        self._needs_parts = "QUESTION" not in self._tried([_QUESTION])
+        self._quotes_results = '"RESULT"' in self._tried([_QUESTION, _CALL, Turn(role="tool", parts=["RESULT"])])
         try:
-            self._header, self._opener, self._end_of_turn = self._find_turn_marks()
+            self._find_turn_marks()
         except SampleError as error:
             raise InputError(f"{error}; choose another with model.processor") from None
 
     def render(self, turns: list[Turn], tools: Tools = (), generation_prompt: bool = False) -> str:
+        messages, results = [self._message(turn) for turn in turns], []
+        for message in messages:  # Llama's templates encode every result as JSON, even one that already is.
+            if self._quotes_results and message["role"] == "tool" and _is_json(message["content"]):
+                results.append(message["content"])
+                message["content"] = _RESULT
         try:
             (text,), _ = render_jinja_template(
-                [[self._message(turn) for turn in turns]],
+                [messages],
                 tools=self._guarded(list(tools)) or None,
                 chat_template=self._template,
                 add_generation_prompt=generation_prompt,
@@ -58,11 +73,14 @@ class ChatTokenizer:
             )
         except Exception as error:  # A template is a program, and can raise anything.
             raise SampleError(f"the chat template refuses this conversation: {error}") from None
+        for result in results:
+            text = text.replace(f'"{_RESULT}"', result, 1)
         return text
 
     def tokenize(self, text: str, turns: list[Turn]) -> tuple[np.ndarray, np.ndarray]:
         """Return the token ids of rendered turns, with one placeholder per image, and which of them are supervised."""
-        spans = [span for turn, span in self._answers(text, turns) if is_supervised(turn)]
+        answers = (span for turn, span in self._answers(text, turns) if is_supervised(turn))
+        spans = [(self._after_prompt(text, start), end) for start, end in answers]
         ids: list[int] = []
         supervised: list[bool] = []
         end = 0
@@ -93,14 +111,17 @@ class ChatTokenizer:
         """Return the last turn as a model would write it after the others, without the token that closes it."""
         text = self.render(turns, tools)
         start, end = self._answers(text, turns)[-1][1]
-        begun = self.render(turns[:-1], tools, generation_prompt=True).rpartition(self._header)[2]  # Such as <think>.
-        return self.ids(text[start:end].removeprefix(begun))[:-1]
+        return self.ids(text[self._after_prompt(text, start) : end])[:-1]
+
+    def teaches_no_reasoning(self, turns: list[Turn]) -> bool:
+        """Whether the template has a model reason first, and the last answer does not."""
+        reasons = self._begun.strip().endswith("<think>")
+        return reasons and is_supervised(turns[-1]) and not _REASONING.match(_text_of(turns[-1]))
 
     def closing_ids(self) -> set[int]:
         """Return the tokens with which the template closes an answer, and a tool call."""
         closing = {self._special[self._end_of_turn]}
-        call = Turn(role="assistant", parts=[], calls=[{"name": "tool", "arguments": {}}])
-        turns = [Turn(role="user", parts=["QUESTION"]), call]
+        turns = [_QUESTION, _CALL]
         with contextlib.suppress(SampleError):  # The template knows no tools.
             text = self.render(turns, [{"type": "function", "function": {"name": "tool"}}])
             closing.add(self.ids(text[slice(*self._answers(text, turns)[-1][1])])[-1])
@@ -128,6 +149,16 @@ class ChatTokenizer:
             whole = whole and all(piece.strip() in answer for piece in _THINK.split(own))
         return whole
 
+    def _tried(self, turns: list[Turn]) -> str:
+        try:
+            return self.render(turns)
+        except SampleError:
+            return ""
+
+    def _after_prompt(self, text: str, start: int) -> int:
+        """What the generation prompt supplies of an answer, such as <think>, is not the model's to write."""
+        return start + len(self._begun) if text.startswith(self._begun, start) else start
+
     def _ids(self, piece: str) -> list[int]:
         if piece in self._special:
             return [self._special[piece]]
@@ -143,7 +174,7 @@ class ChatTokenizer:
             start += len(self._header)
             following = text.find(self._opener, start)
             limit = following if following >= 0 else len(text)
-            if (closing := text.find(self._end_of_turn, start, limit)) >= 0:
+            if (closing := text.find(self._end_of_turn, start, limit + len(self._opener))) >= 0:
                 spans.append((start, closing + len(self._end_of_turn)))
             elif others := list(self._spelling.finditer(text, start, limit)):  # Llama ends a tool call with <|eom|>.
                 spans.append((start, others[-1].end()))
@@ -171,6 +202,8 @@ class ChatTokenizer:
         texts = [entry for entry in content if "text" in entry]
         for entry in texts:
             entry["text"] = self._guarded(entry["text"])
+        if self._needs_parts:
+            return content or [{"type": "text", "text": ""}]
         return content if len(texts) < len(content) else "".join(entry["text"] for entry in texts)
 
     def _guarded(self, value: Any) -> Any:
@@ -181,18 +214,29 @@ class ChatTokenizer:
             return {self._guarded(key): self._guarded(item) for key, item in value.items()}
         return [self._guarded(item) for item in value] if isinstance(value, list) else value
 
-    def _find_turn_marks(self) -> tuple[str, str, str]:
-        """Return the assistant's header, the token that opens any turn, and the one that closes an answer."""
-        question, answer = Turn(role="user", parts=["QUESTION"]), Turn(role="assistant", parts=["ANSWER"])
-        asked = self.render([question])
-        before, _, after = self.render([question, answer, question]).removeprefix(asked).partition("ANSWER")
+    def _find_turn_marks(self) -> None:
+        """Find the assistant's header, the token that opens any turn, and the one that closes an answer."""
+        asked = self.render([_QUESTION])
+        before, _, after = self.render([_QUESTION, _ANSWER, _QUESTION]).removeprefix(asked).partition("ANSWER")
         # A reasoning model's prompt opens a <think> block that earlier turns lack, so take what both have.
-        prompt = self.render([question], generation_prompt=True).removeprefix(asked)
+        prompt = self.render([_QUESTION], generation_prompt=True).removeprefix(asked)
         header = commonprefix([before, prompt])  # noqa: RUF071 - these are not paths.
+        self._begun = prompt.removeprefix(header)
+        self.gap = " " if before == f"{header} " else ""  # It joins an answer's first token, so the model writes it.
+        if header and not self._spelling.search(header):  # Any text may hold a plain "Assistant:".
+            header = asked.rpartition("QUESTION")[2] + header
         opener, end_of_turn = self._spelling.search(header), self._spelling.search(after)
         if not opener or not end_of_turn:
             raise SampleError("the chat template does not open and close assistant turns with special tokens")
-        return header, opener[0], end_of_turn[0]
+        self._header, self._opener, self._end_of_turn = header, opener[0], end_of_turn[0]
+
+
+def _is_json(content: Any) -> bool:
+    """Whether it is the text of a JSON object or array."""
+    try:
+        return isinstance(content, str) and isinstance(json.loads(content), dict | list)
+    except (ValueError, RecursionError):
+        return False
 
 
 def _text_of(turn: Turn) -> str:

@@ -38,6 +38,10 @@ ImageGrid = tuple[int, int]  # Rows and columns, of tiles or of image tokens as 
 
 _MOST_CHARACTERS_PER_TOKEN = 64  # Far above any real text's mean, so a longer text need not be tokenized.
 _LEAST_PIXEL_CAP = 32 * 32
+_NO_REASONING = (
+    "have no reasoning, so this Thinking model will learn to leave its <think> block empty and answer at once; "
+    "add reasoning, or tune an Instruct model"
+)
 
 
 @stateless
@@ -73,6 +77,7 @@ class ChatTaskEncoder(TaskEncoder):
 
     placeholder: str  # What the chat template writes for an image.
     feature_token: str  # What the tower's features replace.
+    enlarged_pixels = 0  # The area up to which the processor scales small images, if it scales them all.
 
     def __init__(self, architecture: Any, processor: Any, data: DataConfig, form: BatchForm) -> None:
         """`architecture` is the family's own, and `processor` a transformers processor."""
@@ -88,12 +93,12 @@ class ChatTaskEncoder(TaskEncoder):
                 f"the tokenizer has {size} tokens but the model's vocabulary has {architecture.decoder.vocab}; "
                 f"set model.overrides.text_config.vocab_size, or choose another model.processor"
             )
-        self._chat = ChatTokenizer(processor.tokenizer, self._template)
+        self.chat = ChatTokenizer(processor.tokenizer, self._template)
         self.feature_id, self._placeholder_id = self.token_id(self.feature_token), self.token_id(self.placeholder)
         self.configure_images(data.min_pixels, data.max_pixels)
         self.video = self.video_encoder()
         self.slot_ids = [self.feature_id, *([self.video.token_id] if self.video else [])]
-        self._known_grid = functools.lru_cache(4096)(self.image_grid)
+        self._known_grid = functools.lru_cache(4096)(self.capped_grid)
         self._known_tokens = functools.lru_cache(256)(self.image_tokens)
         self._known_features = functools.lru_cache(4096)(self._count_features)
 
@@ -119,6 +124,13 @@ class ChatTaskEncoder(TaskEncoder):
     @abstractmethod
     def blank_image(self) -> Patches:
         """Return the fewest empty patches that a rank's shard of the tower can work on."""
+
+    def capped_grid(self, size: Size, pixel_cap: int | None) -> ImageGrid:
+        """`pixel_cap` is the area to which a sample's images are held, to meet `data.max_image_tokens`."""
+        return self.image_grid(*capped(size, pixel_cap))
+
+    def encode_capped(self, image: Media, pixel_cap: int | None) -> tuple[Patches, ImageGrid]:
+        return self.encode_image(load_image(image, pixel_cap))
 
     def image_cost(self, grid: ImageGrid) -> int:
         """What an image counts for against `data.max_image_tokens`."""
@@ -189,25 +201,27 @@ class ChatTaskEncoder(TaskEncoder):
     def encode_prompt(self, sample: Conversation, end: int) -> EncodedSample:
         """Return a fitted sample's first `end` turns and the header of the answer to them. Nothing is supervised."""
         prompt = first_turns(sample, end)
-        ids = np.array(self._chat.ids(self._with_videos(self._render(prompt, generation_prompt=True), prompt)))
+        ids = np.array(self.chat.ids(self._with_videos(self._render(prompt, generation_prompt=True), prompt)))
         return self._with_media(prompt, ids, np.zeros(len(ids), bool))
 
     def reference(self, sample: Conversation, end: int) -> list[int]:
         """Return the tokens of the answer that follows a fitted sample's first `end` turns."""
-        return self._chat.last_answer(sample.turns[: end + 1], sample.tools)
+        return self.chat.last_answer(sample.turns[: end + 1], sample.tools)
 
     @functools.cached_property
     def end_ids(self) -> frozenset[int]:
         """The tokens that end an answer."""
-        return frozenset(self._chat.closing_ids() | {self.processor.tokenizer.eos_token_id} - {None})
+        return frozenset(self.chat.closing_ids() | {self.processor.tokenizer.eos_token_id} - {None})
 
     def text_of(self, tokens: Sequence[int], special_tokens: bool = True) -> str:
-        return self.processor.tokenizer.backend_tokenizer.decode(list(tokens), skip_special_tokens=not special_tokens)
+        """Return an answer as its sample would have it."""
+        text = self.processor.tokenizer.backend_tokenizer.decode(list(tokens), skip_special_tokens=not special_tokens)
+        return text.removeprefix(self.chat.gap)
 
     @stateless
     def encode_sample(self, sample: Conversation) -> EncodedSample:
         """Takes a sample that `fit` returned."""
-        ids, supervised = self._chat.tokenize(self._with_videos(self._render(sample), sample), sample.turns)
+        ids, supervised = self.chat.tokenize(self._with_videos(self._render(sample), sample), sample.turns)
         encoded = self._with_media(sample, ids, supervised)
         if len(encoded.tokens) > self.max_length:
             raise SampleError("is longer than when it was indexed, as an image changed; touch the file to index again")
@@ -269,19 +283,21 @@ class ChatTaskEncoder(TaskEncoder):
         if sample.pixel_cap:
             sample.notes.append("had their images scaled down to meet data.max_image_tokens")
         text = self._render(sample)
-        if not self._chat.keeps_answers_whole(text, turns, sample.tools):
+        if not self.chat.keeps_answers_whole(text, turns, sample.tools):
             sample.notes.append("lose part of an answer, such as earlier reasoning, to the chat template")
+        if self.chat.teaches_no_reasoning(turns):
+            sample.notes.append(_NO_REASONING)
         grids, stills = self._grids(sample, sizes, sample.pixel_cap)
         sample.image_tokens = [*map(self._known_features, grids), *(high * wide for high, wide in stills)]
         added = sum(len(self._known_tokens(grid)) - 1 for grid in grids) + sum(high * wide - 1 for high, wide in stills)
-        return sample, self._chat.count(self._with_videos(text, sample)) + added
+        return sample, self.chat.count(self._with_videos(text, sample)) + added
 
     def _grids(self, sample: Conversation, sizes: list[Size], cap: int | None) -> tuple[list[ImageGrid], ...]:
         """Return those of the images, and those of all the videos' stills."""
         grids, stills = [], []
         for image, size in zip(sample.images, sizes, strict=False):
             try:
-                grids.append(self._known_grid(*capped(size, cap)))
+                grids.append(self._known_grid(size, cap))
             except ValueError as error:
                 raise _refused(image, error) from None
         for video in sample.videos:
@@ -306,7 +322,7 @@ class ChatTaskEncoder(TaskEncoder):
                 f"raise that{fewer_frames}"
             )
         frames = [(video["clip"]["height"], video["clip"]["width"]) for video in sample.videos]
-        fits, too_large = _LEAST_PIXEL_CAP, max(height * width for height, width in [*sizes, *frames])
+        fits, too_large = _LEAST_PIXEL_CAP, max(self.enlarged_pixels, *(high * wide for high, wide in sizes + frames))
         while too_large > fits * 1.02:
             middle = round((fits * too_large) ** 0.5)
             fits, too_large = (middle, too_large) if cost(middle) <= budget else (fits, middle)
@@ -314,12 +330,12 @@ class ChatTaskEncoder(TaskEncoder):
 
     def _checked_image(self, image: Media, pixel_cap: int | None) -> tuple[Patches, ImageGrid]:
         try:
-            return self.encode_image(load_image(image, pixel_cap))
+            return self.encode_capped(image, pixel_cap)
         except ValueError as error:
             raise _refused(image, error) from None
 
     def _render(self, sample: Conversation, generation_prompt: bool = False) -> str:
-        text = self._chat.render(sample.turns, sample.tools, generation_prompt)
+        text = self.chat.render(sample.turns, sample.tools, generation_prompt)
         expected = [("image", self.placeholder, len(sample.images))]
         expected += [("video", self.video.placeholder, len(sample.videos))] if self.video else []
         for kind, placeholder, count in expected:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from vlmkit.export.json_files import update_json
 from vlmkit.export.outline import Outline
-from vlmkit.export.settings import write_json
 from vlmkit.export.shards import published, save_tensors
 from vlmkit.export.snapshot import Snapshot
 from vlmkit.planning.job import Job
@@ -90,7 +90,9 @@ def _expert_matrices(snapshot: Snapshot, adapters: list[Adapter], swapped: bool)
     return a.flatten(0, 1).contiguous(), b.permute(1, 2, 0).flatten(1).contiguous()
 
 
-def write_adapter(folder: Path, snapshot: Snapshot, plan: PeftPlan, outline: Outline, base: str) -> None:
+def write_adapter(
+    folder: Path, snapshot: Snapshot, plan: PeftPlan, outline: Outline, base: str, revision: str | None
+) -> None:
     save_tensors(folder / ADAPTER_FILE, dict(adapter_tensors(snapshot, plan, outline)))
     peft = snapshot.job.config.peft
     joined = {name: len(adapters) for name, adapters in plan.parameters.items() if len(adapters) > 1}
@@ -98,6 +100,7 @@ def write_adapter(folder: Path, snapshot: Snapshot, plan: PeftPlan, outline: Out
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
+        "revision": revision,
         "inference_mode": True,
         "bias": "none",
         "r": peft.rank,
@@ -112,4 +115,4 @@ def write_adapter(folder: Path, snapshot: Snapshot, plan: PeftPlan, outline: Out
         config["target_parameters"] = list(plan.parameters)
     if any(weight.aliases for weights in plan.whole.values() for weight in weights):
         config["ensure_weight_tying"] = True
-    write_json(folder / "adapter_config.json", config)
+    update_json(folder / "adapter_config.json", config)

@@ -23,6 +23,7 @@ from vlmkit.parallel.alone import alone
 from vlmkit.planning.job import Job, Task
 from vlmkit.planning.resolve import job_of
 from vlmkit.training.engine import Engine
+from vlmkit.training.inputs import task_encoder
 from vlmkit.training.steps import StepFunctions
 from vlmkit.verification.oracle import oracle_logits
 from vlmkit.weights.stored import StoredWeights
@@ -40,8 +41,16 @@ def probe_job(job: Job, with_adapters: bool) -> Job:
     config.train = replace(config.train, precision="fp32", recompute="none")
     config.peft = config.peft if with_adapters else PeftConfig()
     config.data = DataConfig(seq_length=_PROBE_TOKENS, min_pixels=data.min_pixels, max_pixels=data.max_pixels)
+    config.data.max_image_tokens = data.max_image_tokens
     config.data.video_fps, config.data.video_max_frames = data.video_fps, data.video_max_frames
     return job_of(config, Task.EVAL)
+
+
+def probe_encoder(job: Job) -> ChatTaskEncoder:
+    """The image budget may shape its processor. After that the probe image is left to the processor, as users' are."""
+    encoder = task_encoder(job)
+    encoder.data = replace(encoder.data, max_image_tokens=None)
+    return encoder
 
 
 def _probe() -> Conversation:

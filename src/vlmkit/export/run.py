@@ -2,6 +2,7 @@
 
 import importlib.util
 import shutil
+from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -13,19 +14,23 @@ from tqdm import tqdm
 from vlmkit.config.run_folder import read_json
 from vlmkit.errors import InputError, RunError
 from vlmkit.export.adapter import ADAPTER_FILE, PeftPlan, adapter_tensors, plan_adapter, write_adapter
+from vlmkit.export.card import model_card
 from vlmkit.export.destination import Destination
-from vlmkit.export.logits import largest_difference, our_logits, probe_job, their_logits
+from vlmkit.export.json_files import update_json
+from vlmkit.export.logits import largest_difference, our_logits, probe_encoder, probe_job, their_logits
+from vlmkit.export.notes import SQUARE_EXPERTS, Note, adapter_notes, model_notes
 from vlmkit.export.outline import Outline
+from vlmkit.export.processor import write_processor
 from vlmkit.export.request import Request
-from vlmkit.export.settings import model_config, write_generation_config, write_json, write_processor
+from vlmkit.export.settings import model_config, write_generation_config
 from vlmkit.export.shards import plan_shards, write_shards
 from vlmkit.export.snapshot import Snapshot, held_checkpoint
 from vlmkit.models.family import read_architecture
 from vlmkit.planning.hardware import host_memory
 from vlmkit.planning.job import Job
-from vlmkit.planning.sources import Source, as_run, local_folder, part_sources
+from vlmkit.planning.sources import as_run, local_folder, part_sources, source_of
 from vlmkit.training.console import Console
-from vlmkit.training.inputs import parameter_dtype, task_encoder
+from vlmkit.training.inputs import parameter_dtype
 from vlmkit.training.summary import shown, table
 from vlmkit.weights.huggingface import PublishedWeights
 from vlmkit.weights.stored import StoredWeights
@@ -60,23 +65,28 @@ class _Export:
         self.dtype_name = str(snapshot.dtype).removeprefix("torch.")
         # Rounding a merged weight moves the logits, so there our side takes the merged weights too.
         self.probe = probe_job(self.job, with_adapters=request.adapter or snapshot.dtype == torch.float32)
-        self.encoder = task_encoder(self.probe)
+        self.encoder = probe_encoder(self.probe)
         self.config = model_config(self.job, self.encoder, self.dtype_name)
         self.outline = Outline(self.config, self.job.architecture)
         self.folder = workspace / "export"
         self.folder.mkdir()
+        self.notes: list[Note] = []
 
     def run(self, step: int) -> dict[str, Any]:
         """Return what the folder records of itself."""
         job, snapshot = self.job, self.snapshot
         what = "its LoRA adapter" if self.request.adapter else "LoRA merged" if job.adapters else "all weights"
         self._say("Export", f"step {step:,} of {shown(job.run.path)}: {what}, in {self.dtype_name}")
-        self._note_the_run(step)
+        if self.request.step == "best":
+            self._note_a_better_step(step)
+        self._note(model_notes(job, self.encoder))
         if self.request.adapter:
             base, base_dtype = self._write_adapter()
         else:
             self._write_model(self.folder, snapshot.merged)
             base, base_dtype = None, torch.float32
+        card = model_card(job, self.request, step, self.notes)
+        (self.folder / "README.md").write_text(card, encoding="utf-8")
 
         difference = None
         if reason := self._why_no_logits():
@@ -91,20 +101,15 @@ class _Export:
     def _say(self, label: str, text: str) -> None:
         self.console.say(table([(label, text)]))
 
-    def _note_the_run(self, step: int) -> None:
-        config = self.job.config
-        if self.request.step == "best":
-            lines = (line for line in self.job.run.read_metrics() if line.get("val_loss") is not None)
-            if (best := min(lines, key=lambda line: line["val_loss"])["step"]) != step:
-                self._say("Note", f"step {best:,} validated better but is not saved; checkpoint.keep_best keeps it")
-        if config.data.max_image_tokens:
-            self._say(
-                "Note", "a processor has no data.max_image_tokens, so it may keep images larger than training did"
-            )
-        if config.model.capacity_factor:
-            self._say("Note", "other programs ignore model.capacity_factor, and give experts all their tokens")
-        if feature := self.job.architecture.beyond_transformers:
-            self._say("Warning", f"transformers' model has no {feature}, so only vlmkit runs this export rightly")
+    def _note(self, notes: Iterable[Note]) -> None:
+        for note in notes:
+            self._say(*note)
+            self.notes.append(note)
+
+    def _note_a_better_step(self, step: int) -> None:
+        lines = (line for line in self.job.run.read_metrics() if line.get("val_loss") is not None)
+        if (best := min(lines, key=lambda line: line["val_loss"])["step"]) != step:
+            self._say("Note", f"step {best:,} validated better but is not saved; checkpoint.keep_best keeps it")
 
     def _write_model(self, folder: Path, stored: StoredWeights) -> None:
         architecture, dtype = self.job.architecture, self.snapshot.dtype
@@ -112,15 +117,11 @@ class _Export:
         if size > free > 0:  # Some network file systems report none.
             raise RunError(f"the weights take {_bytes(size)}, and OUT_DIR's disk has {_bytes(free)} free; make room")
         folder.mkdir(exist_ok=True)
-        write_json(folder / "config.json", self.config)
-        write_processor(folder, self.encoder)
+        update_json(folder / "config.json", self.config)
+        write_processor(folder, self.encoder, self.job.run.processor)
         write_generation_config(folder, self.encoder, self.job.run.processor)
         if transpose := self.outline.misreads_published_experts:
-            self._say(
-                "Warning",
-                "transformers would misread the square expert matrices in the published layout, so experts are written "
-                "as it holds them, [experts, outputs, inputs]; check that your serving engine takes that",
-            )
+            self._note([SQUARE_EXPERTS])
         shards = plan_shards(architecture.weights.values(), dtype, self.request.shard_bytes)
         with self._bar("writing") as bar:
             write_shards(folder, shards, stored, transpose, bar.update)
@@ -150,16 +151,19 @@ class _Export:
         """Return the base's folder, and the precision in which the adapter is to meet it."""
         snapshot, source = self.snapshot, str(self.job.config.model.pretrained)
         plan = plan_adapter(self.job, self.outline)
+        self._note(adapter_notes(self.job, plan))
+        revision = None
         if reason := self._why_own_base(plan):
             self._say("Base", f"goes to {shown(self.request.out / _BASE)}, as {reason}")
             self._write_model(self.folder / _BASE, snapshot.unmerged)
             name, base = str(self.request.out.resolve() / _BASE), (self.folder / _BASE, torch.float32)
         else:
             self._say("Base", shown(source))
+            revision = source_of(self.job.config.model, "pretrained").revision
             trained_in = parameter_dtype(self.job)  # Our side rounds the base to that, and then to the export's.
-            name, base = source, (_source_folder(source), snapshot.dtype if trained_in == torch.float32 else trained_in)
-        write_processor(self.folder, self.encoder)
-        write_adapter(self.folder, snapshot, plan, self.outline, name)
+            name, base = source, (_base_folder(self.job), snapshot.dtype if trained_in == torch.float32 else trained_in)
+        write_processor(self.folder, self.encoder, self.job.run.processor)
+        write_adapter(self.folder, snapshot, plan, self.outline, name, revision)
         with safe_open(self.folder / ADAPTER_FILE, "pt") as written:
             for key, tensor in adapter_tensors(snapshot, plan, self.outline):
                 if not torch.equal(written.get_tensor(key), tensor):
@@ -173,7 +177,7 @@ class _Export:
             return "the run did not start from one Hugging Face model"
         if as_run(model.pretrained):
             return "the run started from another run"
-        if read_architecture(read_json(_source_folder(model.pretrained) / "config.json")) != self.job.architecture:
+        if read_architecture(read_json(_base_folder(self.job) / "config.json")) != self.job.architecture:
             return "model.overrides changed the model"
         if plan.left_over:
             return f"{plan.left_over[0].name} trained, and no adapter of peft's can hold it"
@@ -190,8 +194,8 @@ class _Export:
         return "peft is not installed" if self.request.adapter and not importlib.util.find_spec("peft") else None
 
 
-def _source_folder(source: str) -> Path:
-    return local_folder(Source("model.pretrained", source), ["config.json"])
+def _base_folder(job: Job) -> Path:
+    return local_folder(source_of(job.config.model, "pretrained"), ["config.json"])
 
 
 def _misread(how: str) -> RunError:

@@ -1,7 +1,7 @@
-"""All of a Hugging Face folder but its weights: the config, the processor, the chat template and how to generate."""
+"""An export's `config.json` and `generation_config.json`: the base's, but for what the run changed."""
 
-import json
-from collections.abc import Sequence
+import copy
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -9,31 +9,51 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 from vlmkit.config.run_folder import read_json
 from vlmkit.data.task_encoder import ChatTaskEncoder
+from vlmkit.export.json_files import update_json
+from vlmkit.export.spelling import respell_config
 from vlmkit.planning.job import Job
 from vlmkit.planning.sources import GENERATION_FILE
 
 
 def model_config(job: Job, encoder: ChatTaskEncoder, dtype: str) -> dict[str, Any]:
-    """The run's settings keep their form, so an engine that reads the published config reads this one."""
     architecture, tokenizer = job.architecture, encoder.processor.tokenizer
-    settings = {name: value for name, value in (job.config.model.architecture or {}).items() if name[0] != "_"}
+    settings = copy.deepcopy(job.config.model.architecture or {})
+    config = {name: value for name, value in settings.items() if not name.startswith("_")}
+    text, tied = config["text_config"], architecture.decoder.tied
+    if "architectures" not in config:  # No saved model had this config, so the defaults may not suit it.
+        text.update(_control_ids(encoder), tie_word_embeddings=tied)
+        config["tie_word_embeddings"] = tied
     ids = {key: tokenizer.backend_tokenizer.token_to_id(token) for key, token in architecture.token_settings.items()}
-    tied = {"tie_word_embeddings": architecture.decoder.tied}
-    config: dict[str, Any] = settings | tied | {key: id_ for key, id_ in ids.items() if id_ is not None}
-    config |= {"architectures": [MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[settings["model_type"]]], "dtype": dtype}
-    config["text_config"] = settings["text_config"] | tied | _control_ids(encoder)
-    config["vision_config"] = dict(settings["vision_config"])
-    for level in (config, config["text_config"], config["vision_config"]):
-        current = _control_ids(encoder) | {"dtype": dtype, "torch_dtype": dtype}
-        level.update({name: value for name, value in current.items() if level.get(name) is not None})
+    config |= {key: id_ for key, id_ in ids.items() if id_ is not None}
+    config |= {"architectures": [MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[config["model_type"]]], "dtype": dtype}
+    for level in (config, text):
+        if tied or "tie_word_embeddings" in level:
+            level["tie_word_embeddings"] = tied
+    for level in (config, text, config["vision_config"]):
+        level.update({name: dtype for name in ("dtype", "torch_dtype") if level.get(name)})
+        level.update(_corrected_ids(level, encoder))
+    respell_config(config, architecture.decoder)
     return config
 
 
-def _control_ids(encoder: ChatTaskEncoder, more_ends: Sequence[Any] = ()) -> dict[str, Any]:
-    """Of `more_ends`, those count that are special tokens here too: they may have been another tokenizer's."""
-    tokenizer = encoder.processor.tokenizer
-    special = [id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special and id_ in more_ends]
-    ends = list(dict.fromkeys([*sorted(encoder.end_ids), *special]))
+def write_generation_config(folder: Path, encoder: ChatTaskEncoder, origin: Path) -> None:
+    """`origin` has the tuned model's ways of sampling and stopping, which carry over."""
+    file = folder / GENERATION_FILE
+    if (origin / GENERATION_FILE).is_file():
+        settings = read_json(shutil.copyfile(origin / GENERATION_FILE, file))
+    else:
+        settings = _control_ids(encoder)
+    changes = _corrected_ids(settings, encoder)
+    ends = _listed((settings | changes).get("eos_token_id"))
+    if missing := sorted(encoder.end_ids - set(ends)):
+        changes["eos_token_id"] = missing + ends
+    if changes:  # transformers may set aside a file that says it was derived from the model's config.
+        settings.pop("_from_model_config", None)
+    update_json(file, settings | changes)
+
+
+def _control_ids(encoder: ChatTaskEncoder) -> dict[str, Any]:
+    tokenizer, ends = encoder.processor.tokenizer, sorted(encoder.end_ids)
     return {
         "bos_token_id": tokenizer.bos_token_id,
         "eos_token_id": ends if len(ends) > 1 else ends[0],
@@ -41,28 +61,11 @@ def _control_ids(encoder: ChatTaskEncoder, more_ends: Sequence[Any] = ()) -> dic
     }
 
 
-def write_generation_config(folder: Path, encoder: ChatTaskEncoder, origin: Path) -> None:
-    """`origin` has the tuned model's ways of sampling and stopping, which carry over."""
-    inherited = read_json(origin / GENERATION_FILE) if (origin / GENERATION_FILE).is_file() else {}
-    kept = {name: value for name, value in inherited.items() if name[0] != "_" and not name.endswith("token_id")}
-    ends = inherited.get("eos_token_id")
-    ids = _control_ids(encoder, ends if isinstance(ends, list) else [ends])
-    write_json(folder / GENERATION_FILE, kept | {name: id_ for name, id_ in ids.items() if id_ is not None})
+def _corrected_ids(settings: dict[str, Any], encoder: ChatTaskEncoder) -> dict[str, Any]:
+    """An id that is no special token here was another tokenizer's, and gives way to the run's."""
+    special = {id_ for id_, token in encoder.processor.tokenizer.added_tokens_decoder.items() if token.special}
+    return {name: id_ for name, id_ in _control_ids(encoder).items() if set(_listed(settings.get(name))) - special}
 
 
-def write_processor(folder: Path, encoder: ChatTaskEncoder) -> None:
-    """The task encoder has already put the run's image limits into it."""
-    processor = encoder.processor
-    processor.chat_template = processor.chat_template or processor.tokenizer.chat_template
-    # Published folders have a file for each of these, and transformers 4 reads no other.
-    processor.image_processor.save_pretrained(folder)
-    if encoder.video:
-        videos = processor.video_processor
-        videos.fps, videos.max_frames = encoder.video.sampling.fps, encoder.video.sampling.max_frames
-        videos.min_frames = min(videos.min_frames, videos.max_frames)
-        videos.save_pretrained(folder)
-    processor.save_pretrained(folder)
-
-
-def write_json(file: Path, content: dict[str, Any]) -> None:
-    file.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+def _listed(ids: int | list[int] | None) -> list[int]:
+    return [ids] if isinstance(ids, int) else ids or []

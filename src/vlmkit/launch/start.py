@@ -22,8 +22,10 @@ from vlmkit.launch.local import launch_local, local_script, meeting_point
 from vlmkit.launch.output import copy_of
 from vlmkit.launch.ownership import Launch, launching, make_logs
 from vlmkit.launch.rank import run_rank
+from vlmkit.launch.sizing import sample_sizes
 from vlmkit.launch.watch import LocalLauncher, Watch
 from vlmkit.planning.allocation import Allocation, allocation
+from vlmkit.planning.downloads import download_sources
 from vlmkit.planning.hardware import visible_gpus
 from vlmkit.planning.job import Job, Task
 from vlmkit.planning.resolve import resolve
@@ -40,13 +42,17 @@ def prepare(words: Sequence[str], task: Task, dry_run: bool = False) -> Job:
     """Return the checked job. Inside the user's own srun or torchrun, that decides how many ranks there are."""
     tasks = allocation()
     try:
-        job = resolve(with_allocation(words), task, download=not dry_run)
+        job = resolve(with_allocation(words), task, download=not dry_run, measure=sample_sizes)
         job.run.check_format()
-        if is_queued(job) and not dry_run:
+        if not dry_run and (is_queued(job) or job.config.model.commits):
             _check_early(job)
+        if is_queued(job) and not dry_run:
             slurm.check_submission(job)
         elif not is_queued(job) and not tasks:
             meeting_point(job)
+        # Here the user sees the download, and no GPU waits for it. Ranks with another cache fetch their own.
+        if not dry_run and not {"HF_HOME", "HF_HUB_CACHE"} & job.config.launcher.env.keys():
+            download_sources(job, has_checkpoint=bool(job.run.saved_steps()))
         return job
     except InputError:
         if tasks and tasks.rank:  # The first rank most likely has the same to say, and its exit ends the rest.
@@ -65,10 +71,10 @@ def with_allocation(words: Sequence[str]) -> Sequence[str]:
 
 
 def _check_early(job: Job) -> None:
-    """Refuse now what the ranks would refuse after a wait in the queue, as far as that needs no data."""
+    """Refuse now what the ranks would refuse after a download or a wait in the queue, as far as that needs no data."""
     checkpoint = job.run.latest_checkpoint()
     if checkpoint and job.task != Task.VERIFY and not state_damage(checkpoint):
-        identity = training_identity(job) if job.task == Task.TRAIN else model_identity(job)
+        identity = training_identity(job) if job.task == Task.TRAIN and is_queued(job) else model_identity(job)
         check_same(checkpoint, identity, prefix=("model.", *identity))
     elif not checkpoint and job.task == Task.EVAL and not part_sources(job.config.model):
         raise InputError(f"{job.run.path} has no checkpoint to evaluate; train first, or set run.dir")

@@ -16,7 +16,7 @@ from vlmkit.config.keys import merged
 from vlmkit.config.sections.parallel import ParallelConfig
 from vlmkit.config.shapes import DecoderShape, TowerShape
 from vlmkit.errors import InputError, alternatives
-from vlmkit.models.settings import Settings
+from vlmkit.models.settings import Settings, check_decoder, check_loading
 from vlmkit.weights.table import Weight
 
 if TYPE_CHECKING:
@@ -67,6 +67,8 @@ class Architecture(ABC):
     model_types: ClassVar[tuple[str, ...]]
     title: ClassVar[str]
     token_settings: ClassVar[dict[str, str]]  # The config's keys for token ids, with each token's spelling.
+    # Patterns of config keys that do nothing in this family, and why.
+    idle_keys: ClassVar[dict[str, str]] = {"data.video_*": "this model takes no video"}
 
     decoder: DecoderShape
     tower: TowerShape
@@ -173,17 +175,31 @@ def _family(model_type: str, origin: str) -> type[Architecture]:
 
 def read_architecture(config: Mapping[str, Any], origin: str = "model.architecture") -> Architecture:
     """`origin` is the file or key that messages name."""
-    family = _family(str(config.get("model_type")), origin)
+    return _read(Settings(config), origin)
+
+
+def keys_read(config: Mapping[str, Any]) -> set[str]:
+    """Return the dotted keys that count in this config, whether it has them or not."""
+    settings = Settings(config)
+    _read(settings, "model.architecture")
+    return settings.keys_read
+
+
+def _read(settings: Settings, origin: str) -> Architecture:
+    family = _family(str(settings.get("model_type")), origin)
     try:
-        settings = Settings(config)
+        check_loading(settings)
         architecture = family.read(settings)
-        settings.finish()
+        check_decoder(settings.section("text_config"))
     except InputError as error:
         raise InputError(f"{origin}: {error}") from None
     return architecture
 
 
 def shrunk(config: Mapping[str, Any], parallel: ParallelConfig) -> dict[str, Any]:
-    small = merged(config, read_architecture(config).small_settings(SmallSizes.for_layout(parallel), config))
-    small.pop("_name_or_path", None)
-    return small
+    changes = read_architecture(config).small_settings(SmallSizes.for_layout(parallel), config)
+    kept = {name: value for name, value in config.items() if name != "_name_or_path"}
+    for section in ("text_config", "vision_config"):  # Some configs spell out what follows from the full sizes.
+        values = config.get(section) or {}
+        kept[section] = {name: values[name] for name in values if name not in ("head_dim", "layer_types")}
+    return merged(kept, changes)

@@ -1,6 +1,9 @@
-"""Read a Hugging Face config so that no setting is passed over in silence. Imports no torch."""
+"""Read a Hugging Face config as transformers does. Imports no torch.
 
-import difflib
+A family takes or refuses each setting that changes what transformers computes, and the rest is left unread.
+`tests/models/test_published_configs.py` holds each family to what transformers reads.
+"""
+
 import math
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -8,44 +11,38 @@ from typing import Any, NoReturn
 from vlmkit.config.shapes import Llama3Scaling, YarnScaling
 from vlmkit.errors import InputError
 
-# Bookkeeping and generation defaults that transformers writes into configs. None changes what a model computes.
-_WITHOUT_EFFECT = """
-    architectures model_type transformers_version dtype torch_dtype use_cache cache_implementation id2label label2id
-    bos_token_id eos_token_id pad_token_id sep_token_id decoder_start_token_id forced_bos_token_id forced_eos_token_id
-    return_dict output_attentions output_hidden_states output_router_logits output_scores chunk_size_feed_forward
-    is_encoder_decoder is_decoder add_cross_attention cross_attention_hidden_size tie_encoder_decoder pruned_heads
-    problem_type finetuning_task task_specific_params tokenizer_class prefix torchscript use_bfloat16 tf_legacy_loss
-    max_length min_length do_sample early_stopping num_beams num_beam_groups diversity_penalty temperature top_k top_p
-    typical_p repetition_penalty length_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size bad_words_ids
-    num_return_sequences return_dict_in_generate remove_invalid_values exponential_decay_length_penalty
-    suppress_tokens begin_suppress_tokens max_position_embeddings for_llm_compressor unsloth_fixed unsloth_version
-"""
-
 
 class Settings:
-    """One level of a config. Each setting is taken, required to have one value, or ignored by name."""
+    """One level of a config, which notes what is read of it."""
 
-    def __init__(self, values: Any, path: str = "") -> None:
+    def __init__(self, values: Any, path: str = "", parent: "Settings | None" = None) -> None:
         if not isinstance(values, Mapping):
             raise InputError(f"{path.rstrip('.')} must be a mapping of settings")
         self._values = values
         self._path = path
-        self._seen: set[str] = set()
-        self._sections: list[Settings] = []
+        self.parent = parent or self
+        self.keys_read: set[str] = parent.keys_read if parent else set()  # Dotted, and of all levels.
 
     def section(self, name: str) -> "Settings":
-        self._seen.add(name)
-        self._sections.append(Settings(self._values.get(name) or {}, f"{self._path}{name}."))
-        return self._sections[-1]
+        return Settings(self.get(name) or {}, f"{self._path}{name}.", self)
+
+    def has(self, name: str) -> bool:
+        return self._values.get(name) is not None
+
+    def was_read(self, name: str) -> bool:
+        return self._path + name in self.keys_read
+
+    def spelling(self, name: str, alias: str) -> str:
+        """Return which of a setting's two names counts. In transformers' `attribute_map`, the alias wins."""
+        return alias if self.has(alias) else name
 
     def get(self, name: str, default: Any = None) -> Any:
         """Return a setting, or the default where it is absent or null."""
-        self._seen.add(name)
-        return default if self._values.get(name) is None else self._values[name]
+        self.keys_read.add(self._path + name)
+        return self._values[name] if self.has(name) else default
 
     def is_null(self, name: str) -> bool:
-        self._seen.add(name)
-        return name in self._values and self._values[name] is None
+        return self.get(name) is None and name in self._values
 
     def size(self, name: str, default: int | None = None) -> int:
         value = self.get(name, default)
@@ -74,67 +71,89 @@ class Settings:
     def require(self, **supported: Any) -> None:
         for name, value in supported.items():
             if self.get(name, value) != value:
-                self.refuse(name, f"is not implemented; only {value} is")
+                self.refuse(name, f"is not implemented; only {'null' if value is None else value} is")
 
     def ignore(self, *names: str) -> None:
-        self._seen.update(names)
+        """Let a user override these, though the architecture does not depend on them."""
+        self.keys_read.update(self._path + name for name in names)
 
     def refuse(self, name: str, reason: str) -> NoReturn:
         key = self._path + name
         raise InputError(f"{key}={self._values.get(name)} {reason}. To change it, set model.overrides.{key}")
 
-    def finish(self) -> None:
-        self.ignore(*_WITHOUT_EFFECT.split())
-        for name, value in self._values.items():
-            if name not in self._seen and value is not None and not str(name).startswith("_"):
-                if nearest := difflib.get_close_matches(str(name), self._seen, n=1, cutoff=0.9):
-                    raise InputError(f"{self._path}{name} is not a setting; did you mean {nearest[0]}?")
-                self.refuse(name, "is not implemented; only null is")
-        for section in self._sections:
-            section.finish()
+
+def check_loading(settings: Settings) -> None:
+    """Refuse what makes transformers load or run any model in another way."""
+    settings.require(quantization_config=None, configuration_files=None, is_encoder_decoder=False)
+    if settings.get("transformers_weights") not in (None, "model.safetensors", "model.safetensors.index.json"):
+        settings.require(transformers_weights=None)
+    if any(str(name).startswith(("AutoConfig", "AutoModel")) for name in settings.section("auto_map")._values):
+        settings.refuse("auto_map", "names the model's own code, which is not implemented; only null is")
+
+
+def check_decoder(text: Settings) -> None:
+    """Refuse what transformers' masks and caches obey in any decoder, unless the family has read it."""
+    plain: dict[str, Any] = {"quantization_config": None, "is_causal": True, "kv_sharing_modes": None}
+    if not text.was_read("layer_types"):
+        kinds = text.get("layer_types")
+        if kinds is None:  # The cache then takes each layer's kind from these.
+            plain |= {"sliding_window": None, "attention_chunk_size": None}
+        elif not isinstance(kinds, list) or any(kind != "full_attention" for kind in kinds):
+            text.refuse("layer_types", "is not implemented; only full_attention is")
+    if not text.was_read("per_layer_config") and text.get("per_layer_config"):
+        text.require(per_layer_config=None)
+    text.require(**{name: value for name, value in plain.items() if not text.was_read(name)})
+    text.get("max_position_embeddings")  # It sets the default of data.max_sample_length.
 
 
 def rotary_settings(parent: Settings, default_theta: float) -> tuple[Settings, float]:
-    """Return the rotary section and its base, from transformers 5's form or the older `rope_scaling`."""
-    older, newer = parent.get("rope_scaling"), parent.get("rope_parameters")
-    if older and newer:
-        parent.refuse("rope_scaling", "stands beside rope_parameters; put its settings there, and make it null")
-    rotary = parent.section("rope_scaling" if older else "rope_parameters")
-    rotary.require(partial_rotary_factor=1.0)
-    theta = rotary.number("rope_theta", parent.get("rope_theta", default_theta))
+    """Return the rotary section and its base, from transformers 5's form or the older `rope_scaling`, which wins."""
+    rotary = parent.section("rope_scaling" if parent.get("rope_scaling") else "rope_parameters")
+    holder = parent if parent.has("rope_theta") and not rotary.has("rope_theta") else rotary
+    theta = holder.number("rope_theta", default_theta)
     if theta <= 1:
-        rotary.refuse("rope_theta", "must be above 1")
-    if parent.get("rope_theta", theta) != theta:
-        parent.refuse("rope_theta", f"disagrees with the {theta:g} among the rotary settings")
+        holder.refuse("rope_theta", "must be above 1")
+    newer = parent.get("rope_parameters")
+    if isinstance(newer, Mapping) and newer.get("rope_theta") not in (None, theta):  # transformers would lose it.
+        parent.refuse("rope_scaling", "stands beside rope_parameters; put its settings there, and make it null")
     return rotary, theta
 
 
 def rotary_scaling(rotary: Settings) -> Llama3Scaling | YarnScaling | None:
-    kind = rotary.get("rope_type", rotary.get("type", "default"))
+    kind, parent = rotary.get("rope_type") or rotary.get("type", "default"), rotary.parent
     if kind == "default":
         return None
     if kind not in ("llama3", "yarn"):
         rotary.refuse("rope_type", "is not implemented; only default, llama3 and yarn are")
-    factor, original_length = rotary.number("factor"), rotary.size("original_max_position_embeddings")
+    (rotary if rotary.has("partial_rotary_factor") else parent).require(partial_rotary_factor=1.0)
+    factor, length_key = rotary.number("factor"), "original_max_position_embeddings"
     if factor < 1:
         rotary.refuse("factor", "must be at least 1")
+    length = (parent if parent.get(length_key) else rotary).size(length_key, parent.get("max_position_embeddings"))
     if kind == "llama3":
-        return Llama3Scaling(
-            factor, rotary.number("low_freq_factor"), rotary.number("high_freq_factor"), original_length
-        )
+        return Llama3Scaling(factor, rotary.number("low_freq_factor"), rotary.number("high_freq_factor"), length)
     return YarnScaling(
         factor,
-        original_length,
-        attention_factor=rotary.number("attention_factor", 0.1 * math.log(factor) + 1),
-        beta_fast=rotary.number("beta_fast", 32),
-        beta_slow=rotary.number("beta_slow", 1),
+        length,
+        attention_factor=rotary.number("attention_factor", _yarn_attention_factor(rotary, factor)),
+        beta_fast=rotary.number("beta_fast", 0) or 32.0,
+        beta_slow=rotary.number("beta_slow", 0) or 1.0,
         truncate=rotary.flag("truncate", True),
     )
 
 
-def attention_heads(text: Settings) -> tuple[int, int]:
-    heads = text.size("num_attention_heads")
-    kv_heads = text.size("num_key_value_heads", heads)
+def _yarn_attention_factor(rotary: Settings, factor: float) -> float:
+    """The YaRN paper's 0.1 ln(factor) + 1, or DeepSeek's ratio of two such terms."""
+    growth, above, below = 0.1 * math.log(factor), rotary.number("mscale", 0), rotary.number("mscale_all_dim", 0)
+    return (above * growth + 1) / (below * growth + 1) if above and below else growth + 1
+
+
+def attention_heads(text: Settings, heads: int = 32, kv_heads: int | None = None) -> tuple[int, int]:
+    """The arguments are defaults, Llama's unless given. Null, or a default that cannot fit, is a KV head per head."""
+    heads = text.size("num_attention_heads", heads)
+    if not kv_heads or heads % kv_heads or text.is_null("num_key_value_heads"):
+        kv_heads = heads
+    kv_heads = text.size("num_key_value_heads", kv_heads)
     if heads % kv_heads:
         text.refuse("num_key_value_heads", f"does not divide the {heads} attention heads")
     return heads, kv_heads
@@ -147,8 +166,8 @@ def head_size(text: Settings, default: int) -> int:
     return size
 
 
-def tower_width(vision: Settings, heads: int) -> int:
-    width = vision.size("hidden_size")
+def tower_width(vision: Settings, heads: int, default: int | None = None) -> int:
+    width = vision.size("hidden_size", default)
     if width % (4 * heads):  # A 2D rotary embedding turns pairs of channels along each of two axes.
         vision.refuse("hidden_size", f"must be a multiple of 4 x {heads} heads")
     return width

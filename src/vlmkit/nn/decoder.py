@@ -35,9 +35,10 @@ class LanguageModel(MegatronModule):
         self.layers = layout.layers_of(chunk)
         self.vp_stage = chunk // layout.stages if layout.vpp > 1 else None
         if self.is_first:
-            self.embedding = LanguageModelEmbedding(config, shape.vocab, 0, "none", tp_group=groups.tp)
+            self.embedding = LanguageModelEmbedding(config, layout.padded(shape.vocab), 0, "none", tp_group=groups.tp)
+            table = self.embedding.word_embeddings
+            _mark_padding(table.weight, shape.vocab, groups.tp.rank())
             if layout.tp == 1:
-                table = self.embedding.word_embeddings
                 table.forward = functools.partial(look_up, table=table.weight)
         specs = [_decoder_layer(shape, options.backend, layer) for layer in self.layers]
         self.decoder = TransformerBlock(
@@ -50,13 +51,15 @@ class LanguageModel(MegatronModule):
         if self.is_last:
             self.output_layer = OutputLayer(
                 shape.hidden,
-                shape.output_vocab,
+                layout.padded(shape.output_vocab),
                 config=config,
                 init_method=config.init_method,
                 bias=False,
                 skip_weight_param_allocation=shape.tied and self.is_first,
                 tp_group=groups.tp,
             )
+            if self.output_layer.weight is not None:
+                _mark_padding(self.output_layer.weight, shape.output_vocab, groups.tp.rank())
         if shape.tied and self.is_first != self.is_last:
             # Each end of the pipeline holds a copy. Megatron adds up their gradients, and counts the first.
             tag(self.tied_weight(), shared_embedding=True, shared=self.is_last)
@@ -108,7 +111,8 @@ class LanguageModel(MegatronModule):
 
     def output(self, hidden: torch.Tensor, rows: torch.Tensor, labels: torch.Tensor | None) -> Any:
         selected = select_for_output_layer(hidden.squeeze(1), rows, self.grid)
-        return self.output_layer(selected, labels, self.tied_weight() if self.shape.tied else None)
+        weight = self.tied_weight() if self.shape.tied else None
+        return self.output_layer(selected, labels, weight, self.shape.output_vocab)
 
     def _context(self, batch: PackedBatch, cross: CrossView | None = None) -> DecoderContext:
         query_scale = None
@@ -130,6 +134,12 @@ class LanguageModel(MegatronModule):
             cross=cross,
             windows=cross.windows if cross else None,
         )
+
+
+def _mark_padding(table: torch.Tensor, vocab: int, rank: int) -> None:
+    """Rows past the vocabulary only even out the tensor ranks' shares. They stay zero, and are never stored."""
+    tag(table, stored_rows=vocab)
+    table.detach()[max(0, vocab - rank * len(table)) :].zero_()
 
 
 def _decoder_layer(shape: DecoderShape, backend: Backend, layer: int) -> ModuleSpec:

@@ -16,13 +16,14 @@ _FEWEST_ROWS = 256  # With fewer, the products would wait for memory.
 
 class OutputLayer(ColumnParallelLinear):
     def forward(
-        self, hidden: torch.Tensor, labels: torch.Tensor | None, weight: torch.Tensor | None
+        self, hidden: torch.Tensor, labels: torch.Tensor | None, weight: torch.Tensor | None, vocab: int
     ) -> torch.Tensor | Loss:
-        """`weight` is the embedding's, where that is tied and lives on this rank."""
+        """`weight` is the embedding's, where that is tied and lives on this rank. Rows past `vocab` are padding."""
         weight = self.weight if weight is None else weight
         if labels is None:
-            return gather_from_tensor_model_parallel_region(hidden @ weight.T, group=self.tp_group)
-        return Loss(_CrossEntropy.apply(hidden, weight, labels, self.tp_group, torch.is_grad_enabled()))
+            return gather_from_tensor_model_parallel_region(hidden @ weight.T, group=self.tp_group)[:, :vocab]
+        own_rows = vocab - self.tp_group.rank() * len(weight)
+        return Loss(_CrossEntropy.apply(hidden, weight, labels, own_rows, self.tp_group, torch.is_grad_enabled()))
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -34,6 +35,7 @@ class _CrossEntropy(torch.autograd.Function):
         hidden: torch.Tensor,
         weight: torch.Tensor,
         labels: torch.Tensor,
+        own_rows: int,
         group: dist.ProcessGroup,
         training: bool,
     ) -> torch.Tensor:
@@ -46,7 +48,7 @@ class _CrossEntropy(torch.autograd.Function):
         step = max(_FEWEST_ROWS, _CHUNK_ENTRIES[hidden.device.type] // len(weight))
         for start in range(0, max(1, len(hidden)), step):
             chunk = slice(start, start + step)
-            losses, gradient = _chunk_loss((hidden[chunk] @ weight.T).float(), labels[chunk], group)
+            losses, gradient = _chunk_loss((hidden[chunk] @ weight.T).float(), labels[chunk], own_rows, group)
             total += losses.sum()
             gradient = gradient.to(hidden.dtype)
             if hidden_gradient is not None:
@@ -71,11 +73,16 @@ class _CrossEntropy(torch.autograd.Function):
         if of_weight is not None and ctx.buffer is not None:
             ctx.buffer.addcmul_(of_weight, scale)
             of_weight = None
-        return *(None if each is None else each.mul_(scale) for each in (of_hidden, of_weight)), None, None, None
+        scaled = (None if each is None else each.mul_(scale) for each in (of_hidden, of_weight))
+        return *scaled, None, None, None, None
 
 
-def _chunk_loss(logits: torch.Tensor, labels: torch.Tensor, group: dist.ProcessGroup) -> tuple[torch.Tensor, ...]:
+def _chunk_loss(
+    logits: torch.Tensor, labels: torch.Tensor, own_rows: int, group: dist.ProcessGroup
+) -> tuple[torch.Tensor, ...]:
     """Return each token's loss, and the gradient, which overwrites `logits`."""
+    if own_rows < logits.shape[1]:
+        logits[:, own_rows:].fill_(-torch.inf)
     local = labels.unsqueeze(1) - group.rank() * logits.shape[1]
     is_local = (local >= 0) & (local < logits.shape[1])
     local = local * is_local

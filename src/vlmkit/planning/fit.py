@@ -69,8 +69,12 @@ def check_fit(job: Job, words: Sequence[str], settle: Callable[[Sequence[str]], 
     short = (*_SHORT, "train.global_batch=1") if on_cpu and job.task == Task.TRAIN else ()
     rehearsals = (("scale=tiny",), ("scale=tiny", "launcher.accelerator=cpu"))
     lighter = [("parallel=auto",)] * (not on_cpu) + [(*extra, *short) for extra in _LIGHTER]
+    if not job.config.has_recipe:
+        lighter = [("peft=lora",), ("peft=lora", "train.precision=bf16"), *lighter]
     options = [next(filter(fits, choices), None) for choices in (rehearsals, lighter)]
     commands = [f"  {shlex.join(['vlmkit', job.task, *words, *extra])}" for extra in options if extra]
     cluster = job.config.sized_for
     sized = f"The recipe is sized for {cluster.nodes * cluster.devices} H100 GPUs of 80 GB; `vlmkit plan` tries others."
+    if not job.config.has_recipe:
+        sized = "`vlmkit plan --gpu NAME` tries other machines."
     raise InputError("\n".join([lack, sized] + ["These run here:"] * bool(commands) + commands))

@@ -28,6 +28,7 @@ class Job:
     layout: Layout
     frozen: frozenset[str]  # Keys of the weight table.
     adapters: tuple[Adapter, ...] = ()
+    awaits_data: bool = False  # Whether some keys are a guess, until the sizes of the samples are known.
 
     @cached_property
     def weights(self) -> dict[str, Weight]:

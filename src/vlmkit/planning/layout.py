@@ -24,7 +24,7 @@ def _check_divides(key: str, degree: int, sizes: dict[str, int], model: str, als
 
 def check_degrees(parallel: ParallelConfig, architecture: Architecture, model: str, fp8: bool = False) -> None:
     decoder, tower, experts = architecture.decoder, architecture.tower, architecture.decoder.experts
-    sizes = {"KV heads": decoder.kv_heads, "vocabulary entries": decoder.output_vocab, "embeddings": decoder.vocab}
+    sizes = {"KV heads": decoder.kv_heads}
     if not experts or len(experts.layers) < decoder.layers:
         sizes["feed-forward channels"] = decoder.ffn
     if experts and experts.shared_ffn:

@@ -14,18 +14,20 @@ from vlmkit.config.sections.parallel import ParallelConfig
 from vlmkit.errors import InputError, alternatives, suggestion
 from vlmkit.planning.architecture import settle_architecture
 from vlmkit.planning.data import settle_data
+from vlmkit.planning.downloads import download_sources
 from vlmkit.planning.hardware import host_memory, visible_gpus
+from vlmkit.planning.hub import MAIN
 from vlmkit.planning.job import Job, Task
 from vlmkit.planning.machine import settle_accelerator
 from vlmkit.planning.resolve import job_of
-from vlmkit.planning.sources import Source, as_run, checked_source, local_folder
+from vlmkit.planning.sources import Source, as_run, checked_source, is_hub_id, local_folder
 
 DTYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp32": "fp32", "float32": "fp32"}
 _ARGUMENT = "MODEL"
 _DATA_KEYS = "media_root question_key answer_key caption_prompt pixel_boxes min_pixels max_pixels max_image_tokens"
 _KEYS = (
     *(f"data.{name}" for name in (*_DATA_KEYS.split(), "video_fps", "video_max_frames")),
-    *("model.processor", "model.backend", "launcher.accelerator", "launcher.check_fit"),
+    *("model.revision", "model.processor", "model.backend", "launcher.accelerator", "launcher.check_fit"),
 )
 _USUAL_CONTEXT = 131_072  # For a config that states none.
 _USABLE_SHARE = 0.9  # The rest is the least that the cache and the runtime need.
@@ -34,32 +36,37 @@ _USABLE_SHARE = 0.9  # The rest is the least that the cache and the runtime need
 def loading_job(
     source: str, step: int | str | None = None, dtype: str | None = None, words: Sequence[str] = ()
 ) -> tuple[Job, Path | None]:
-    """Return the job, and a run's checkpoint."""
-    source = checked_source(_ARGUMENT, source)
+    """Return the job, and a run's checkpoint. What the job needs from the hub is downloaded."""
+    source, keys, checkpoint = checked_source(_ARGUMENT, source), _typed_keys(words), None
+    revision = keys.pop("model.revision", None)
+    if revision and not is_hub_id(source):
+        raise InputError(f"model.revision={revision} has no effect, as {source} is not a hub id; leave it out")
     if run := as_run(source):
-        checkpoint, job = run.checkpoint(chosen_step(run, step)), run_job(run, dtype, words)
+        checkpoint, job = run.checkpoint(chosen_step(run, step)), _run_job(run, dtype, keys)
         if found := damage(checkpoint):
             raise InputError(f"{checkpoint} is damaged: {found}. Restore it, or choose another step")
-        return job, checkpoint
-    if step is not None:
+    elif step is not None:
         raise InputError(f"a step picks one of a run's checkpoints, and {source} is not a run folder; leave it out")
-    _check_published(source)
-    config = Config(name=source)
-    config.model.pretrained = source
-    settle_architecture(config, {}, download=True)
-    return _alone(config, source, dtype, words), None
+    else:
+        _check_published(Source(_ARGUMENT, source, revision or MAIN))
+        config = Config(name=source)
+        config.model.pretrained, config.model.revision = source, revision
+        settle_architecture(config, {}, download=True)
+        job = _alone(config, source, dtype, keys)
+    download_sources(job, has_checkpoint=bool(checkpoint))
+    return job, checkpoint
 
 
-def run_job(run: RunFolder, dtype: str | None = None, words: Sequence[str] = ()) -> Job:
+def _run_job(run: RunFolder, dtype: str | None, keys: dict[str, Any]) -> Job:
     """A run decides the model and how it sees media. Its launcher, loggers and data may be another machine's."""
     config = compose(Overrides(str(run.config)))
     config.run.dir = config.model.processor = str(run.path.absolute())
     data, config.loggers = config.data, {}
     data.train, data.blend, data.val, data.val_fraction, data.media_root = None, None, None, 0.0, None
-    return _alone(config, str(run.path), dtype, words)
+    return _alone(config, str(run.path), dtype, keys)
 
 
-def _alone(config: Config, source: str, dtype: str | None, words: Sequence[str]) -> Job:
+def _alone(config: Config, source: str, dtype: str | None, keys: dict[str, Any]) -> Job:
     if dtype is not None and dtype not in DTYPES:
         raise InputError(f"the dtype {dtype} is not known; use bf16 or fp32")
     config.parallel, config.launcher = ParallelConfig(sp=False), LauncherConfig(nodes=1, devices=1)
@@ -67,7 +74,7 @@ def _alone(config: Config, source: str, dtype: str | None, words: Sequence[str])
     config.train.precision, config.train.recompute = DTYPES.get(dtype or ""), "none"
     text = (config.model.architecture or {}).get("text_config") or {}
     config.data.max_sample_length = text.get("max_position_embeddings") or _USUAL_CONTEXT
-    config = with_keys(config, _typed_keys(words))
+    config = with_keys(config, keys)
     if config.model.processor:
         config.model.processor = checked_source("model.processor", config.model.processor)
     settle_data(config.data, Task.EVAL)
@@ -91,20 +98,19 @@ def chosen_step(run: RunFolder, step: int | str | None) -> int:
     return steps[-1] if step is None else int(step)
 
 
-def _check_published(source: str) -> None:
+def _check_published(source: Source) -> None:
     """Planning's own messages would speak of config keys that loading does not take."""
-    try:
-        folder = local_folder(Source(_ARGUMENT, source), ["config.json"])
-    except InputError:
-        raise InputError(
-            f"{source} is not a folder here, nor a model that the hub serves; check the name, or `hf auth login`"
-        ) from None
+    if not (Path(source.name).is_absolute() or is_hub_id(source.name)):
+        raise InputError(f"{source.name} is not a folder here; check the name")
+    folder = local_folder(source, ["config.json"])
     if not (folder / "config.json").is_file() and (folder / "adapter_config.json").is_file():
-        raise InputError(f"{source} is an adapter for peft; give its run folder, or an export made without --adapter")
+        raise InputError(
+            f"{source.name} is an adapter for peft; give its run folder, or an export made without --adapter"
+        )
     if not (folder / "config.json").is_file():
         raise InputError(
-            f"{source} has no config.json, and is no run that has started; give a run folder (and a step to pick "
-            "its checkpoint), or the Hugging Face folder of a whole model"
+            f"{source.name} has no config.json, and is no run that has started; give a run folder (and a step to "
+            "pick its checkpoint), or the Hugging Face folder of a whole model"
         )
 
 

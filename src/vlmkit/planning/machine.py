@@ -41,10 +41,11 @@ def settle_machine(config: Config, architecture: Architecture) -> None:
 
 
 def is_elsewhere(config: Config) -> bool:
-    """Whether `plan` is about GPUs that need not be here. A rehearsal's are this machine's, unless some are named."""
+    """Whether `plan` is about GPUs that need not be here. Unless some are named, only a full recipe's are."""
     if config.plan.gpu and config.launcher.accelerator == "cpu":
         raise InputError(f"plan.gpu={config.plan.gpu} and launcher.accelerator=cpu are both set; keep one")
-    return config.launcher.accelerator != "cpu" and (config.scale == "full" or bool(config.plan.gpu))
+    is_sized = config.scale == "full" and config.has_recipe
+    return config.launcher.accelerator != "cpu" and (is_sized or bool(config.plan.gpu))
 
 
 def settle_cluster(config: Config, architecture: Architecture) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from vlmkit.config.layout import Layout
 from vlmkit.planning.blocks import Block, Holder, holder_of, trains
 from vlmkit.planning.job import Job
-from vlmkit.weights.table import EMBEDDING_KEY, Weight
+from vlmkit.weights.table import EMBEDDING_KEY, OUTPUT_KEY, Weight
 
 GRADIENT_BYTES = 4
 _MOMENT_BYTES = 8
@@ -125,7 +125,9 @@ def _stage_state(job: Job, layout: Layout, stage: int, chunks: list[list[Weight]
         buffers: dict[Holder, list[tuple[int, bool]]] = defaultdict(list)
         for weight in reversed(weights):
             holder = holder_of(weight)
-            entries = weight.size // slices(holder, layout)
+            is_vocabulary = weight.key in (EMBEDDING_KEY, OUTPUT_KEY)
+            whole = layout.padded(weight.shape[0]) * weight.shape[1] if is_vocabulary else weight.size
+            entries = whole // slices(holder, layout)
             if trains(job, weight.key):
                 alone = is_shared and weight.key == EMBEDDING_KEY
                 buffers["expert" if apart and holder == "expert" else "whole"].append((entries, alone))

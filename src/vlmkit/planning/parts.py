@@ -4,14 +4,17 @@ The result notes its sources under keys that start with `_`. A config that names
 source's settings, so a shipped recipe or a resolved config needs no download to know its shape.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from vlmkit.config.keys import merged
 from vlmkit.config.sections.model import ModelConfig
 from vlmkit.errors import InputError
 from vlmkit.models.family import Architecture, read_architecture
-from vlmkit.planning.sources import PARTS_NOTE, Source, checked_source, load_tokenizer, named_parts, source_config
+from vlmkit.planning.quantized import refuse_quantized
+from vlmkit.planning.sources import PARTS_NOTE, checked_source, load_tokenizer, named_parts, source_config, source_of
+from vlmkit.planning.unread import refuse_misspelt, refuse_unread
 
 TOKENIZER_NOTE = "_tokenizer"
 _OWN = "model.architecture"
@@ -30,11 +33,15 @@ def assembled(
         if known.get("_name_or_path") == model.pretrained and all(parts.get(part) == noted[part] for part in noted):
             base, parts = known, noted | parts
         else:
-            base, origin = source_config(Source("model.pretrained", model.pretrained))
+            base, origin = source_config(source_of(model, "pretrained"))
     donors = {
         part: (known, _OWN) if noted.get(part) == source.name else source_config(source)
         for part, source in named.items()
     }
+    for part, source in named.items():
+        refuse_quantized(source, donors[part][0])
+    if model.pretrained:
+        refuse_quantized(source_of(model, "pretrained"), merged(base, overrides))
     if not base and not {"language", "vision"} <= named.keys():
         raise InputError(
             "the recipe names no model; add model.pretrained=FOLDER, or pick one such as model=qwen3_vl_2b"
@@ -45,8 +52,11 @@ def assembled(
         settings = _joined(model, language, vision)
         if "language" in named and language[0] is known and TOKENIZER_NOTE in known:
             settings[TOKENIZER_NOTE] = known[TOKENIZER_NOTE]
-    settings = merged(settings, overrides)
+    before, settings = settings, merged(settings, overrides)
     architecture = read_architecture(settings, "the model's parts" if replaced else origin)
+    refuse_unread(settings, overrides, before, "model.overrides")
+    if not model.pretrained:
+        refuse_misspelt(settings, _of_fresh_parts(before, named))
 
     if "projector" in named:
         if not check_projector:
@@ -71,6 +81,14 @@ def _without_notes(settings: _Settings) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if not str(key).startswith("_")}
 
 
+def _of_fresh_parts(settings: _Settings, named: Collection[str]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in settings.items()
+        if ("vision" if key == "vision_config" else "language") not in named
+    }
+
+
 def _joined(model: ModelConfig, language: tuple[_Settings, str], vision: tuple[_Settings, str]) -> dict[str, Any]:
     """All but the tower's section goes with the language part: the kind of decoder, its token ids and its tying."""
     family, settings = type(read_architecture(*vision)), _without_notes(language[0])
@@ -83,8 +101,8 @@ def _joined(model: ModelConfig, language: tuple[_Settings, str], vision: tuple[_
                 f"the language part ({language[1]}) has model_type {model_type}, and the tower ({vision[1]}) is of "
                 f"{family.title}, which takes {' or '.join(taken)}; choose another part, or a recipe of its family"
             )
-        key = "processor" if model.processor else "language_from"
-        tokenizer = load_tokenizer(Source(f"model.{key}", checked_source(f"model.{key}", getattr(model, key))))
+        source = source_of(model, "processor" if model.processor else "language_from")
+        tokenizer = load_tokenizer(replace(source, name=checked_source(source.key, source.name)))
         change = text_models.extend_tokenizer(tokenizer)
         try:
             settings = text_models.family_config(settings, tokenizer) | {TOKENIZER_NOTE: change}

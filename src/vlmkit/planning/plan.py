@@ -13,13 +13,15 @@ from vlmkit.config.sections.peft import PeftConfig
 from vlmkit.errors import InputError
 from vlmkit.planning.adapters import what_trains
 from vlmkit.planning.auto import CHOSEN, fixed_keys
+from vlmkit.planning.defaults import SampleSizes
 from vlmkit.planning.devices import device_of
 from vlmkit.planning.estimate import Estimate, Planner, planner_of
 from vlmkit.planning.flops import FlopCount
+from vlmkit.planning.idle_keys import idle_keys
 from vlmkit.planning.job import Job
 from vlmkit.planning.machine import is_elsewhere
 from vlmkit.planning.memory import checkpoint_bytes
-from vlmkit.planning.resolve import settle
+from vlmkit.planning.resolve import Measure, settle
 from vlmkit.planning.search import Search, as_words, keys_of, worth_typing
 from vlmkit.planning.timing import bubble
 from vlmkit.planning.work import assumed_rows
@@ -32,9 +34,14 @@ _LESS_TRAINING: dict[str, dict[str, Any]] = {
 }
 
 
-def plan(words: Sequence[str]) -> dict[str, Any]:
+def plan(words: Sequence[str], measure: Measure = lambda job: None) -> dict[str, Any]:
     typed = compose(parse_overrides(words))
-    job, notes = _planned_job(words, typed)
+    job, notes = _planned_job(words, typed, None)
+    data, stated = job.config.data, job.config.plan
+    is_assumed = job.awaits_data or not (data.pack or stated.row_tokens or stated.sample_tokens)
+    if is_assumed and (data.train or data.blend):
+        job, notes = _planned_job(words, typed, measure(job))
+    notes = [*idle_keys(job, parse_overrides(words).keys), *notes]
     config, layout = job.config, job.layout
     device = device_of(config, is_elsewhere(config))
     planner, fixed = planner_of(job, device), fixed_keys(config, parse_overrides(words).keys)
@@ -68,17 +75,17 @@ def plan(words: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def _planned_job(words: Sequence[str], typed: Config) -> tuple[Job, list[str]]:
+def _planned_job(words: Sequence[str], typed: Config, sizes: SampleSizes | None) -> tuple[Job, list[str]]:
     """Return the job, and a remark if `auto` chose its layout. A recipe's own need not suit a cluster."""
     notes: list[str] = []
     try:
-        return settle(words, for_plan=True, composed=typed, say=notes.append), notes
+        return settle(words, for_plan=True, composed=typed, sizes=sizes, say=notes.append), notes
     except InputError as clash:
         if any(word.startswith("parallel") and "overlap" not in word for word in words):
             raise
         try:
             auto = dataclasses.replace(typed, parallel=ParallelConfig(auto=True, overlap=typed.parallel.overlap))
-            job = settle(["parallel=auto", *words], for_plan=True, composed=auto)
+            job = settle(["parallel=auto", *words], for_plan=True, composed=auto, sizes=sizes)
         except InputError:
             raise clash from None
         reason = str(clash).partition(";")[0]
@@ -89,7 +96,8 @@ def _described(estimate: Estimate, planner: Planner, typed: Config) -> dict[str,
     job, layout = planner.job, estimate.layout
     devices = min(layout.world, planner.per_node)
     nodes, config = layout.world // devices, job.config
-    overrides = [f"plan.gpu={config.plan.gpu}"] * bool(config.plan.gpu) + [CHOSEN] * typed.parallel.auto
+    is_auto = typed.parallel.auto or "parallel.auto" in typed.choose
+    overrides = [f"plan.gpu={config.plan.gpu}"] * bool(config.plan.gpu) + [CHOSEN] * is_auto
     if any((nodes, devices) != (each.nodes, each.devices) for each in (config.sized_for, config.launcher)):
         overrides += [f"launcher.nodes={nodes}", f"launcher.devices={devices}"]
     return {

@@ -18,26 +18,60 @@ from vlmkit.planning.allocation import allocation
 from vlmkit.planning.architecture import is_on_hub, settle_architecture, small_architecture, start_fresh
 from vlmkit.planning.auto import choose_layout, earlier_choice
 from vlmkit.planning.data import settle_data
-from vlmkit.planning.fit import check_fit
+from vlmkit.planning.defaults import (
+    SampleSizes,
+    choose_for_data,
+    choose_for_model,
+    choose_name,
+    finish_choosing,
+    recall_choices,
+)
+from vlmkit.planning.fit import check_fit, shortfall
 from vlmkit.planning.freeze import within
+from vlmkit.planning.idle_keys import idle_keys
 from vlmkit.planning.job import Job, Task
 from vlmkit.planning.layout import check_batch, check_degrees, micro_batch_multiple, settle_layout
 from vlmkit.planning.machine import is_elsewhere, rank_count, settle_cluster, settle_machine
-from vlmkit.planning.sources import checked_source
+from vlmkit.planning.sources import SOURCE_KEYS, checked_source
 from vlmkit.planning.tiny import tiny_keys
 from vlmkit.planning.work import assumed_rows
 
+_BY_DATA = {"data.seq_length", "train.global_batch", "train.epochs"}
 
-def resolve(words: Sequence[str], task: Task = Task.TRAIN, download: bool = True) -> Job:
+Measure = Callable[[Job], SampleSizes | None]  # Reads a job's training data.
+
+
+def resolve(
+    words: Sequence[str], task: Task = Task.TRAIN, download: bool = True, measure: Measure = lambda job: None
+) -> Job:
     """A shipped recipe knows its model's shape, so one that cannot run here is refused with no download."""
     notes: list[str] = []
-    job = settle(words, task, say=notes.append)
-    check_fit(job, words, functools.partial(settle, task=task))
+    settled = functools.partial(settle, task=task, say=notes.append)
+    job, sizes = settled(words), None
+    # Reading the data takes a download and a while, so a job that no data would let fit is refused first.
+    if (job.awaits_data or _may_be_overestimated(job)) and not shortfall(settle([*words, "plan.row_tokens=1"], task)):
+        job = settled(words, download=True)
+        job = settled(words, download=True, sizes=(sizes := measure(job)))
+    check_fit(job, words, functools.partial(settle, task=task, sizes=sizes))
     if download and is_on_hub(job.config.model):
-        job = settle(words, task, download=True, say=notes.append)
-    if notes and not ((tasks := allocation()) and tasks.rank):
-        print(notes[-1], file=sys.stderr)
+        job = settled(words, download=True, sizes=sizes)
+    if not ((tasks := allocation()) and tasks.rank):
+        for note in [*idle_keys(job, parse_overrides(words).keys), *notes[-1:]]:
+            print(note, file=sys.stderr)
     return job
+
+
+def settle_with_data(words: Sequence[str], measure: Measure) -> Job:
+    """As `settle`, with the choices that `vlmkit train` would make."""
+    job = settle(words)
+    return settle(words, sizes=measure(job)) if job.awaits_data else job
+
+
+def _may_be_overestimated(job: Job) -> bool:
+    """Without packing, rows are as long as the samples, and the planner has taken them to be full."""
+    config = job.config
+    is_assumed = not (config.data.pack or config.plan.row_tokens or config.plan.sample_tokens)
+    return job.task == Task.TRAIN and is_assumed and shortfall(job) is not None
 
 
 def settle(
@@ -47,6 +81,7 @@ def settle(
     *,
     for_plan: bool = False,
     composed: Config | None = None,
+    sizes: SampleSizes | None = None,
     say: Callable[[str], None] = lambda note: None,
 ) -> Job:
     """Compose and check, without asking whether this machine can hold the job.
@@ -54,8 +89,10 @@ def settle(
     A job `for_plan` is by default for the recipe's own cluster. `say` hears what `parallel=auto` took.
     A caller that has `composed` these words saves Hydra a tenth of a second.
     """
-    overrides, again = parse_overrides(words), functools.partial(settle, download=download, for_plan=for_plan)
+    overrides = parse_overrides(words)
+    again = functools.partial(settle, download=download, for_plan=for_plan, sizes=sizes)
     config, typed = copy.deepcopy(composed) or compose(overrides), overrides.keys
+    choose_name(config)
     config.run.dir = config.run.dir or f"runs/{config.name}"
     already_tiny = config.resolved_format and compose(Overrides(overrides.recipe)).scale == "tiny"
     if already_tiny and config.scale == "full":
@@ -63,9 +100,16 @@ def settle(
     shrink = config.scale == "tiny" and not already_tiny
 
     architecture = settle_architecture(config, typed, download)
+    if task != Task.VERIFY and not shrink:
+        recall_choices(config)
+    choose_for_model(config, architecture)
+    if not config.has_recipe:  # There the sources are what names the model, and a rehearsal shrinks that.
+        typed = {key: value for key, value in typed.items() if key.removeprefix("model.") not in SOURCE_KEYS}
     check_degrees(config.parallel, architecture, config.name, fp8=config.train.precision == "fp8")
     if shrink:
+        typed = {key: value for key, value in typed.items() if key not in config.choose}
         config = with_keys(config, tiny_keys(config, architecture, typed))
+        config.choose = [key for key in config.choose if key.startswith("sized_for.")]
     if task == Task.VERIFY:
         start_fresh(config.model)
     if task == Task.VERIFY or shrink:
@@ -81,20 +125,22 @@ def settle(
         return job
     elsewhere = for_plan and is_elsewhere(config)
     (settle_cluster if elsewhere else settle_machine)(config, architecture)
+    guesses = bool(_BY_DATA.intersection(config.choose)) and task == Task.TRAIN and sizes is None
+    choose_for_data(config, sizes, _round_rows(config, architecture))
+    finish_choosing(config)
     if config.parallel.auto:
         say(choose_layout(job_of(config, task), typed, elsewhere))
     layout = settle_layout(config.parallel, architecture, rank_count(config))
-    rows_per_round = layout.dp * config.train.micro_batch * micro_batch_multiple(layout)
     if task == Task.VERIFY:  # Several micro-batches on each rank, so that accumulation and the schedule are tried.
         config.train.global_batch = math.lcm(4, layout.dp * config.train.micro_batch * max(2, layout.stages))
     elif shrink and "train.global_batch" not in typed:
-        config.train.global_batch = math.lcm(config.train.global_batch, rows_per_round)
+        config.train.global_batch = math.lcm(config.train.global_batch, _round_rows(config, architecture))
     if task == Task.TRAIN:
         check_batch(config.train, layout)
     settle_data(config.data, task)
     _settle_paths(config)
     _check_together(config, architecture)
-    job = Job(task, config, architecture, layout, *what_trains(config, architecture))
+    job = Job(task, config, architecture, layout, *what_trains(config, architecture), awaits_data=guesses)
     if task != Task.EVAL and not job.trainable_parameters:
         raise InputError("the freeze keys leave nothing to train; use, for example, freeze=projector_only")
     config.resolved_format = CONFIG_FORMAT
@@ -110,6 +156,14 @@ def job_of(config: Config, task: Task) -> Job:
     architecture = read_architecture(config.model.architecture or {})
     layout = settle_layout(config.parallel, architecture, rank_count(config))
     return Job(task, config, architecture, layout, *what_trains(config, architecture))
+
+
+def _round_rows(config: Config, architecture: Architecture) -> int:
+    """A step's rows are a multiple of this. Before the layout is chosen, each rank may need rows of its own."""
+    if config.parallel.auto:
+        return rank_count(config) * config.train.micro_batch
+    layout = settle_layout(config.parallel, architecture, rank_count(config))
+    return layout.dp * config.train.micro_batch * micro_batch_multiple(layout)
 
 
 def _settle_paths(config: Config) -> None:

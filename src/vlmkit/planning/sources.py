@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
@@ -13,6 +13,7 @@ from vlmkit.config.overrides import Overrides
 from vlmkit.config.run_folder import RunFolder, read_json
 from vlmkit.config.sections.model import ModelConfig
 from vlmkit.errors import InputError
+from vlmkit.planning import hub
 from vlmkit.weights.table import Part
 
 PARTS: tuple[Part, ...] = get_args(Part)
@@ -22,7 +23,14 @@ SOURCE_KEYS = (*WEIGHT_KEYS, "processor")
 # In `model.architecture`: the parts that are not `model.pretrained`'s, each with its source or null.
 PARTS_NOTE = "_parts"
 GENERATION_FILE = "generation_config.json"
-_PROCESSOR_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
+# By name, as the hub's `*` also matches the files in folders such as original/ and onnx/.
+_PROCESSOR_FILES = (
+    *("config.json", GENERATION_FILE, "tokenizer.json", "tokenizer_config.json"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
+# tokenizer.json and its config say the same, so a cache may do without these.
+_OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json")
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
@@ -30,21 +38,27 @@ _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 class Source:
     key: str  # The config key that names it.
     name: str  # An absolute path or a hub id.
+    revision: str | None = None  # Of a hub id.
 
     def __str__(self) -> str:
         return f"{self.key}={self.name}"
 
 
+def source_of(model: ModelConfig, key: str) -> Source:
+    """`key` is one of the `SOURCE_KEYS` that is set."""
+    name = getattr(model, key)
+    revision = model.revision if name == model.pretrained else None
+    return Source(f"model.{key}", name, revision or (model.commits or {}).get(name))
+
+
 def named_parts(model: ModelConfig) -> dict[Part, Source]:
-    return {part: Source(f"model.{part}_from", name) for part in PARTS if (name := getattr(model, f"{part}_from"))}
+    return {part: source_of(model, f"{part}_from") for part in PARTS if getattr(model, f"{part}_from")}
 
 
 def part_sources(model: ModelConfig) -> dict[Part, Source]:
     """Return where each part's weights come from. Parts that start fresh are left out."""
     noted = (model.architecture or {}).get(PARTS_NOTE) or {}
-    rest = {
-        part: Source("model.pretrained", model.pretrained) for part in PARTS if model.pretrained and part not in noted
-    }
+    rest = {part: source_of(model, "pretrained") for part in PARTS if model.pretrained and part not in noted}
     return rest | named_parts(model)
 
 
@@ -58,13 +72,23 @@ def checked_source(key: str, source: str) -> str:
     return source
 
 
+def is_hub_id(name: str | None) -> bool:
+    """For a name that `checked_source` has returned. The default home of runs is never looked for on the hub."""
+    return name is not None and not Path(name).is_absolute() and not name.startswith("runs/")
+
+
 def as_run(source: str) -> RunFolder | None:
     run = RunFolder(Path(source))
     return run if run.manifest.is_file() and run.config.is_file() else None
 
 
-def local_folder(source: Source, files: Sequence[str]) -> Path:
-    """Return the folder, after downloading these files if it is on the hub."""
+def commit_of(source: Source) -> str:
+    with _naming(source):
+        return hub.commit_of(source.name, source.revision or hub.MAIN)
+
+
+def local_folder(source: Source, files: Sequence[str], optional: bool = False) -> Path:
+    """Return the folder, after downloading these files if it is on the hub. `optional` ones need not exist."""
     if Path(source.name).is_absolute():
         if not Path(source.name).is_dir():
             raise InputError(
@@ -72,23 +96,23 @@ def local_folder(source: Source, files: Sequence[str]) -> Path:
                 "to where it is now"
             )
         return Path(source.name)
-    if source.name.startswith("runs/"):  # The default home of runs is never looked for on the hub.
+    if not is_hub_id(source.name):
         recipe = source.name.removeprefix("runs/")
         raise InputError(
             f"{source} has not been trained yet; run `vlmkit train recipe={recipe}` first, "
             f"or set {source.key} to that run's folder"
         )
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
+    with _naming(source):
+        return hub.snapshot(source.name, source.revision or hub.MAIN, files, optional)
 
+
+@contextlib.contextmanager
+def _naming(source: Source) -> Iterator[None]:
     try:
-        with contextlib.nullcontext() if any("safetensors" in name for name in files) else disable_progress_bars():
-            return Path(snapshot_download(source.name, allow_patterns=list(files)))
-    except Exception as error:  # The hub client raises its HTTP library's errors as well as its own.
-        raise InputError(
-            f"{source} is not a folder here, and the hub does not serve it ({type(error).__name__}). "
-            f"Check the name and `hf auth login`, give a folder, or start fresh with {source.key}=null"
-        ) from None
+        yield
+    except hub.HubError as error:
+        fresh = f". To start without it, set {source.key}=null" if source.key.startswith("model.") else ""
+        raise hub.HubError(f"{source} {error}{fresh}") from None
 
 
 def source_config(source: Source) -> tuple[dict[str, Any], str]:
@@ -105,7 +129,15 @@ def source_config(source: Source) -> tuple[dict[str, Any], str]:
 
 
 def processor_folder(source: Source) -> Path:
-    return run.processor if (run := as_run(source.name)) else local_folder(source, _PROCESSOR_FILES)
+    if run := as_run(source.name):
+        return run.processor
+    folder = local_folder(source, _PROCESSOR_FILES, optional=True)
+    try:
+        local_folder(source, _OLDER_TOKENIZER_FILES, optional=True)
+    except hub.HubError:
+        if not (folder / "tokenizer.json").is_file():
+            raise
+    return folder
 
 
 def load_tokenizer(source: Source) -> Any:

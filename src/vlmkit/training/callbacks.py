@@ -80,7 +80,9 @@ class Progress(Callback):
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         metrics = outputs["metrics"]
         self.skipped += metrics.get("skipped_samples", 0)
-        status = f"loss {metrics['loss']:.4f}, {metrics['tokens_per_second']:,.0f} tokens/s"
+        epochs = module.job.config.train.epochs
+        status = f"epoch {batch.cursor.epoch + 1}{f'/{epochs}' if epochs else ''}, "
+        status += f"loss {metrics['loss']:.4f}, {metrics['tokens_per_second']:,.0f} tokens/s"
         status += f", {self.skipped} skipped" * bool(self.skipped)
         if self._bar:
             self._bar.set_postfix_str(status, refresh=False)

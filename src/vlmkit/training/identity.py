@@ -18,7 +18,8 @@ def model_identity(job: Job) -> dict[str, Any]:
     sources = {f"model.{key}": getattr(model, key) for key in SOURCE_KEYS}
     # A key that a checkpoint lacks counts as null, so those of LoRA are left out where there is none.
     adapters = _section(job, "peft") | _section(job, "freeze") if job.adapters else {}
-    return sources | dict(_leaves(model.architecture, "model.architecture")) | adapters
+    commits = {"commits": model.commits} if model.commits else {}
+    return sources | commits | dict(_leaves(model.architecture, "model.architecture")) | adapters
 
 
 def training_identity(job: Job) -> dict[str, Any]:
@@ -44,9 +45,20 @@ def _leaves(value: Any, key: str) -> list[tuple[str, Any]]:
     ]
 
 
+def _check_commits(run: Path, then: dict[str, str], now: dict[str, str]) -> None:
+    """An earlier vlmkit recorded none, and LoRA's base may have moved to a folder."""
+    for name in then:
+        if name in now and now[name] != then[name]:
+            raise InputError(
+                f"{run} started from commit {then[name]} of {name}, and this command asks for {now[name]}. "
+                f"Set model.revision={then[name]} to go on with it, or choose another run.dir for a new run"
+            )
+
+
 def check_same(checkpoint: Path, identity: dict[str, Any], prefix: str | tuple[str, ...] = "") -> None:
     """Compare the keys that start with `prefix`. LoRA's base may move, as its checksums say what it is."""
     saved, now = read_state(checkpoint)["identity"], json.loads(json.dumps(identity))
+    _check_commits(checkpoint.parents[1], saved.pop("commits", {}), now.pop("commits", {}))
     saved |= {key: now[key] for key in saved.get("base", ()) if now.get(key)}
     keys = [key for key in saved | now if key.startswith(prefix) and saved.get(key) != now.get(key)]
     if keys:

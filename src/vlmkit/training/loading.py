@@ -9,7 +9,7 @@ from vlmkit.config.run_folder import read_json
 from vlmkit.errors import InputError
 from vlmkit.planning.job import Job
 from vlmkit.planning.loading import loading_job
-from vlmkit.planning.sources import GENERATION_FILE, Source, local_folder
+from vlmkit.planning.sources import GENERATION_FILE, processor_folder, source_of
 
 if TYPE_CHECKING:
     from vlmkit.inference.model import Model
@@ -36,7 +36,7 @@ def load_job(job: Job, checkpoint: Path | None) -> "Model":
     from vlmkit.training.starting_weights import saved_weights, starting_weights
 
     encoder = task_encoder(job)
-    end_ids = encoder.end_ids if checkpoint else encoder.end_ids | _published_end_ids(str(job.config.model.pretrained))
+    end_ids = encoder.end_ids if checkpoint else encoder.end_ids | _published_end_ids(job)
     fill = saved_weights(job, checkpoint).load_into if checkpoint else starting_weights(job)
     with alone(job.layout, local_device(job.config.launcher.accelerator)) as grid:
         (chunk,) = build_chunks(job, grid, fill)
@@ -46,8 +46,8 @@ def load_job(job: Job, checkpoint: Path | None) -> "Model":
     return Model(Generator([chunk], encoder, end_ids))
 
 
-def _published_end_ids(source: str) -> set[int]:
-    path = local_folder(Source("MODEL", source), [GENERATION_FILE]) / GENERATION_FILE
+def _published_end_ids(job: Job) -> set[int]:
+    path = processor_folder(source_of(job.config.model, "pretrained")) / GENERATION_FILE
     named = read_json(path).get("eos_token_id") if path.is_file() else None
     ids = named if isinstance(named, list) else [] if named is None else [named]
     if not all(type(id_) is int for id_ in ids):

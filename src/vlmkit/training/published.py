@@ -1,14 +1,12 @@
 """A Hugging Face folder or hub id as the source of some of a job's parts."""
 
-import glob
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vlmkit.models.family import read_architecture
-from vlmkit.planning.freeze import published_names
+from vlmkit.planning.downloads import unused_tensors, weights_folder
 from vlmkit.planning.job import Job
-from vlmkit.planning.sources import PARTS, Source, local_folder, source_config
+from vlmkit.planning.sources import PARTS, Source, source_config
 from vlmkit.weights.huggingface import PublishedWeights, weight_files
 from vlmkit.weights.stored import StoredWeights
 from vlmkit.weights.table import Weight
@@ -18,19 +16,14 @@ class PublishedSource:
     """Files that hold only its other parts are neither downloaded nor read."""
 
     def __init__(self, source: Source, job: Job, table: Mapping[str, Weight]) -> None:
-        self.table, self._unused = table, frozenset[str]()
-        self._text_models = None
-        if (parts := {weight.part for weight in table.values()}) != set(PARTS):
-            self._config, origin = source_config(source)
-            text_models = job.architecture.text_models()
+        parts = {weight.part for weight in table.values()}
+        self.table, self._unused, self._text_models = table, unused_tensors(source, parts), None
+        if parts != set(PARTS):
+            self._config, text_models = source_config(source)[0], job.architecture.text_models()
             if text_models and self._config.get("model_type") in text_models.model_types:
                 self._text_models = text_models
-            else:
-                own = read_architecture(self._config, origin).weights
-                self._unused = frozenset(published_names({key: own[key] for key in own if own[key].part not in parts}))
-        self._folder = local_folder(source, ["model.safetensors", "model.safetensors.index.json"])
+        self._folder = weights_folder(source, self._unused)
         self.files: dict[str, Path] = {file.name: file for file in weight_files(self._folder, self._unused)}
-        local_folder(source, [glob.escape(name) for name in self.files])
 
     def change(self, then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
         name = next(name for name in {**then, **now} if then.get(name) != now.get(name))

@@ -27,6 +27,7 @@ from vlmkit.training.data_module import ChatDataModule
 from vlmkit.training.identity import check_same, check_same_model, model_identity, training_identity
 from vlmkit.training.interrupts import handling, shielded_workers, stop_request
 from vlmkit.training.module import VisionLanguageModule
+from vlmkit.training.outlook import outlook
 from vlmkit.training.processor import store_processor
 from vlmkit.training.ranks import check_same_data, check_shared, connected
 from vlmkit.training.resume import newest_sound_step, was_validated
@@ -98,11 +99,7 @@ def _train(
     lines += data.summary()
     if _spares_validation(job):
         lines.append(("Validation", "none, as it would take hours on CPU at this size; data.val=FILE asks for it"))
-    rows = f"rows of up to {config.data.seq_length:,} tokens" if config.data.pack else "samples"
-    lines.append(
-        ("Run", f"{data.total_steps:,} steps of {config.train.global_batch} {rows}, in {summary.shown(run.path)}")
-    )
-    console.say(summary.table(lines))
+    console.say(summary.table(lines + outlook(job, data, step)))
     if console.is_first_rank:
         run.path.mkdir(parents=True, exist_ok=True)
         run.write_manifest(data.total_steps)

@@ -8,20 +8,22 @@ import torch.distributed as dist
 
 from vlmkit.data.batch import PackedBatch
 from vlmkit.parallel.cpu_bf16 import fast_products
-from vlmkit.parallel.groups import Grid
+from vlmkit.parallel.groups import Grid, local_device
 from vlmkit.planning.devices import known_gpu
 from vlmkit.planning.flops import FlopCount
 from vlmkit.planning.job import Job
 from vlmkit.training.inputs import parameter_dtype
 
 _LONG_ENOUGH = 0.003  # Seconds, for one product to show the device's rate.
+_USUAL_MFU = {"cpu": 0.6, "cuda": 0.3}  # Measured on CPU, and assumed for GPUs.
 _SIDES = (256, 512, 1024, 2048, 4096, 8192)
 
 
 class Throughput:
     def __init__(self, job: Job, grid: Grid) -> None:
         self._count, self._grid = FlopCount(job), grid
-        self._peak = _peak_flops(job, grid.device)
+        self._peak, source = _peak_flops(job, grid.device)
+        print(f"mfu is against {self._peak / 1e12:.3g} TFLOP/s, {source}")  # To the rank's log.
 
     def of_step(self, batches: Sequence[PackedBatch], seconds: float) -> dict[str, float]:
         """Every rank calls this, once the step is over. `batches` are its own, on the host."""
@@ -34,13 +36,15 @@ class Throughput:
         return {"tflops": rate / 1e12, "mfu": rate / self._peak}
 
 
-def _peak_flops(job: Job, device: torch.device) -> float:
+def expected_seconds(job: Job, flops: float) -> float:
+    device = local_device(job.config.launcher.accelerator)
+    return flops / (_USUAL_MFU[device.type] * _peak_flops(job, device)[0] * job.layout.world)
+
+
+def _peak_flops(job: Job, device: torch.device) -> tuple[float, str]:
     if gpu := device.type == "cuda" and known_gpu(torch.cuda.get_device_name(device)):
-        peak, source = gpu.peak_flops(job.config.train.precision), f"the nominal peak of an {gpu.name}"
-    else:
-        peak, source = _measured_flops(device, parameter_dtype(job)), "the measured rate of a matrix product"
-    print(f"mfu is against {peak / 1e12:.3g} TFLOP/s, {source}")  # To the rank's log.
-    return peak
+        return gpu.peak_flops(job.config.train.precision), f"the nominal peak of an {gpu.name}"
+    return _measured_flops(device, parameter_dtype(job)), "the measured rate of a matrix product"
 
 
 def _measured_flops(device: torch.device, dtype: torch.dtype) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -61,8 +61,17 @@ def placed_parameters(chunks: Iterable[Any]) -> list[Placed]:
             if isinstance(parameter, torch.nn.Parameter):
                 shards = entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]
                 blocks = tuple(_block(shard, parameter) for shard in shards)
-                placed.append(Placed(entry.key, tuple(shards[0].global_shape), parameter, blocks))
+                placed.append(_without_padding(Placed(entry.key, tuple(shards[0].global_shape), parameter, blocks)))
     return placed
+
+
+def _without_padding(placed: Placed) -> Placed:
+    """So that a vocabulary is stored alike under every layout."""
+    if not (rows := vars(placed.local).get("stored_rows")):
+        return placed
+    (block,), width = placed.blocks, placed.global_shape[1]
+    own = replace(block, shape=(min(block.shape[0], rows - block.offset[0]), width))
+    return replace(placed, global_shape=(rows, width), blocks=(own,))
 
 
 def _block(shard: Any, parameter: torch.Tensor) -> Block:

@@ -14,9 +14,10 @@ from vlmkit.config.compose import compose
 from vlmkit.config.overrides import parse_overrides
 from vlmkit.errors import InputError, RunError
 from vlmkit.launch.output import output_to
+from vlmkit.launch.sizing import sample_sizes
 from vlmkit.planning.data import settle_data
 from vlmkit.planning.job import Task
-from vlmkit.planning.resolve import settle
+from vlmkit.planning.resolve import settle, settle_with_data
 from vlmkit.training.console import Console
 
 
@@ -44,7 +45,7 @@ def _console(stream: TextIO) -> Iterator[Console]:
 
 
 def check(arguments: argparse.Namespace) -> int:
-    job = settle(arguments.overrides)
+    job = settle_with_data(arguments.overrides, sample_sizes)
     with _console(sys.stderr if arguments.json else sys.stdout) as console:
         from vlmkit.training.data_commands import check_data
 

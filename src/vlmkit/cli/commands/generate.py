@@ -20,7 +20,7 @@ def register(subparsers: Any) -> None:
     parser = add_command(subparsers, "generate", generate, "Answer a prompt, or a file of them.")
     add = parser.add_argument
     add("model", metavar="MODEL", help="a run folder, a Hugging Face folder or a hub id")
-    add("overrides", nargs="*", metavar="KEY=VALUE", help="how media are read, such as data.max_pixels=262144")
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="such as data.max_pixels=262144 or model.revision=v1")
     add("--prompt", metavar="TEXT", help="the question; <image> and <video> mark where media go")
     add("--image", action="append", default=[], metavar="FILE", help="repeatable")
     add("--video", action="append", default=[], metavar="FILE", help="repeatable")
@@ -42,12 +42,6 @@ def generate(arguments: argparse.Namespace) -> int:
     asked = _file(arguments) if arguments.input is not None else _prompt(arguments)
     job, checkpoint = loading_job(arguments.model, arguments.step, arguments.dtype, arguments.overrides)
     with copy_of(sys.stdout) as out, copy_of(sys.stderr) as notes, output_to(Path(os.devnull)):
-        if notes.isatty() and not Path(job.config.model.pretrained or "/").is_absolute():
-            print(
-                f"Loading {job.config.model.pretrained}; the first time, that is a download.",
-                file=notes,
-                flush=True,
-            )
         model = load_job(job, checkpoint)
         from vlmkit.inference.commands import answer_file, answer_prompt
 

@@ -20,10 +20,12 @@ def register(subparsers: Any) -> None:
 
 
 def plan(arguments: argparse.Namespace) -> int:
+    from vlmkit.launch.sizing import sample_sizes
     from vlmkit.planning.plan import plan
 
     gc.disable()  # The search makes many objects and the process ends at once.
-    facts = plan([*arguments.overrides, *([] if arguments.gpu is None else [f"plan.gpu={arguments.gpu}"])])
+    gpu = [] if arguments.gpu is None else [f"plan.gpu={arguments.gpu}"]
+    facts = plan([*arguments.overrides, *gpu], sample_sizes)
     print(json.dumps(facts) if arguments.json else "\n".join([*_job(facts), "", *_memory(facts), "", *_advice(facts)]))
     return 0
 

@@ -9,6 +9,9 @@ from vlmkit.config.sections.limits import at_least, one_of
 @dataclass
 class ModelConfig:
     pretrained: str | None = None
+    revision: str | None = None  # A hub branch, tag or commit of `pretrained`. Once resolved, the commit.
+    revision_name: str | None = None  # Recorded: the branch or tag that `revision` was resolved from.
+    commits: dict[str, Any] | None = None  # Recorded: the commit of each hub id among the sources.
     language_from: str | None = None
     vision_from: str | None = None
     projector_from: str | None = None

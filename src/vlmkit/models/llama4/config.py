@@ -47,19 +47,16 @@ class Llama4Architecture(Architecture):
     @classmethod
     def read(cls, settings: Settings) -> Self:
         text, vision = settings.section("text_config"), settings.section("vision_config")
-        settings.ignore(*cls.token_settings)
+        settings.require(is_causal=True)
         tower = _read_tower(vision)
         tile, adapter_width = vision.size("image_size", 448), vision.size("projector_input_dim", 4096)
         if tile % (tower.patch * tower.merge):
             vision.refuse("image_size", f"must be a multiple of {tower.patch * tower.merge}, for the pixel shuffle")
         vision.require(projector_output_dim=adapter_width, vision_output_dim=adapter_width)
-        decoder = _read_decoder(text)
-        if settings.get("tie_word_embeddings") and not decoder.tied:
-            settings.refuse("tie_word_embeddings", "disagrees with text_config.tie_word_embeddings")
         return cls(
-            decoder=decoder,
+            decoder=_read_decoder(text),
             tower=tower,
-            image_token_id=settings.size("image_token_index", 200092),
+            image_token_id=settings.size(settings.spelling("image_token_index", "image_token_id"), 200092),
             tile=tile,
             adapter_width=adapter_width,
             drop_class_token=vision.flag("drop_class_token", True),
@@ -113,14 +110,14 @@ class Llama4Architecture(Architecture):
 
 
 def _read_decoder(text: Settings) -> DecoderShape:
-    text.require(hidden_act="silu", attention_bias=False, attention_dropout=0.0, router_jitter_noise=0.0)
-    text.require(num_experts_per_tok=1)
-    layers, hidden = text.size("num_hidden_layers"), text.size("hidden_size")
-    heads, kv_heads = attention_heads(text)
+    text.require(hidden_act="silu", attention_bias=False, attention_dropout=0.0, num_experts_per_tok=1)
+    layers, hidden = text.size("num_hidden_layers", 48), text.size("hidden_size", 5120)
+    heads, kv_heads = attention_heads(text, heads=40, kv_heads=8)
 
     # Despite its name, a 1 in no_rope_layers means that the layer uses rotary.
-    interval = text.size("no_rope_layer_interval", 4)
-    uses_rotary = text.whole_numbers("no_rope_layers", []) or [(layer + 1) % interval for layer in range(layers)]
+    uses_rotary = text.whole_numbers("no_rope_layers", []) or [
+        (layer + 1) % text.size("no_rope_layer_interval", 4) for layer in range(layers)
+    ]
     if len(uses_rotary) < layers:
         text.refuse("no_rope_layers", f"needs an entry for each of the {layers} layers")
     chunk = None if text.is_null("attention_chunk_size") else text.size("attention_chunk_size", 8192)
@@ -131,7 +128,8 @@ def _read_decoder(text: Settings) -> DecoderShape:
     if not isinstance(kinds, list) or len(kinds) < layers or any(kind not in known for kind in kinds):
         text.refuse("layer_types", f"needs full_attention or chunked_attention for each of the {layers} layers")
 
-    step, expert_ffn = text.size("interleave_moe_layer_step", 1), text.size("intermediate_size", 8192)
+    step = 1 if text.has("moe_layers") else text.size("interleave_moe_layer_step", 1)
+    expert_ffn = text.size("intermediate_size", 8192)
     moe_layers = text.whole_numbers("moe_layers", list(range(step - 1, layers, step)))
     if moe_layers and min(moe_layers) >= layers:
         text.refuse("moe_layers", f"names none of the {layers} layers")
@@ -148,7 +146,7 @@ def _read_decoder(text: Settings) -> DecoderShape:
     rotary, theta = rotary_settings(text, default_theta=5e5)
     temperature = Temperature(text.number("attn_scale", 0.1), text.size("floor_scale", 8192))
     return DecoderShape(
-        vocab=text.size("vocab_size"),
+        vocab=text.size("vocab_size", 202048),
         layers=layers,
         hidden=hidden,
         heads=heads,
@@ -169,13 +167,10 @@ def _read_decoder(text: Settings) -> DecoderShape:
 
 
 def _read_tower(vision: Settings) -> TowerShape:
-    vision.require(hidden_act="gelu", num_channels=3, norm_eps=1e-5, pixel_shuffle_ratio=0.5)
-    vision.require(attention_dropout=0.0, projector_dropout=0.0, multi_modal_projector_bias=False)
-    vision.require(vision_feature_layer=-1, vision_feature_select_strategy="default")
-    rotary, theta = rotary_settings(vision, default_theta=1e4)
-    rotary.require(rope_type="default")
+    vision.require(num_channels=3, pixel_shuffle_ratio=0.5, attention_dropout=0.0, projector_dropout=0.0)
+    _, theta = rotary_settings(vision, default_theta=1e4)
     heads = vision.size("num_attention_heads", 16)
-    hidden = tower_width(vision, heads)
+    hidden = tower_width(vision, heads, 768)
     vision.require(intermediate_size=4 * hidden)  # transformers also takes it as the width after the pixel shuffle.
     return TowerShape(
         layers=vision.size("num_hidden_layers", 34),

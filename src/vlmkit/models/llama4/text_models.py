@@ -12,7 +12,15 @@ from vlmkit.data.chat import ChatTokenizer
 from vlmkit.errors import InputError
 from vlmkit.models.llama4.config import Llama4Architecture
 from vlmkit.models.llama4.inputs import IMAGE_TOKENS, Llama4TaskEncoder
-from vlmkit.models.settings import Settings, attention_heads, head_size, rotary_scaling, rotary_settings
+from vlmkit.models.settings import (
+    Settings,
+    attention_heads,
+    check_decoder,
+    check_loading,
+    head_size,
+    rotary_scaling,
+    rotary_settings,
+)
 from vlmkit.models.text_models import TextModels
 from vlmkit.weights.huggingface import PublishedWeights
 from vlmkit.weights.stored import StoredWeights
@@ -57,7 +65,7 @@ class LlamaModels(TextModels):
         return f"{len(tokenizer) - size} tokens added{chat_format}"
 
     def family_config(self, config: Mapping[str, Any], tokenizer: Any) -> dict[str, Any]:
-        text = _text_config(config)
+        text = text_config(Settings(config))
         ours = {*_IMAGE_TOKENS, _HEADER_START, _HEADER_END, _END_OF_TURN}
         ids, rows = tokenizer.get_vocab(), text["vocab_size"]
         if strangers := [token for token, id_ in ids.items() if id_ >= rows and token not in ours]:
@@ -75,7 +83,7 @@ class LlamaModels(TextModels):
         } | tokens
 
     def weights(self, folder: Path, config: Mapping[str, Any], table: Mapping[str, Weight]) -> StoredWeights:
-        return _LlamaWeights(folder, table, _text_config(config))
+        return _LlamaWeights(folder, table, text_config(Settings(config)))
 
 
 def _usable_template(tokenizer: Any) -> str | None:
@@ -87,19 +95,20 @@ def _usable_template(tokenizer: Any) -> str | None:
         return None
 
 
-def _text_config(config: Mapping[str, Any]) -> dict[str, Any]:
+def text_config(llama: Settings) -> dict[str, Any]:
     """Llama's defaults are written out, as Llama 4 has others."""
-    llama = Settings(config)
+    check_loading(llama)
+    check_decoder(llama)
     llama.require(hidden_act="silu", attention_bias=False, mlp_bias=False, attention_dropout=0.0)
-    llama.require(rope_interleaved=False)
-    llama.ignore("pretraining_tp", "is_llama_config", "transformers.js_config")
-    layers, hidden, ffn = llama.size("num_hidden_layers"), llama.size("hidden_size"), llama.size("intermediate_size")
+    layers, hidden = llama.size("num_hidden_layers", 32), llama.size("hidden_size", 4096)
+    ffn = llama.size("intermediate_size", 11008)
     heads, kv_heads = attention_heads(llama)
     rotary, theta = rotary_settings(llama, default_theta=1e4)
-    rotary_scaling(rotary)
-    scaling = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+    scaling = dict(llama.get("rope_scaling") or llama.get("rope_parameters", {}))
+    if scaled := rotary_scaling(rotary):
+        scaling["original_max_position_embeddings"] = scaled.original_length
     text = {
-        "vocab_size": llama.size("vocab_size"),
+        "vocab_size": llama.size("vocab_size", 32000),
         "num_hidden_layers": layers,
         "hidden_size": hidden,
         "num_attention_heads": heads,
@@ -119,8 +128,8 @@ def _text_config(config: Mapping[str, Any]) -> dict[str, Any]:
         "use_qk_norm": False,
         "attn_temperature_tuning": False,
     }
-    llama.finish()
-    return text | {name: config[name] for name in ("bos_token_id", "eos_token_id", "pad_token_id") if name in config}
+    ids = ("bos_token_id", "eos_token_id", "pad_token_id")
+    return text | {name: llama.get(name) for name in ids if llama.has(name) or llama.is_null(name)}
 
 
 class _LlamaWeights(StoredWeights):

@@ -22,6 +22,7 @@ _INPUT_ONLY_TOKENS = 8  # <|image|> is one, so it can never be a label.
 class MllamaArchitecture(Architecture):
     model_types = ("mllama",)
     title = "Llama 3.2 Vision"
+    idle_keys: ClassVar = Architecture.idle_keys | {"data.max_pixels": "this model's tiles are fixed"}
     token_settings: ClassVar = {"image_token_index": "<|image|>"}
 
     tile: int  # Pixels along one side of a tile.
@@ -42,7 +43,6 @@ class MllamaArchitecture(Architecture):
     @classmethod
     def read(cls, settings: Settings) -> Self:
         text, vision = settings.section("text_config"), settings.section("vision_config")
-        settings.require(tie_word_embeddings=False)
         tower = _read_tower(vision)
         taps = vision.whole_numbers("intermediate_layers_indices", [3, 7, 15, 23, 30])
         if not taps or taps != sorted(set(taps)) or taps[-1] >= tower.layers:
@@ -55,7 +55,7 @@ class MllamaArchitecture(Architecture):
         return cls(
             decoder=_read_decoder(text),
             tower=tower,
-            image_token_id=settings.size("image_token_index", 128256),
+            image_token_id=settings.size(settings.spelling("image_token_index", "image_token_id"), 128256),
             tile=tile,
             tiles=tiles,
             aspect_ratios=len(ratios),
@@ -72,7 +72,7 @@ class MllamaArchitecture(Architecture):
             "num_hidden_layers": 2,
             "num_global_layers": 1,
             "hidden_size": width,
-            "attention_heads": sizes.tower_heads,
+            _tower_heads_key(Settings(config).section("vision_config")): sizes.tower_heads,
             "intermediate_size": 3 * width,
             "image_size": 3 * self.tower.patch,
             "intermediate_layers_indices": [0, 1],
@@ -106,21 +106,22 @@ class MllamaArchitecture(Architecture):
 
 
 def _read_decoder(text: Settings) -> DecoderShape:
-    text.require(hidden_act="silu", dropout=0.0, tie_word_embeddings=False)
-    layers, hidden = text.size("num_hidden_layers"), text.size("hidden_size")
-    heads, kv_heads = attention_heads(text)
+    text.require(hidden_act="silu", dropout=0.0)
+    layers, hidden = text.size("num_hidden_layers", 40), text.size("hidden_size", 4096)
+    heads, kv_heads = attention_heads(text, heads=32, kv_heads=8)
+    text.require(head_dim=hidden // heads)
     cross_layers = text.whole_numbers("cross_attention_layers", list(range(3, 40, 5)))
     if not cross_layers or max(cross_layers) >= layers:
         text.refuse("cross_attention_layers", f"must name some of the {layers} layers")
     rotary, theta = rotary_settings(text, default_theta=5e5)
     return DecoderShape(
-        vocab=text.size("vocab_size") + _INPUT_ONLY_TOKENS,
+        vocab=text.size("vocab_size", 128256) + _INPUT_ONLY_TOKENS,
         layers=layers,
         hidden=hidden,
         heads=heads,
         kv_heads=kv_heads,
         head_dim=hidden // heads,
-        ffn=text.size("intermediate_size"),
+        ffn=text.size("intermediate_size", 14336),
         eps=text.number("rms_norm_eps", 1e-5),
         init_std=text.number("initializer_range", 0.02),
         tied=False,
@@ -131,12 +132,16 @@ def _read_decoder(text: Settings) -> DecoderShape:
     )
 
 
+def _tower_heads_key(vision: Settings) -> str:
+    return vision.spelling("attention_heads", "num_attention_heads")
+
+
 def _read_tower(vision: Settings) -> TowerShape:
-    vision.require(hidden_act="gelu", num_channels=3, norm_eps=1e-5)
-    heads = vision.size("attention_heads", 16)
+    vision.require(hidden_act="gelu", num_channels=3, norm_eps=1e-5, is_causal=False)
+    heads = vision.size(_tower_heads_key(vision), 16)
     return TowerShape(
         layers=vision.size("num_hidden_layers", 32),
-        hidden=tower_width(vision, heads),
+        hidden=tower_width(vision, heads, 1280),
         heads=heads,
         ffn=vision.size("intermediate_size", 5120),
         eps=1e-5,

@@ -1,0 +1,145 @@
+"""An export's model card. It lists settings by name and sources by their last name, so it holds no path or secret."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from vlmkit.config.schema import Config
+from vlmkit.config.sections.model import ModelConfig
+from vlmkit.export.notes import Note
+from vlmkit.export.request import Request, lineage
+from vlmkit.planning.job import Job
+from vlmkit.planning.sources import SOURCE_KEYS, WEIGHT_KEYS, is_hub_id, source_of
+
+_SETTINGS = {
+    "train": ("global_batch", "precision", "seed"),
+    "optim": ("lr", "vision_lr", "projector_lr", "schedule", "warmup", "weight_decay", "clip"),
+    "data": ("seq_length", "pack", "min_pixels", "max_pixels", "max_image_tokens", "video_fps", "video_max_frames"),
+    "freeze": ("language", "vision", "projector", "patterns", "except_patterns"),
+    "peft": ("method", "rank", "alpha", "dropout", "targets", "modules_to_save"),
+}
+_LOAD_MODEL = """\
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+folder = {folder!r}
+model = AutoModelForImageTextToText.from_pretrained(folder)
+processor = AutoProcessor.from_pretrained(folder)
+"""
+_LOAD_ADAPTER = """\
+from peft import PeftConfig, PeftModel
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+folder = {folder!r}
+adapter = PeftConfig.from_pretrained(folder)
+base = AutoModelForImageTextToText.from_pretrained(adapter.base_model_name_or_path, revision=adapter.revision)
+model = PeftModel.from_pretrained(base, folder)
+processor = AutoProcessor.from_pretrained(folder)
+"""
+
+
+def model_card(job: Job, request: Request, step: int, notes: Sequence[Note]) -> str:
+    config, folder = job.config, request.out.resolve().name
+    what = "A LoRA adapter for a" if request.adapter else "A"
+    merged = ", with LoRA merged into its weights" if job.adapters and not request.adapter else ""
+    load = _LOAD_ADAPTER if request.adapter else _LOAD_MODEL
+    blocks = [
+        f"---\n{_yaml(_metadata(config.model, request.adapter))}---",
+        f"# {_literal(folder)}",
+        f"{what} {job.architecture.title} model of {job.architecture.parameters:,} parameters, "
+        f"trained with vlmkit up to step {step:,}{merged}.",
+        _fenced("python", load.format(folder=folder)),
+        *(f"**{label}:** {text}." for label, text in notes),
+        "## Base",
+        "\n".join(_base_lines(config.model)) or "None: it started from random weights.",
+        "## Data",
+        "\n".join(_data_lines(config)),
+        "## Settings",
+        _fenced("yaml", _yaml(_settings(config))),
+        "## Figures",
+        _fenced("yaml", _yaml(_figures(job, step))),
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _metadata(model: ModelConfig, is_adapter: bool) -> dict[str, Any]:
+    """What the hub reads."""
+    sources = (getattr(stage, key) for stage in lineage(model) for key in WEIGHT_KEYS)
+    bases = list(dict.fromkeys(source for source in sources if is_hub_id(source)))
+    metadata = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "image-text-to-text"}
+    return metadata | {"tags": ["vlmkit"]} | ({"base_model": bases} if bases else {})
+
+
+def _base_lines(model: ModelConfig) -> Iterator[str]:
+    for earlier, stage in enumerate(lineage(model)):
+        for source in (source_of(stage, key) for key in SOURCE_KEYS if getattr(stage, key)):
+            name = _literal(source.name) if is_hub_id(source.name) else f"the local folder {_last_name(source.name)}"
+            at = f" at revision {_literal(source.revision)}" if source.revision else ""
+            yield f"- `{source.key}`{' of an earlier run' if earlier else ''}: {name}{at}"
+
+
+def _data_lines(config: Config) -> Iterator[str]:
+    data = config.data
+    if data.train:
+        yield f"- Training: {_last_name(data.train)}"
+    elif data.blend:
+        yield from (f"- Training: {_last_name(path)}, weight {_literal(weight)}" for path, weight in data.blend.items())
+    else:
+        yield "- Training: the demo set of handwritten digits"
+    if data.val_fraction:
+        yield f"- Validation: {100 * data.val_fraction:g}% of that, held out"
+    elif data.val:
+        yield f"- Validation: {_last_name(data.val)}"
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    settings = {}
+    for group, names in _SETTINGS.items():
+        values = {name: getattr(getattr(config, group), name) for name in names}
+        if group != "peft" or config.peft.method != "none":
+            settings[group] = {name: value for name, value in values.items() if value not in (None, [])}
+    return settings
+
+
+def _figures(job: Job, step: int) -> dict[str, Any]:
+    """Those of the exported step, and of the last validation up to it."""
+    lines = [line for line in job.run.read_metrics() if line["step"] <= step]
+    figures: dict[str, Any] = {"step": step}
+    if steps := [line for line in lines if "loss" in line]:
+        figures |= {f"{name}_seen": sum(line.get(name) or 0 for line in steps) for name in ("samples", "tokens")}
+        figures |= {"first_loss": _rounded(steps[0]["loss"]), "last_loss": _rounded(steps[-1]["loss"])}
+    if validations := [line for line in lines if "val_loss" in line]:
+        last = validations[-1]
+        figures["val_step"] = last["step"]
+        figures |= {name: _rounded(value) for name, value in last.items() if name.startswith("val_")}
+    return figures
+
+
+def _rounded(value: Any) -> Any:
+    return float(f"{value:.4g}") if isinstance(value, float) else value
+
+
+def _last_name(path: str) -> str:
+    return _literal(Path(path).name)
+
+
+def _literal(value: object) -> str:
+    """A code span on one line, in which neither Markdown nor HTML has any effect."""
+    text = "".join(character if character.isprintable() else " " for character in str(value))
+    ticks = "`" * (_most_backticks(text) + 1)
+    return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
+
+
+def _fenced(language: str, text: str) -> str:
+    fence = "`" * max(3, _most_backticks(text) + 1)
+    return f"{fence}{language}\n{text}{fence}"
+
+
+def _most_backticks(text: str) -> int:
+    return max(map(len, re.findall("`+", text)), default=0)
+
+
+def _yaml(content: dict[str, Any]) -> str:
+    return yaml.safe_dump(content, sort_keys=False)

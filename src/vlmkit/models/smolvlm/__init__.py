@@ -1,0 +1,1 @@
+"""SmolVLM, whose model types are idefics3 and smolvlm."""
