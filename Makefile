@@ -4,7 +4,7 @@ UV := .uv/bin/uv
 BIN := .venv/bin
 PYTEST := -m pytest --numprocesses 2 --dist worksteal -rs
 
-.PHONY: install demo lint test test-all test-faults test-gpu test-te bench pins
+.PHONY: install demo lint test test-all test-faults test-gpu test-te test-transformers4 bench pins
 
 install: .venv/.installed
 
@@ -18,9 +18,9 @@ lint: install
 	$(BIN)/lint-imports
 
 test: install
-	$(BIN)/python $(PYTEST) -m "not exhaustive and not gpu and not te" $(ARGS)
+	$(BIN)/python $(PYTEST) -m "not exhaustive and not gpu and not te and not transformers4" $(ARGS)
 
-test-all: install
+test-all: install .venv-transformers4/.installed
 	$(BIN)/python $(PYTEST) -m "not gpu and not te" $(ARGS)
 
 # Kills a rank or a launcher at 30 random moments. VLMKIT_FAULT_SEED picks others.
@@ -32,6 +32,9 @@ test-gpu: install
 
 test-te: .venv-te/.installed
 	.venv-te/bin/python -m pytest -rs -m te $(ARGS)
+
+test-transformers4: install .venv-transformers4/.installed
+	$(BIN)/python $(PYTEST) -m transformers4 $(ARGS)
 
 bench: install .venv-swift/.installed
 	$(BIN)/python -m benchmarks.speed --swift .venv-swift/bin/python $(ARGS)
@@ -58,6 +61,13 @@ endef
 .venv-te/.installed: pyproject.toml requirements/dev.txt requirements/te.txt tools/install-te | $(UV)
 	$(make_environment)
 	tools/install-te $(UV) $(@D)
+	touch $@
+
+# It finds torch and the rest in .venv, through a .pth file.
+.venv-transformers4/.installed: requirements/transformers4.txt | .venv/.installed
+	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(UV) pip sync --quiet --python $(@D) requirements/transformers4.txt
+	$(BIN)/python -c 'import site; print(*site.getsitepackages())' > $$(echo $(@D)/lib/*/site-packages)/dev.pth
 	touch $@
 
 .venv-swift/.installed: requirements/swift.txt | $(UV)

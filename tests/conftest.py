@@ -20,7 +20,7 @@ def cheap_forks():
     """Do once what each forked rank would do again, and keep its collector from copying this process's pages."""
     PIL.Image.init()
     importlib.import_module("transformers.models.auto.processing_auto")
-    for family in ("llama4", "qwen3_vl", "mllama"):
+    for family in ("llama4", "qwen3_vl", "mllama", "smolvlm"):
         for module in ("model", "inputs"):
             importlib.import_module(f"vlmkit.models.{family}.{module}")
     gc.freeze()

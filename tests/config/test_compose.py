@@ -92,7 +92,10 @@ def test_a_printed_recipe_and_a_resolved_config_repeat_the_job(recipe):
             "recipe=demo model.overrides.text_config.hiden_size=8",
             ["text_config.hiden_size", "did you mean hidden_size"],
         ),
-        ("recipe=demo model.overrides.text_config.rope_theta=10", ["rope_theta=10", "disagrees"]),
+        (
+            "recipe=demo model.overrides.text_config.rope_theta=10",
+            ["no effect", "text_config.rope_parameters.rope_theta"],
+        ),
         ("recipe=demo model.architecture.vision_config.deepstack_visual_indexes.x=3", ["list of whole numbers"]),
         ("recipe=llama4_scout model.overrides.text_config.use_qk_norm=no", ["true or false"]),
         ("recipe=llama4_scout model.overrides.text_config.layer_types=3", ["layer_types=3"]),

@@ -28,7 +28,7 @@ REWRITING = r"""
 """
 TOOL = {"name": "weather", "description": "Au café <|im_end|>", "parameters": {"type": "object"}}
 CALL = {"name": "weather", "arguments": {"city": "Zürich"}}
-ENDS = {"qwen3_vl": "<|im_end|>", "llama4": "<|eot|>", "mllama": "<|eot_id|>"}
+ENDS = {"qwen3_vl": "<|im_end|>", "llama4": "<|eot|>", "mllama": "<|eot_id|>", "smolvlm": "<end_of_utterance>"}
 
 
 @pytest.fixture
@@ -51,12 +51,13 @@ def test_random_conversations_supervise_their_answers_and_nothing_else(checkpoin
     special = {
         id_: token.content
         for id_, token in special.items()
-        if not any(w in token.content for w in ("box", "quad", "ref"))
+        if not any(w in token.content for w in ("box", "quad", "ref", "<image>"))
     }
     pieces = [
         *special.values(),
         "assistant\n",
         "user",
+        "\nAssistant:",
         " the",
         "é猫",
         "\n\n",
@@ -86,7 +87,8 @@ def test_random_conversations_supervise_their_answers_and_nothing_else(checkpoin
     encoder, encoded = encode_all(*model_words(folder), "data.seq_length=2048", data)
 
     for (texts, switches, _), own, plain in zip(cases, encoded, encoded[len(cases) :], strict=False):
-        answers = [answer + ENDS[kind] for answer, switch in zip(texts[2::2], switches, strict=True) if switch]
+        gap = " " if kind == "smolvlm" else ""  # Its generation prompt ends at the colon.
+        answers = [gap + answer + ENDS[kind] for answer, switch in zip(texts[2::2], switches, strict=True) if switch]
         assert supervised_text(encoder, own) == "".join(answers)
         assert [id_ for id_ in own.tokens if id_ in special] == [id_ for id_ in plain.tokens if id_ in special]
         assert all(text.strip() in decoded(encoder, own.tokens) for text in texts)
@@ -106,7 +108,7 @@ def test_labels_follow_a_template_that_trims_and_drops_earlier_reasoning(rewriti
     sample["messages"][3]["reasoning_content"] = "late"
     encoder, corpus = open_data(*rewriting, training_on(sample, chat("q", " trimmed only ")))
     first, second = (supervised_text(encoder, encoder.encode_sample(each)) for each in conversations(corpus))
-    assert first == "one<|im_end|><think>\nlate\n</think>\n\n two<|im_end|>"
+    assert first == "one<|im_end|>late\n</think>\n\n two<|im_end|>"  # The generation prompt supplies <think>.
     assert second == "trimmed only<|im_end|>"
     assert [count for note, count in corpus.members[0].index.notes.items() if "earlier reasoning" in note] == [1]
 
@@ -128,12 +130,35 @@ def test_tool_calls_are_supervised_and_results_are_not_in_either_spelling(rewrit
 
     openai[2] = {"role": "assistant", "content": "", "tool_calls": [{"function": CALL}]}
     tokenizer = encoder.processor.tokenizer
+    openai[3]["content"] = {"rain": True}  # As an object, which the template encodes once.
+    takes_objects = REWRITING.replace("~ text | tojson", "~ turn.content | tojson")
     assert decoded(encoder, first.tokens) == tokenizer.apply_chat_template(
-        openai, tools, chat_template=REWRITING, tokenize=False
+        openai, tools, chat_template=takes_objects, tokenize=False
     )
     assert (first.tokens == tokenizer.eos_token_id).sum() == 5  # Not the one in the tool's description.
     assert supervised_text(encoder, first) == json.dumps([CALL], ensure_ascii=False) + "<|endoftext|>Yes.<|im_end|>"
     assert (first.tokens.tolist(), first.labels.tolist()) == (second.tokens.tolist(), second.labels.tolist())
+
+
+@pytest.mark.parametrize(
+    ("result", "written"), [("[4.50, null]", "[4.50, null]"), ('It is "dry"', r'"It is \"dry\""'), ("{cut", '"{cut"')]
+)
+def test_a_template_that_encodes_results_does_so_only_to_plain_text(rewriting, result, written):
+    sample = chat("q", "", result, "done") | {"tools": [TOOL]}
+    sample["messages"][1]["tool_calls"], sample["messages"][2]["role"] = [CALL], "tool"
+    encoder, (encoded,) = encode_all(*rewriting, training_on(sample))
+    assert f"<tool_response>{written}</tool_response>" in decoded(encoder, encoded.tokens)
+
+
+def test_a_thinking_model_says_how_many_answers_teach_it_not_to_reason(qwen, rewriting):
+    answers = ["Plain.", "<think>\n\n</think>\n\nEmpty.", "<think>Hm.</think>Yes.", "Hm.</think>Yes."]
+    data = training_on(*(chat("q", answer) for answer in answers))
+
+    def counts(words):
+        notes = open_data(*words, data)[1].members[0].index.notes
+        return [count for note, count in notes.items() if "no reasoning" in note]
+
+    assert (counts(rewriting), counts(qwen)) == ([2], [])
 
 
 @pytest.mark.parametrize("recipe", ["qwen3_vl_2b", "llama4_omni_8b"])

@@ -191,7 +191,7 @@ def _mix():
     return heavy_tailed_mix(make_job("recipe=qwen3_vl_2b", "data.max_pixels=null"), 8000)
 
 
-@pytest.mark.parametrize("kind", ["qwen3_vl", "llama4", "mllama"])
+@pytest.mark.parametrize("kind", ["qwen3_vl", "llama4", "mllama", "smolvlm"])
 def test_the_index_knows_the_image_tokens_of_each_sample(kind, checkpoint, chats):
     words = (*model_words(checkpoint(kind)), f"data.train={chats}")
     sizes = [[image.features for image in sample.images] for sample in encode_all(*words)[1]]

@@ -8,7 +8,7 @@ from transformers import AutoProcessor
 
 from tests.support.checkpoints import FAMILIES
 from tests.support.commands import metrics, train_on_ranks, vlmkit
-from tests.support.exports import export, json_in, tensors_in, their_chats, their_inputs, their_loss, their_model
+from tests.support.exports import export, json_in, tensors_in, their_chats, their_inputs, their_loss, their_model, tiny
 from tests.support.measuring import fine_tune
 from tests.support.runs import assert_same_tensors, saved_tensors, short_run
 from tests.support.samples import chat, noise_image, write_jsonl
@@ -20,12 +20,6 @@ NORM = "language_model.decoder.final_layernorm.weight", "model.language_model.no
 
 def rarely(*values):
     return pytest.param(*values, marks=pytest.mark.exhaustive)
-
-
-def tiny(recipe, chats, *more):
-    """A recipe's fresh small model, with the built-in tokenizer."""
-    keys = ("scale=tiny", "parallel=single", "train.steps=1", "train.global_batch=1", "data.seq_length=512")
-    return (f"recipe={recipe}", *keys, f"data.train={chats}", "run.dir=run", *more)
 
 
 @pytest.mark.parametrize("kind", FAMILIES)

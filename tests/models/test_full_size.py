@@ -24,6 +24,7 @@ PUBLISHED_COUNTS = {
     "llama4_omni_8b": 7_765_371_392,
     "llama4_omni_align": 8_898_523_648,
     "llama4_omni_tune": 8_898_523_648,
+    "smolvlm_256m": 256_484_928,
     "mllama_11b": 10_670_220_835,
     "mllama_90b": 88_593_355_323,
 }

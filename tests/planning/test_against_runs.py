@@ -96,6 +96,7 @@ SETTINGS = {
     "qwen3_vl_moe": ("freeze=none", f"{LORA} {SELECTIVE}", f"{BF16} freeze=vision"),
     "llama4": ("freeze=none", f"{LORA} {FULL}", f"{BF16} {PROJECTOR}"),
     "mllama": ("freeze=none", LORA, f"{BF16} freeze=cross_attention_only {SELECTIVE}"),
+    "smolvlm": ("freeze=none", f"{LORA} freeze=vision"),
 }
 SHORT, LONG = 100, 2000
 PEAK_CASES = [

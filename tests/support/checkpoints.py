@@ -1,5 +1,6 @@
 """Write a small random Hugging Face vision-language checkpoint, fully offline."""
 
+import string
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
-FAMILIES = ("qwen3_vl", "qwen3_vl_tied", "qwen3_vl_moe", "llama4", "llama4_maverick", "mllama")
+FAMILIES = ("qwen3_vl", "qwen3_vl_tied", "qwen3_vl_moe", "llama4", "llama4_maverick", "mllama", "smolvlm")
 MAX_POSITIONS = 8192
 Parts = tuple[hf.PreTrainedConfig, hf.ProcessorMixin]
 
@@ -69,6 +70,20 @@ MLLAMA_SYSTEM_TURN = r"""
   {{- (body(messages[0].content) | trim if given else "") ~ "<|eot_id|>" -}}
 {%- endif -%}
 {%- set messages = messages[1:] if given else messages -%}"""
+
+
+# It takes content only as a list of parts, as some published ones do.
+SMOLVLM_TEMPLATE = r"""
+{{- bos_token -}}
+{%- for turn in messages -%}
+  {{- turn.role | capitalize ~ ":" ~ ("" if turn.content[0].type == "image" else " ") -}}
+  {%- for part in turn.content -%}
+    {%- if part.type == "text" -%}{{ part.text }}{%- elif part.type == "image" -%}<image>{%- endif -%}
+  {%- endfor -%}
+  {{- "<end_of_utterance>\n" -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}Assistant:{%- endif -%}
+"""
 
 
 def chat_template(header: str, end: str, media: dict[str, str], prologue: str = "") -> str:
@@ -242,6 +257,39 @@ def build_mllama(size: Size) -> Parts:
     return config, hf.MllamaProcessor(images, tokenizer, chat_template=template)
 
 
+def smolvlm_tokenizer(length: int) -> hf.GPT2Tokenizer:
+    """A space merges with a letter, so the one after "Assistant:" is part of the answer's first token."""
+    unk, bos, pad = special_tokens("endoftext im_start im_end")
+    places = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+    added = ["<global-img>", *places, "<fake_token_around_image>", "<image>", "<end_of_utterance>"]
+    merges = [("Ċ", "Ċ"), *(("Ġ", letter) for letter in string.ascii_letters)]
+    tokens = [unk, bos, pad, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    tokens += [f"[{i}]" for i in range(len(tokens), length - len(added))]
+    vocab = {token: i for i, token in enumerate(tokens)}
+    tokenizer = hf.GPT2Tokenizer(vocab, merges, unk_token=unk, bos_token=bos, eos_token=pad, pad_token=pad)
+    tokenizer.add_tokens(added, special_tokens=True)
+    tokenizer.eos_token = "<end_of_utterance>"
+    return tokenizer
+
+
+def build_smolvlm(size: Size) -> Parts:
+    tokenizer = smolvlm_tokenizer(size.vocab - 1)  # Odd, so that tensor ranks pad it.
+    text = text_config(
+        size, model_type="llama", vocab_size=len(tokenizer), rms_norm_eps=1e-5, rope_parameters=llama_rope(size, False),
+        **control_ids(tokenizer) | {"eos_token_id": tokenizer.pad_token_id},  # As published: it ends no turn.
+    )  # fmt: skip
+    side, shuffle, patch = 2 * size.grid, 4, 8
+    tile = patch * side
+    vision = dict(
+        num_hidden_layers=size.vit_layers, hidden_size=size.vit_hidden, intermediate_size=4 * size.vit_hidden,
+        num_attention_heads=4, image_size=tile, patch_size=patch,
+    )  # fmt: skip
+    image_id = tokenizer.convert_tokens_to_ids("<image>")
+    config = hf.Idefics3Config(text_config=text, vision_config=vision, scale_factor=shuffle, image_token_id=image_id)
+    images = hf.Idefics3ImageProcessor(size={"longest_edge": 2 * tile}, max_image_size={"longest_edge": tile})
+    return config, hf.Idefics3Processor(images, tokenizer, (side // shuffle) ** 2, chat_template=SMOLVLM_TEMPLATE)
+
+
 @torch.no_grad()
 def randomize(model: hf.PreTrainedModel, seed: int) -> None:
     """Overwrite every parameter, at a scale that keeps activations and attention logits near 1."""
@@ -253,7 +301,7 @@ def randomize(model: hf.PreTrainedModel, seed: int) -> None:
             param.normal_(0.0, 0.1, generator=rng)
         elif param.ndim == 1 and "norm" in name:
             param.uniform_(0.7, 1.5, generator=rng)
-        elif any(key in name for key in ("class_embedding", "pos_embed", "positional_embedding")):
+        elif any(key in name for key in ("class_embedding", "pos_embed", "positional_embedding", "position_embedding")):
             param.normal_(0.0, 0.5, generator=rng)
         else:
             fan_in = param[0].numel()
@@ -277,6 +325,8 @@ def make_checkpoint(family: str, out_dir: Path, size: str = "tiny", seed: int = 
         raise ValueError(f"unknown family {family!r}; choose from {', '.join(FAMILIES)}")
     if family == "mllama":
         config, processor = build_mllama(SIZES[size])
+    elif family == "smolvlm":
+        config, processor = build_smolvlm(SIZES[size])
     elif family.startswith("llama4"):
         config, processor = build_llama4(SIZES[size], maverick=family == "llama4_maverick")
     else:

@@ -19,6 +19,12 @@ def export(*words):
     return outcome.out
 
 
+def tiny(recipe, chats, *more):
+    """A recipe's fresh small model, with the built-in tokenizer."""
+    keys = ("scale=tiny", "parallel=single", "train.steps=1", "train.global_batch=1", "data.seq_length=512")
+    return (f"recipe={recipe}", *keys, f"data.train={chats}", "run.dir=run", *more)
+
+
 def tensors_in(folder):
     return {
         name: tensor for file in Path(folder).glob("model*.safetensors") for name, tensor in load_file(file).items()

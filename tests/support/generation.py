@@ -30,7 +30,7 @@ def their_inputs(processor, sample):
     messages = []
     for message in sample["messages"]:
         pieces = enumerate(re.split("<(image|video)>", message["content"]))
-        parts = [{"type": piece} if place % 2 else {"type": "text", "text": piece} for place, piece in pieces]
+        parts = [{"type": piece} if place % 2 else {"type": "text", "text": piece} for place, piece in pieces if piece]
         messages.append({"role": message["role"], "content": parts})
     media = {"images": [Image.open(path) for path in sample["images"]] or None}
     if videos := [_frames(path) for path in sample.get("videos", [])]:

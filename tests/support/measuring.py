@@ -8,7 +8,7 @@ from vlmkit.parallel import groups
 from vlmkit.verification.compare import compare_exactly
 from vlmkit.verification.measure import measure
 
-DENSE = ("qwen3_vl", "qwen3_vl_tied", "mllama")
+DENSE = ("qwen3_vl", "qwen3_vl_tied", "mllama", "smolvlm")
 MOE = ("qwen3_vl_moe", "llama4", "llama4_maverick")
 KINDS = DENSE + MOE
 CPU = torch.device("cpu")

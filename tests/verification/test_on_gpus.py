@@ -28,6 +28,12 @@ def test_verify(recipe, axes, backend):
     assert result["passed"] and result["backend"] == backend
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_verify_smolvlm(backend):
+    words = ("recipe=smolvlm_256m", "freeze=none", "launcher.devices=1", f"model.backend={backend}")
+    assert vlmkit_process("verify", *words, "--json").json()["passed"]
+
+
 @needs_te
 def test_verify_fp8():
     words = ("recipe=qwen3_vl_30b_a3b", "parallel=single", "launcher.devices=1", "train.precision=fp8")

@@ -102,10 +102,10 @@ def test_a_hub_id_comes_through_the_hubs_cache(checkpoint, chats, tmp_path, monk
         ("qwen3_vl", "text_config", {"attention_bias": True}),
         ("qwen3_vl", "text_config", {"sliding_window": 128}),
         ("qwen3_vl", "text_config", {"rope_parameters": {"rope_type": "dynamic", "mrope_section": [8, 4, 4]}}),
-        ("qwen3_vl_moe", "text_config", {"norm_topk_prob": False}),
+        ("qwen3_vl_moe", "text_config", {"is_causal": False}),
         ("qwen3_vl", "vision_config", {"hidden_act": "relu"}),
         ("llama4", "text_config", {"num_experts_per_tok": 2}),
-        ("llama4", None, {"quantization_config": {"bits": 4}}),
+        ("llama4", None, {"auto_map": {"AutoModel": "modeling_mine.Mine"}}),
     ],
 )
 def test_a_setting_that_is_not_implemented_is_an_error(kind, section, setting, checkpoint, tmp_path):

@@ -19,11 +19,11 @@ from vlmkit.planning.sources import part_sources
 from vlmkit.training.starting_weights import BaseWeights
 from vlmkit.weights.mapping import to_published
 
-RECIPES = {"qwen3_vl": "qwen3_vl_2b", "llama4": "llama4_omni_8b", "mllama": "mllama_11b"}
+RECIPES = {"qwen3_vl": "qwen3_vl_2b", "llama4": "llama4_omni_8b", "mllama": "mllama_11b", "smolvlm": "smolvlm_256m"}
 # How transformers' names of each part begin, most specific first.
 PREFIXES = {
-    "projector": ("multi_modal_projector.", "model.visual.merger.", "model.visual.deepstack_merger_list."),
-    "vision": ("vision_model.", "model.visual."),
+    "projector": ("multi_modal_projector.", "model.connector.", "model.visual.merger.", "model.visual.deepstack_"),
+    "vision": ("vision_model.", "model.vision_model.", "model.visual."),
     "language": ("",),
 }
 

@@ -25,6 +25,7 @@ def figures(lines):
         ("llama4_maverick", "parallel.ep=2 parallel.cp=2 launcher.devices=4", ["parallel.tp=2 parallel.encoder_pp=1"]),
         ("qwen3_vl_tied", "parallel.pp=2 parallel.vpp=2 parallel.cp=2", ["parallel.tp=2 parallel.encoder_tp=1"]),
         ("mllama", "parallel.tp=2 parallel.encoder_tp=1", ["parallel.cp=3"]),
+        ("smolvlm", "parallel.tp=2", ["parallel.tp=4", "parallel=single"]),  # Each pads the vocabulary otherwise.
     ],
 )
 def test_the_losses_after_a_resume_match_the_unbroken_run(kind, saved, resumed, checkpoint, chats):
