@@ -1,0 +1,2 @@
+vision: true
+projector: true

@@ -1,0 +1,3 @@
+kind: slurm
+partition: gpu
+sbatch: {mem: 0, exclusive: true}
