@@ -7,14 +7,14 @@ import itertools
 
 import numpy as np
 
-from vlmkit.data.dealing import deal
-from vlmkit.data.packing import Cursor, RowPlan
+from vlmkit.data.order.dealing import deal
+from vlmkit.data.order.packing import Cursor, RowPlan
+from vlmkit.job.job import Job
 from vlmkit.models.costs import ImageWork
 from vlmkit.planning.flops import FlopCount
-from vlmkit.planning.job import Job
-from vlmkit.planning.resolve import settle
 from vlmkit.planning.sample_costs import sample_costs
 from vlmkit.planning.work import Work
+from vlmkit.resolve.settle import settle
 
 _ROW = 8192
 

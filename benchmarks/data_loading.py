@@ -17,8 +17,8 @@ from pathlib import Path
 from PIL import Image
 
 from vlmkit.data.loader import Share, StepLoader
-from vlmkit.planning.resolve import settle
-from vlmkit.training.inputs import open_split, task_encoder, training_plan
+from vlmkit.engine.inputs import open_split, task_encoder, training_plan
+from vlmkit.resolve.settle import settle
 
 _IMAGES = 200
 _WORDS = ["the", "a", "red", "sign", "shows", "two", "people", "near", "an", "old", "bridge", "with", "words"]

@@ -30,10 +30,10 @@ from tests.support.commands import make_job
 from tests.support.measuring import on_grid
 from tests.support.ranks import run_alone
 from tests.support.resources import LiveBytes
-from vlmkit.training.engine import Engine
-from vlmkit.training.optimizer import ShardedAdamW
-from vlmkit.training.starting_weights import starting_weights
-from vlmkit.training.steps import StepFunctions
+from vlmkit.engine.engine import Engine
+from vlmkit.engine.optimizer import ShardedAdamW
+from vlmkit.engine.starting_weights import starting_weights
+from vlmkit.engine.steps import StepFunctions
 from vlmkit.verification.measure import training_data
 
 

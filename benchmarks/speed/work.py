@@ -6,9 +6,9 @@ from pathlib import Path
 from benchmarks.speed.chats import write_chats
 from benchmarks.speed.trial import WARM_UP_STEPS, Trial
 from tests.support.checkpoints import make_checkpoint
-from vlmkit.config.run_folder import read_json
+from vlmkit.base.files import read_json
 from vlmkit.models.family import read_architecture
-from vlmkit.planning.resolve import settle
+from vlmkit.resolve.settle import settle
 from vlmkit.verification.fixture import write_model
 from vlmkit.weights.adapters import pieces
 

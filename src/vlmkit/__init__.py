@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vlmkit.api import compose, load_model, train
-    from vlmkit.errors import InputError, RunError
+    from vlmkit.base.errors import InputError, RunError
     from vlmkit.models.family import Architecture, register_family
     from vlmkit.nn.loss_sum import Loss
 
@@ -14,7 +14,7 @@ __all__ = ["Architecture", "InputError", "Loss", "RunError", "compose", "load_mo
 # Each is imported on first use, so that the command line starts at once.
 _HOMES = {
     "api": ("compose", "load_model", "train"),
-    "errors": ("InputError", "RunError"),
+    "base.errors": ("InputError", "RunError"),
     "models.family": ("Architecture", "register_family"),
     "nn.loss_sum": ("Loss",),
 }

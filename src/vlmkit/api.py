@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from omegaconf import OmegaConf
 
+from vlmkit.base.allocation import allocation
+from vlmkit.base.errors import InputError
 from vlmkit.config.files import as_literal
-from vlmkit.errors import InputError
+from vlmkit.inference import loading
+from vlmkit.job.job import Job, Task
 from vlmkit.launch.sizing import sample_sizes
 from vlmkit.launch.start import is_queued, prepare, start, with_allocation
 from vlmkit.models.family import is_only_registered_here
-from vlmkit.planning.allocation import allocation
-from vlmkit.planning.job import Job, Task
-from vlmkit.planning.resolve import settle_with_data
-from vlmkit.training import loading
+from vlmkit.resolve.settle import settle_with_data
 from vlmkit.training.hooks import Hooks
 
 if TYPE_CHECKING:

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from tests.support.commands import make_job, vlmkit
+from vlmkit.base.errors import InputError
 from vlmkit.config import files
 from vlmkit.config.compose import compose
 from vlmkit.config.keys import FIELDS
 from vlmkit.config.overrides import parse_overrides
-from vlmkit.errors import InputError
 
 
 def composed(*words):

@@ -17,12 +17,12 @@ from tests.support.commands import make_job, train_on_ranks, vlmkit
 from tests.support.data import conversations, encode_all, model_words, open_data
 from tests.support.ranks import run_alone
 from tests.support.samples import chat, noise_image, write_jsonl, write_video
-from vlmkit.data import video as video_module
 from vlmkit.data.conversation import SampleError
-from vlmkit.data.video import Sampling, load_frames, sampled
+from vlmkit.data.media import video as video_module
+from vlmkit.data.media.video import Sampling, load_frames, sampled
+from vlmkit.engine.build import build_chunks
+from vlmkit.engine.starting_weights import starting_weights
 from vlmkit.parallel import groups
-from vlmkit.training.build import build_chunks
-from vlmkit.training.starting_weights import starting_weights
 
 
 def all_frames(path):

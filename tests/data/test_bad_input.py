@@ -12,8 +12,8 @@ import pytest
 from tests.support.commands import step_metrics, train_on_ranks, vlmkit
 from tests.support.data import conversations, model_words, open_data
 from tests.support.samples import chat, noise_image, write_jsonl, write_video
+from vlmkit.base.errors import InputError
 from vlmkit.data.readers import json_files
-from vlmkit.errors import InputError
 
 
 def user_says(content, **others):

@@ -18,7 +18,7 @@ from tests.support.commands import vlmkit
 from tests.support.data import encode_all, energon_dataset, open_data, supervised_text, typed_as
 from tests.support.ranks import run_alone
 from tests.support.samples import chat, write_jsonl
-from vlmkit.data.images import load_image
+from vlmkit.data.media.images import load_image
 from vlmkit.data.readers.values import as_text
 
 PROMPT = "Describe this image."

@@ -13,11 +13,11 @@ from benchmarks.balance import heavy_tailed_mix, slowest_over_mean
 from tests.support.commands import make_job, train_on_ranks, vlmkit
 from tests.support.data import conversations, encode_all, energon_dataset, model_words, open_data, typed_as
 from tests.support.samples import chat, noise_image, write_jsonl
-from vlmkit.data import packing
-from vlmkit.data.dealing import deal
+from vlmkit.base.errors import InputError
 from vlmkit.data.loader import Share, StepLoader
-from vlmkit.data.packing import Cursor, Draw, RowPlan
-from vlmkit.errors import InputError
+from vlmkit.data.order import packing
+from vlmkit.data.order.dealing import deal
+from vlmkit.data.order.packing import Cursor, Draw, RowPlan
 
 
 def numbered(name, count, start=0):

@@ -16,8 +16,8 @@ from tests.support.exports import export, json_in, tensors_in
 from tests.support.ranks import run_alone
 from tests.support.runs import Started, saved_tensors, short_run
 from tests.support.samples import chat, write_jsonl
+from vlmkit.base.errors import InputError
 from vlmkit.cli.main import main
-from vlmkit.errors import InputError
 from vlmkit.export import run as exporting
 from vlmkit.export import shards
 from vlmkit.export.destination import Destination

@@ -12,7 +12,7 @@ from tests.support.exports import export, json_in, tensors_in, their_chats, thei
 from tests.support.measuring import fine_tune
 from tests.support.runs import assert_same_tensors, saved_tensors, short_run
 from tests.support.samples import chat, noise_image, write_jsonl
-from vlmkit.training.steps import StepFunctions
+from vlmkit.engine.steps import StepFunctions
 
 STILL = ("train.steps=1", "optim.lr=0", "optim.min_lr=0", "optim.weight_decay=0")
 NORM = "language_model.decoder.final_layernorm.weight", "model.language_model.norm.weight"

@@ -16,8 +16,8 @@ from tests.support.ranks import run_alone, run_ranks
 from tests.support.runs import lines_of
 from tests.support.samples import chat, noise_image, write_jsonl
 from vlmkit.inference.options import Options
-from vlmkit.planning import loading
-from vlmkit.planning.job import Task
+from vlmkit.job.job import Task
+from vlmkit.resolve import loading
 from vlmkit.training.run import evaluate
 
 WIDE = "é猫🙂"  # Two, three and four tokens.

@@ -16,13 +16,13 @@ from tests.support.ranks import run_alone
 from tests.support.samples import chat, noise_image, write_video
 from vlmkit.data.readers.formats import parse
 from vlmkit.data.readers.json_files import JsonRecord
+from vlmkit.engine.build import build_chunks
+from vlmkit.engine.inputs import task_encoder
+from vlmkit.engine.starting_weights import starting_weights
 from vlmkit.inference import cache
 from vlmkit.inference.generator import Generator, Request
 from vlmkit.inference.options import Options
 from vlmkit.inference.sampling import probabilities, sampler
-from vlmkit.training.build import build_chunks
-from vlmkit.training.inputs import task_encoder
-from vlmkit.training.starting_weights import starting_weights
 
 
 def our_tokens(model, samples, limit, **options):

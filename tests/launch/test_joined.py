@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from tests.support.commands import vlmkit
 from tests.support.runs import as_rank, assert_follows, free_port, lines_of, short_run
-from vlmkit.training.engine import Engine
-from vlmkit.training.interrupts import heartbeat
+from vlmkit.base.interrupts import heartbeat
+from vlmkit.engine.engine import Engine
 
 
 def joined(*words, at_step_2=None, words_of_rank_1=()):

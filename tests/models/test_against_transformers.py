@@ -13,10 +13,10 @@ from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeMLP
 from tests.support.commands import make_job
 from tests.support.measuring import KINDS, assert_equal, fine_tune, measured, on_grid
 from tests.support.samples import chat, noise_image, write_jsonl
-from vlmkit.data.task_encoder import cook_record
-from vlmkit.errors import RunError
-from vlmkit.training.build import build_chunks
-from vlmkit.training.starting_weights import starting_weights
+from vlmkit.base.errors import RunError
+from vlmkit.data.encoding.task_encoder import cook_record
+from vlmkit.engine.build import build_chunks
+from vlmkit.engine.starting_weights import starting_weights
 from vlmkit.verification import oracle
 from vlmkit.verification.measure import training_data
 

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 
 from tests.support.commands import make_job
 from tests.support.measuring import fine_tune
-from vlmkit.data.images import load_image
-from vlmkit.data.task_encoder import cook_record
+from vlmkit.data.encoding.task_encoder import cook_record
+from vlmkit.data.media.images import load_image
 from vlmkit.verification.measure import training_data
 
 TILES, TILE_TOKENS, IMAGE_TOKENS = 4, 17, 96

@@ -17,9 +17,9 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from tests.support.checkpoints import FAMILIES, SIZES
 from tests.support.commands import make_job, vlmkit
 from tests.support.text_models import LLAMAS, make_llama
+from vlmkit.base.errors import InputError
 from vlmkit.config.keys import merged
 from vlmkit.config.sections.parallel import ParallelConfig
-from vlmkit.errors import InputError
 from vlmkit.models.family import keys_read, read_architecture, shrunk
 from vlmkit.models.llama4.text_models import text_config
 from vlmkit.models.settings import Settings

@@ -12,9 +12,9 @@ from tests.support.generation import their_tokens
 from tests.support.measuring import assert_equal, measured, on_grid
 from tests.support.ranks import run_alone
 from tests.support.samples import chat, write_jsonl
-from vlmkit.planning.downloads import weights_folder
-from vlmkit.planning.hub import HubError
-from vlmkit.planning.sources import Source, processor_folder
+from vlmkit.job.hub import HubError
+from vlmkit.job.sources import ModelSource, processor_folder
+from vlmkit.resolve.downloads import weights_folder
 from vlmkit.verification import oracle
 
 NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -26,7 +26,7 @@ QUESTION = "<image>What is in this photograph?"
 @pytest.fixture(scope="module")
 def published():
     def download():
-        source = Source("model.pretrained", NAME)
+        source = ModelSource("model.pretrained", NAME)
         try:
             return processor_folder(source) and weights_folder(source, frozenset())
         except HubError as error:

@@ -21,13 +21,13 @@ from tests.support.text_models import (
     make_llama,
     sentencepiece_tokenizer,
 )
+from vlmkit.base.errors import InputError
 from vlmkit.data.conversation import conversation
-from vlmkit.data.task_encoder import cook_record
-from vlmkit.errors import InputError
-from vlmkit.planning.resolve import resolve
-from vlmkit.training.build import build_chunks
-from vlmkit.training.inputs import task_encoder
-from vlmkit.training.starting_weights import BaseWeights, saved_weights, starting_weights
+from vlmkit.data.encoding.task_encoder import cook_record
+from vlmkit.engine.build import build_chunks
+from vlmkit.engine.inputs import task_encoder
+from vlmkit.engine.starting_weights import BaseWeights, saved_weights, starting_weights
+from vlmkit.resolve.settle import resolve
 from vlmkit.verification import oracle
 from vlmkit.verification.measure import training_data
 from vlmkit.weights.mapping import to_published

@@ -11,9 +11,9 @@ from tests.nn.test_fast_path import Calls
 from tests.support.commands import make_job
 from tests.support.measuring import CPU, fine_tune
 from tests.support.ranks import run_alone
+from vlmkit.engine.build import build_chunks
 from vlmkit.nn.moe import ShardedMoELayer
 from vlmkit.parallel import groups
-from vlmkit.training.build import build_chunks
 from vlmkit.verification.measure import training_data
 
 CUDA = torch.device("cuda", 0)

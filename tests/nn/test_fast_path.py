@@ -9,11 +9,11 @@ from torch.utils._pytree import tree_leaves
 from tests.support.commands import make_job
 from tests.support.measuring import assert_equal, fine_tune, measured, on_grid
 from tests.support.samples import chat, noise_image, write_jsonl
+from vlmkit.engine.engine import Engine
+from vlmkit.engine.starting_weights import starting_weights
+from vlmkit.engine.steps import StepFunctions
 from vlmkit.nn import loss
 from vlmkit.parallel.cpu_bf16 import MultiplyInFp32
-from vlmkit.training.engine import Engine
-from vlmkit.training.starting_weights import starting_weights
-from vlmkit.training.steps import StepFunctions
 from vlmkit.verification.measure import training_data
 
 VOCABULARY = 512

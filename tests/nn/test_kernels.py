@@ -6,14 +6,14 @@ import torch.nn.functional as F
 
 from tests.support.commands import make_job
 from tests.support.measuring import fine_tune, on_grid
+from vlmkit.engine.engine import Engine
+from vlmkit.engine.starting_weights import starting_weights
+from vlmkit.engine.steps import StepFunctions
 from vlmkit.nn.activations import swiglu
 from vlmkit.nn.cpu_attention import BlockedCausalAttention
 from vlmkit.nn.linear import linear
 from vlmkit.nn.loss_sum import Loss
 from vlmkit.nn.norms import RMSNorm, rms_norm
-from vlmkit.training.engine import Engine
-from vlmkit.training.starting_weights import starting_weights
-from vlmkit.training.steps import StepFunctions
 from vlmkit.verification.measure import training_data
 
 

@@ -7,10 +7,10 @@ from tests.parallel.test_layouts import assert_like_one_rank, one_rank
 from tests.support.commands import make_job
 from tests.support.measuring import KINDS, MOE, assert_equal, fine_tune, measured, on_grid
 from tests.support.ranks import run_alone
-from vlmkit.errors import InputError
-from vlmkit.training.engine import Engine
-from vlmkit.training.starting_weights import starting_weights
-from vlmkit.training.steps import StepFunctions
+from vlmkit.base.errors import InputError
+from vlmkit.engine.engine import Engine
+from vlmkit.engine.starting_weights import starting_weights
+from vlmkit.engine.steps import StepFunctions
 from vlmkit.verification.measure import training_data
 from vlmkit.verification.oracle import measure_transformers
 

@@ -5,11 +5,11 @@ import torch
 
 from tests.support.commands import make_job, train_on_ranks
 from tests.support.measuring import assert_equal, fine_tune, measured, on_grid
-from vlmkit.data.task_encoder import cook_record
+from vlmkit.data.encoding.task_encoder import cook_record
+from vlmkit.engine.engine import Engine
+from vlmkit.engine.starting_weights import starting_weights
+from vlmkit.engine.steps import StepFunctions
 from vlmkit.nn.moe import RowBalancedRouter
-from vlmkit.training.engine import Engine
-from vlmkit.training.starting_weights import starting_weights
-from vlmkit.training.steps import StepFunctions
 from vlmkit.verification import oracle
 from vlmkit.verification.measure import gather_published, training_data
 

@@ -13,11 +13,11 @@ from tests.support.commands import make_job
 from tests.support.measuring import DENSE, KINDS, assert_equal, fine_tune, on_grid
 from vlmkit.config.compose import with_keys
 from vlmkit.data.batch import Segments
+from vlmkit.engine.build import build_chunks
+from vlmkit.engine.starting_weights import starting_weights
 from vlmkit.nn.attention import attend
 from vlmkit.nn.lora import adapter_parameters, add_adapters
-from vlmkit.planning.resolve import job_of
-from vlmkit.training.build import build_chunks
-from vlmkit.training.starting_weights import starting_weights
+from vlmkit.resolve.settle import job_of
 from vlmkit.verification.measure import Measurement, gather_published, moved_adapters, training_data
 from vlmkit.weights.checkpoint import load_tensors, save_checkpoint, weights_to_write
 from vlmkit.weights.fresh import fill_fresh

@@ -8,10 +8,10 @@ import torch
 from tests.support.commands import make_job
 from tests.support.measuring import fine_tune, on_grid
 from tests.support.samples import chat, noise_image, write_jsonl
+from vlmkit.engine.engine import Engine
+from vlmkit.engine.starting_weights import starting_weights
+from vlmkit.engine.steps import StepFunctions
 from vlmkit.planning.memory import exact_state
-from vlmkit.training.engine import Engine
-from vlmkit.training.starting_weights import starting_weights
-from vlmkit.training.steps import StepFunctions
 from vlmkit.verification.measure import training_data
 
 PARTS = ("tower", "decoder", "experts", "tower_saved", "decoder_saved", "state")

@@ -8,13 +8,13 @@ from tests.support.commands import make_job
 from tests.support.measuring import KINDS, fine_tune, on_grid
 from tests.support.resources import flop_counter, peak_of_steps, state_of
 from tests.support.samples import chat, noise_image, write_jsonl
+from vlmkit.engine.engine import Engine
+from vlmkit.engine.starting_weights import starting_weights
+from vlmkit.engine.steps import StepFunctions
 from vlmkit.planning.devices import device_of
 from vlmkit.planning.estimate import planner_of
 from vlmkit.planning.flops import FlopCount
 from vlmkit.planning.memory import exact_state
-from vlmkit.training.engine import Engine
-from vlmkit.training.starting_weights import starting_weights
-from vlmkit.training.steps import StepFunctions
 from vlmkit.verification.measure import training_data
 
 BF16, LORA = "train.precision=bf16", "peft=lora"

@@ -19,9 +19,9 @@ from tests.support.commands import step_metrics, vlmkit
 from tests.support.hub import TOKEN, mock_hub, point_at, use_cache
 from tests.support.ranks import run_alone, run_ranks
 from tests.support.runs import free_port
-from vlmkit.config.checkpoint_files import _state_checksum
+from vlmkit.job.job import Task
 from vlmkit.launch.start import prepare
-from vlmkit.planning.job import Task
+from vlmkit.runs.checkpoint_files import _state_checksum
 
 NAME = "someone/small"
 UNREAD = ("README.md", "trainer_state.json", "original/params.json", "original/tokenizer.model", "onnx/config.json")
@@ -31,7 +31,7 @@ ASK = ("--prompt", "q", "--max-new-tokens", "8")
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    monkeypatch.setattr("vlmkit.planning.hub._PATIENCE_SECONDS_IF_CACHED", 10)  # The machine may be busy.
+    monkeypatch.setattr("vlmkit.job.hub._PATIENCE_SECONDS_IF_CACHED", 10)  # The machine may be busy.
     with mock_hub(tmp_path / "cache", monkeypatch) as hub:
         yield hub
 
@@ -204,8 +204,8 @@ def cut_off(how, hub, monkeypatch):
         point_at(f"http://127.0.0.1:{free_port()}", monkeypatch)
     elif how == "silent":
         hub.silent = True
-        monkeypatch.setattr("vlmkit.planning.hub._PATIENCE_SECONDS", 0.5)
-        monkeypatch.setattr("vlmkit.planning.hub._PATIENCE_SECONDS_IF_CACHED", 0.5)
+        monkeypatch.setattr("vlmkit.job.hub._PATIENCE_SECONDS", 0.5)
+        monkeypatch.setattr("vlmkit.job.hub._PATIENCE_SECONDS_IF_CACHED", 0.5)
     elif how == "gated":
         hub.gated.add(NAME)
     else:

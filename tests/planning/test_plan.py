@@ -10,20 +10,21 @@ import pytest
 from megatron.core.pipeline_parallel.schedules import get_schedule_table
 
 from tests.support.commands import make_job, vlmkit
+from vlmkit.base.errors import InputError
+from vlmkit.base.hardware import Gpu
 from vlmkit.config.files import to_yaml
 from vlmkit.config.layout import Layout
 from vlmkit.config.sections.parallel import ParallelConfig
-from vlmkit.errors import InputError
+from vlmkit.job.job import Task
 from vlmkit.nn import loss
-from vlmkit.planning import activations, devices, estimate, fit, machine
+from vlmkit.planning import activations, devices, estimate
 from vlmkit.planning.devices import GPUS, known_gpu
 from vlmkit.planning.estimate import planner_of
-from vlmkit.planning.hardware import Gpu
-from vlmkit.planning.job import Task
 from vlmkit.planning.layout import check_batch, check_degrees, settle_layout
-from vlmkit.planning.plan import plan
-from vlmkit.planning.resolve import resolve, settle
 from vlmkit.planning.search import Search
+from vlmkit.resolve import fit, machine
+from vlmkit.resolve.plan import plan
+from vlmkit.resolve.settle import resolve, settle
 
 
 @pytest.fixture

@@ -13,15 +13,15 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from tests.support.ranks import run_alone
 from tests.support.resources import state_of
 from vlmkit.config import files
+from vlmkit.engine import build
+from vlmkit.engine.engine import Engine
+from vlmkit.engine.steps import StepFunctions
 from vlmkit.parallel import cpu, groups
 from vlmkit.planning.blocks import holder_of
 from vlmkit.planning.devices import GPUS
 from vlmkit.planning.estimate import planner_of
 from vlmkit.planning.memory import exact_state, in_module_order, slices, weights_by_chunk
-from vlmkit.planning.resolve import settle
-from vlmkit.training import build
-from vlmkit.training.engine import Engine
-from vlmkit.training.steps import StepFunctions
+from vlmkit.resolve.settle import settle
 
 TOOL = runpy.run_path(str(Path(__file__).parents[2] / "tools/recipe-table"))
 RECIPES = list(files.shipped("recipe"))

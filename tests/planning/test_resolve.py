@@ -5,10 +5,10 @@ import shlex
 import pytest
 
 from tests.support.commands import make_job, vlmkit
+from vlmkit.base.errors import InputError
 from vlmkit.config import files
-from vlmkit.errors import InputError
 from vlmkit.planning import devices
-from vlmkit.planning.resolve import resolve
+from vlmkit.resolve.settle import resolve
 
 
 @pytest.mark.parametrize(

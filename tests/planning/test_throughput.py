@@ -5,9 +5,9 @@ import pytest
 from tests.support.commands import make_job, train_on_ranks
 from tests.support.measuring import fine_tune, on_grid
 from tests.support.resources import flop_counter
-from vlmkit.training.engine import Engine
-from vlmkit.training.starting_weights import starting_weights
-from vlmkit.training.steps import StepFunctions
+from vlmkit.engine.engine import Engine
+from vlmkit.engine.starting_weights import starting_weights
+from vlmkit.engine.steps import StepFunctions
 from vlmkit.verification.measure import training_data
 
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.support.ranks import run_alone, run_ranks
+from vlmkit.base.console import Console
 from vlmkit.cli.main import main
-from vlmkit.planning.job import Task
-from vlmkit.planning.resolve import settle
-from vlmkit.training.console import Console
+from vlmkit.job.job import Task
+from vlmkit.resolve.settle import settle
 from vlmkit.training.run import train
 
 

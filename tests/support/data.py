@@ -8,9 +8,9 @@ import yaml
 from megatron.energon import BaseWebdatasetFactory
 
 from tests.support.commands import make_job
+from vlmkit.data.encoding.task_encoder import cook_record
 from vlmkit.data.splits import open_corpus
-from vlmkit.data.task_encoder import cook_record
-from vlmkit.training.inputs import task_encoder
+from vlmkit.engine.inputs import task_encoder
 
 
 def model_words(folder):

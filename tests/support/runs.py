@@ -20,7 +20,7 @@ from lightning.pytorch import Callback
 from tests.support.commands import Outcome
 from tests.support.samples import chat, noise_image, write_jsonl
 from vlmkit.cli.main import main
-from vlmkit.config.run_folder import RunFolder
+from vlmkit.runs.folder import RunFolder
 
 SAMPLES = 60
 # Anything that a shell made of this would leave a file named `executed`.

@@ -22,8 +22,8 @@ from tests.support.runs import (
     untimed,
     write_samples,
 )
-from vlmkit.config import checkpoint_files
 from vlmkit.parallel.cpu import adapt_megatron
+from vlmkit.runs import checkpoint_files
 from vlmkit.training import strategy
 from vlmkit.training.module import VisionLanguageModule
 from vlmkit.weights import checkpoint as saving

@@ -16,8 +16,8 @@ from tests.support.runs import (
     signal_after,
     untimed,
 )
+from vlmkit.engine.steps import StepFunctions
 from vlmkit.nn.loss_sum import Loss
-from vlmkit.training.steps import StepFunctions
 
 
 class Poison(Callback):

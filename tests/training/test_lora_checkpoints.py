@@ -17,11 +17,11 @@ from tests.support.runs import (
     untimed,
     write_samples,
 )
-from vlmkit.errors import InputError
-from vlmkit.planning.job import Task
+from vlmkit.base.errors import InputError
+from vlmkit.engine.starting_weights import saved_weights
+from vlmkit.job.job import Task
 from vlmkit.planning.memory import checkpoint_bytes
-from vlmkit.planning.resolve import reopen
-from vlmkit.training.starting_weights import saved_weights
+from vlmkit.resolve.settle import reopen
 
 NORM = "language_model.decoder.final_layernorm.weight"
 LORA = ("peft=lora", "peft.rank=4", "optim.lr=1e-3", "launcher.devices=null", "eval.generate=false", "eval.samples=0")

@@ -20,7 +20,7 @@ from tests.support.runs import (
     write_samples,
 )
 from tests.support.samples import chat
-from vlmkit.training.steps import StepFunctions
+from vlmkit.engine.steps import StepFunctions
 
 
 class Sources(Callback):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.parallel.test_layouts import AXES, EIGHT_RANKS, layout_words
 from tests.support.commands import make_job, step_metrics, vlmkit_process
-from vlmkit.planning.hardware import visible_gpus
+from vlmkit.base.hardware import visible_gpus
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not visible_gpus(), reason="no NVIDIA GPU")]
 needs_te = pytest.mark.skipif(not importlib.util.find_spec("transformer_engine"), reason="no Transformer Engine")

@@ -6,9 +6,9 @@ import pytest
 
 from tests.support.commands import make_job, rank_console, vlmkit
 from tests.support.ranks import run_ranks
+from vlmkit.engine import engine
+from vlmkit.job.job import Task
 from vlmkit.nn.rotary import Rotation
-from vlmkit.planning.job import Task
-from vlmkit.training import engine
 from vlmkit.verification.run import verify
 
 

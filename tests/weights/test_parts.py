@@ -12,11 +12,11 @@ from tests.support.checkpoints import make_checkpoint
 from tests.support.commands import make_job, metrics, train_on_ranks, vlmkit
 from tests.support.runs import saved_tensors
 from tests.support.text_models import edit_config, make_llama
+from vlmkit.base.errors import InputError
 from vlmkit.config.files import to_yaml
-from vlmkit.errors import InputError
-from vlmkit.planning.job import Task
-from vlmkit.planning.sources import part_sources
-from vlmkit.training.starting_weights import BaseWeights
+from vlmkit.engine.starting_weights import BaseWeights
+from vlmkit.job.job import Task
+from vlmkit.job.sources import part_sources
 from vlmkit.weights.mapping import to_published
 
 RECIPES = {"qwen3_vl": "qwen3_vl_2b", "llama4": "llama4_omni_8b", "mllama": "mllama_11b", "smolvlm": "smolvlm_256m"}

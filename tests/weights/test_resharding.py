@@ -8,9 +8,9 @@ from megatron.core import dist_checkpointing
 
 from tests.support.commands import make_job, train_on_ranks
 from tests.support.measuring import fine_tune, on_grid
+from vlmkit.engine.engine import Engine
+from vlmkit.engine.steps import StepFunctions
 from vlmkit.parallel.cpu import tensors_pass_as_cuda
-from vlmkit.training.engine import Engine
-from vlmkit.training.steps import StepFunctions
 from vlmkit.weights.checkpoint import load_tensors
 
 

@@ -2,7 +2,7 @@ import torch
 
 from tests.support.commands import make_job, train_on_ranks
 from tests.support.runs import assert_same_tensors, saved_tensors, short_run
-from vlmkit.training.starting_weights import saved_weights
+from vlmkit.engine.starting_weights import saved_weights
 
 
 def test_one_process_reads_whole_tensors_that_several_ranks_saved(chats):

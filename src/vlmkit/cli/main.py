@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
+from vlmkit.base.errors import RunError
 from vlmkit.cli import commands
-from vlmkit.errors import RunError
 
 _EXAMPLES = """examples:
   vlmkit train recipe=demo

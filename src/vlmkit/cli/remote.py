@@ -6,8 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from vlmkit.base.errors import InputError
 from vlmkit.cli.main import main
-from vlmkit.errors import InputError
 from vlmkit.launch.ssh import REQUEST_FORMAT
 
 

@@ -11,11 +11,11 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from vlmkit.base.errors import InputError, alternatives
 from vlmkit.config import files
 from vlmkit.config.keys import AUTO_BATCH, SECTIONS, check_value, flatten, kind_of, merged
 from vlmkit.config.overrides import Overrides
 from vlmkit.config.schema import CONFIG_FORMAT, Config
-from vlmkit.errors import InputError, alternatives
 
 _NAMING_A_MODEL = ("pretrained", "language_from", "vision_from", "architecture")
 # What picking a preset puts back to the default, where that is not its whole group.

@@ -10,8 +10,8 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from vlmkit.base.errors import InputError, suggestion
 from vlmkit.config.schema import Config
-from vlmkit.errors import InputError, suggestion
 
 PRESET_GROUPS = ("model", "parallel", "freeze", "peft", "data", "launcher")
 _FOLDERS = {"recipe": "recipes", "launcher": "launchers"}

@@ -7,8 +7,8 @@ import typing
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from vlmkit.base.errors import InputError, alternatives, suggestion
 from vlmkit.config.schema import Config
-from vlmkit.errors import InputError, alternatives, suggestion
 
 AUTO_BATCH = ("train.global_batch", "auto")
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}

@@ -7,9 +7,9 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from vlmkit.base.errors import InputError
 from vlmkit.config.files import PRESET_GROUPS
 from vlmkit.config.keys import check_value, is_optional, kind_of
-from vlmkit.errors import InputError
 
 
 @dataclass

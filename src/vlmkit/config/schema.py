@@ -35,6 +35,8 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     loggers: dict[str, Any] = field(default_factory=dict)  # By a name: a `_target_` and its arguments.
+    callbacks: dict[str, Any] = field(default_factory=dict)  # In the same form.
+    objective: dict[str, Any] = field(default_factory=dict)  # One `_target_`. Empty is supervised tuning.
     plan: PlanConfig = field(default_factory=PlanConfig)
     launcher: LauncherConfig = field(default_factory=LauncherConfig)
     run: RunConfig = field(default_factory=RunConfig)

@@ -8,7 +8,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
-from vlmkit.errors import InputError
+from vlmkit.base.errors import InputError
 
 
 def _as_sweep(word: str) -> Override | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from vlmkit.errors import InputError
+from vlmkit.base.errors import InputError
 
 
 def cache_root() -> Path:

@@ -78,7 +78,7 @@ class Box(TypedDict):
 
 
 VIDEO: Final = VideoPlace(type="video")
-Part = str | None | VideoPlace | Box  # None is where an image goes. Fitting a sample turns its boxes into text.
+TurnPart = str | None | VideoPlace | Box  # None is where an image goes. Fitting a sample turns its boxes into text.
 
 
 class ToolCall(TypedDict):
@@ -88,7 +88,7 @@ class ToolCall(TypedDict):
 
 class Turn(TypedDict):
     role: Literal["system", "user", "assistant", "tool"]
-    parts: list[Part]
+    parts: list[TurnPart]
     calls: NotRequired[list[ToolCall]]
     loss: NotRequired[bool]  # False leaves an assistant turn unsupervised.
 

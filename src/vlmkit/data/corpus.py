@@ -11,12 +11,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from vlmkit.base.errors import InputError
 from vlmkit.config.sections.data import DataConfig
 from vlmkit.data.cache import cached_folder
 from vlmkit.data.conversation import Problem
 from vlmkit.data.index import SampleIndex
-from vlmkit.data.packing import WINDOW, Cursor, Draw, RowPlan
-from vlmkit.errors import InputError
+from vlmkit.data.order.packing import WINDOW, Cursor, Draw, RowPlan
 
 _PROBLEMS_SHOWN = 5
 

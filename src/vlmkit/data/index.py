@@ -20,10 +20,10 @@ from megatron.energon.flavors.jsonl.jsonl_prepare import JsonlPreparator
 
 from vlmkit.data.cache import cache_root, cached_folder
 from vlmkit.data.conversation import Conversation, Extract, Media, Problem, SampleError
+from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.data.readers.formats import parse
 from vlmkit.data.readers.record import BrokenFile, Record
-from vlmkit.data.readers.sources import Source
-from vlmkit.data.task_encoder import ChatTaskEncoder
+from vlmkit.data.readers.sources import DataSource
 from vlmkit.data.workers import in_chunks, map_on_cores
 
 _SECONDS_BETWEEN_LINES = 10
@@ -32,7 +32,7 @@ _UNREAD_KEYS_KEPT = 12
 
 @dataclass(frozen=True)
 class SampleIndex:
-    source: Source
+    source: DataSource
     folder: Path
     digest: str  # Of the samples' text, media names and lengths; it survives a move of the data folder.
     format: str
@@ -63,7 +63,7 @@ class SampleIndex:
         return self.folder / "problems.txt"
 
 
-def load_index(source: Source, encoder: ChatTaskEncoder, say: Callable[[str], None]) -> SampleIndex:
+def load_index(source: DataSource, encoder: ChatTaskEncoder, say: Callable[[str], None]) -> SampleIndex:
     data = encoder.data
     identity = [
         [_code_digest(), str(cache_root()), encoder.fingerprint()],
@@ -137,7 +137,7 @@ class _Piece:
 
 
 def _index_chunk(
-    chunk: list[Record | Problem], source: Source, encoder: ChatTaskEncoder, media: Path, final: Path
+    chunk: list[Record | Problem], source: DataSource, encoder: ChatTaskEncoder, media: Path, final: Path
 ) -> _Piece:
     """Embedded media go to a file, since a Parquet row cannot be reached without reading all those before it."""
     piece = _Piece()
@@ -173,7 +173,7 @@ def _index_chunk(
     return piece
 
 
-def _build(source: Source, encoder: ChatTaskEncoder, out: Path, final: Path, say: Callable[[str], None]) -> None:
+def _build(source: DataSource, encoder: ChatTaskEncoder, out: Path, final: Path, say: Callable[[str], None]) -> None:
     """`out` is renamed to `final` afterwards."""
 
     def index_chunk(task: tuple[int, list[Record | Problem]]) -> _Piece:

@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from vlmkit.errors import InputError, alternatives
+from vlmkit.base.errors import InputError, alternatives
 
 ENERGON_FOLDER = ".nv-meta"
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)

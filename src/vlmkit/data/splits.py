@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from vlmkit.base.errors import InputError
 from vlmkit.config.sections.data import DataConfig
 from vlmkit.data.corpus import Corpus, Member
 from vlmkit.data.demo import demo_file
+from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.data.index import load_index
 from vlmkit.data.paths import may_have_splits
 from vlmkit.data.readers.blends import blended, find_sources
-from vlmkit.data.readers.sources import Source
-from vlmkit.data.task_encoder import ChatTaskEncoder
-from vlmkit.errors import InputError
+from vlmkit.data.readers.sources import DataSource
 
 
 def is_demo(data: DataConfig, split: str) -> bool:
@@ -24,12 +24,12 @@ def given_splits(data: DataConfig) -> list[str]:
     return ["val"] if data.val and is_demo(data, "train") else ["train", "val"]
 
 
-def split_sources(data: DataConfig, split: str) -> list[Source]:
+def split_sources(data: DataConfig, split: str) -> list[DataSource]:
     """`split` is "train" or "val". With `data.val_fraction`, both have the same sources."""
     if data.val_fraction:
         split = "train"
     if is_demo(data, split):
-        return [Source(demo_file(split))]
+        return [DataSource(demo_file(split))]
     paths = {data.train: 1} if data.train else data.blend or {}
     if split == "val" and data.val:
         sources = find_sources(Path(data.val), "val") or _training_sources(data.val)
@@ -43,7 +43,7 @@ def split_sources(data: DataConfig, split: str) -> list[Source]:
     return [replace(source, media_root=source.media_root or root) for source in sources]
 
 
-def _training_sources(path: str) -> list[Source]:
+def _training_sources(path: str) -> list[DataSource]:
     if sources := find_sources(Path(path), "train"):
         return sources
     raise InputError(f"{path} has no train split; add one, or pick another with `split_part` in a metadataset")

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from vlmkit.errors import RunError
+from vlmkit.base.errors import RunError
 
 _MOST_WORKERS = 32
 _CHUNK_BYTES = 8 * 2**20

@@ -12,7 +12,7 @@ from vlmkit.export.json_files import update_json
 from vlmkit.export.outline import Outline
 from vlmkit.export.shards import published, save_tensors
 from vlmkit.export.snapshot import Snapshot
-from vlmkit.planning.job import Job
+from vlmkit.job.job import Job
 from vlmkit.weights.adapters import Adapter
 from vlmkit.weights.merging import spread_outputs
 from vlmkit.weights.table import StackedExperts, Weight

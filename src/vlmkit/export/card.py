@@ -10,9 +10,9 @@ import yaml
 from vlmkit.config.schema import Config
 from vlmkit.config.sections.model import ModelConfig
 from vlmkit.export.notes import Note
-from vlmkit.export.request import Request, lineage
-from vlmkit.planning.job import Job
-from vlmkit.planning.sources import SOURCE_KEYS, WEIGHT_KEYS, is_hub_id, source_of
+from vlmkit.export.request import ExportRequest, lineage
+from vlmkit.job.job import Job
+from vlmkit.job.sources import SOURCE_KEYS, WEIGHT_KEYS, is_hub_id, source_of
 
 _SETTINGS = {
     "train": ("global_batch", "precision", "seed"),
@@ -40,7 +40,7 @@ processor = AutoProcessor.from_pretrained(folder)
 """
 
 
-def model_card(job: Job, request: Request, step: int, notes: Sequence[Note]) -> str:
+def model_card(job: Job, request: ExportRequest, step: int, notes: Sequence[Note]) -> str:
     config, folder = job.config, request.out.resolve().name
     what = "A LoRA adapter for a" if request.adapter else "A"
     merged = ", with LoRA merged into its weights" if job.adapters and not request.adapter else ""

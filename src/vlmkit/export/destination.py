@@ -14,9 +14,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from vlmkit.config.run_folder import flush_to_disk, read_json
-from vlmkit.errors import InputError
-from vlmkit.training.interrupts import handling
+from vlmkit.base.errors import InputError
+from vlmkit.base.files import flush_to_disk, read_json
+from vlmkit.base.interrupts import handling
 
 RECORD = "vlmkit_export.json"
 _RECORD_FORMAT = 1

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from vlmkit.config.run_folder import read_json
+from vlmkit.base.files import read_json
 
 
 def update_json(file: Path, content: dict[str, Any]) -> None:

@@ -12,19 +12,19 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from vlmkit.base.errors import RunError
 from vlmkit.config.sections.data import DataConfig
 from vlmkit.config.sections.launcher import LauncherConfig
 from vlmkit.config.sections.parallel import ParallelConfig
 from vlmkit.config.sections.peft import PeftConfig
 from vlmkit.data.conversation import Conversation, SampleError, Turn, conversation
-from vlmkit.data.task_encoder import ChatTaskEncoder
-from vlmkit.errors import RunError
+from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
+from vlmkit.engine.engine import Engine
+from vlmkit.engine.inputs import task_encoder
+from vlmkit.engine.steps import StepFunctions
+from vlmkit.job.job import Job, Task
 from vlmkit.parallel.alone import alone
-from vlmkit.planning.job import Job, Task
-from vlmkit.planning.resolve import job_of
-from vlmkit.training.engine import Engine
-from vlmkit.training.inputs import task_encoder
-from vlmkit.training.steps import StepFunctions
+from vlmkit.resolve.settle import job_of
 from vlmkit.verification.oracle import oracle_logits
 from vlmkit.weights.stored import StoredWeights
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from vlmkit.config.shapes import YarnScaling
-from vlmkit.data.task_encoder import ChatTaskEncoder
+from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.export.adapter import PeftPlan
 from vlmkit.export.spelling import expert_layer_step
-from vlmkit.planning.job import Job
+from vlmkit.job.job import Job
+from vlmkit.specs.shapes import YarnScaling
 
 Note = tuple[str, str]  # "Note" or "Warning", and the text.
 

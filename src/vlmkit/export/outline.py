@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from vlmkit.errors import RunError
+from vlmkit.base.errors import RunError
 from vlmkit.models.family import Architecture
 from vlmkit.weights.mapping import published_shapes
 from vlmkit.weights.table import StackedExperts, Weight

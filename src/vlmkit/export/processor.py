@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from vlmkit.config.run_folder import read_json
-from vlmkit.data.task_encoder import ChatTaskEncoder
+from vlmkit.base.files import read_json
+from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
+from vlmkit.engine.processor import MEDIA_FILES, ORIGINALS, TEXT_FILES, read_files, write_files
 from vlmkit.export.json_files import update_json
 from vlmkit.export.spelling import respell_media, respell_tokenizer
-from vlmkit.training.processor import MEDIA_FILES, ORIGINALS, TEXT_FILES, read_files, write_files
 
 # An older spelling of Qwen's limits, which wins over `size` where a file has both.
 _SIZE_ALIASES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}

@@ -5,22 +5,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from vlmkit.base.errors import InputError
 from vlmkit.config.compose import compose
 from vlmkit.config.overrides import Overrides
 from vlmkit.config.sections.model import ModelConfig
-from vlmkit.errors import InputError
 from vlmkit.export.destination import Destination
-from vlmkit.planning.architecture import SOURCE_KEYS
-from vlmkit.planning.job import Job, Task
-from vlmkit.planning.loading import chosen_step
-from vlmkit.planning.resolve import reopen
-from vlmkit.planning.sources import as_run
+from vlmkit.job.job import Job, Task
+from vlmkit.job.sources import as_run
+from vlmkit.resolve.architecture import SOURCE_KEYS
+from vlmkit.resolve.loading import chosen_step
+from vlmkit.resolve.settle import reopen
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 @dataclass(frozen=True)
-class Request:
+class ExportRequest:
     run_dir: Path
     out: Path
     step: int | str | None = None  # A number, "best", or None for the latest that is sound.
@@ -31,7 +31,7 @@ class Request:
     compare_logits: bool = True
 
 
-def checked(request: Request) -> tuple[Job, Destination]:
+def checked(request: ExportRequest) -> tuple[Job, Destination]:
     if not (run := as_run(str(request.run_dir))):
         raise InputError(f"{request.run_dir} is not a run folder; give the run.dir of a `vlmkit train`")
     chosen_step(run, request.step)

@@ -11,8 +11,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
-from vlmkit.config.run_folder import read_json
-from vlmkit.errors import InputError, RunError
+from vlmkit.base.console import Console
+from vlmkit.base.errors import InputError, RunError
+from vlmkit.base.files import read_json
+from vlmkit.base.hardware import host_memory
+from vlmkit.base.text import shown, table
+from vlmkit.engine.inputs import parameter_dtype
 from vlmkit.export.adapter import ADAPTER_FILE, PeftPlan, adapter_tensors, plan_adapter, write_adapter
 from vlmkit.export.card import model_card
 from vlmkit.export.destination import Destination
@@ -21,17 +25,13 @@ from vlmkit.export.logits import largest_difference, our_logits, probe_encoder, 
 from vlmkit.export.notes import SQUARE_EXPERTS, Note, adapter_notes, model_notes
 from vlmkit.export.outline import Outline
 from vlmkit.export.processor import write_processor
-from vlmkit.export.request import Request
+from vlmkit.export.request import ExportRequest
 from vlmkit.export.settings import model_config, write_generation_config
 from vlmkit.export.shards import plan_shards, write_shards
 from vlmkit.export.snapshot import Snapshot, held_checkpoint
+from vlmkit.job.job import Job
+from vlmkit.job.sources import as_run, local_folder, part_sources, source_of
 from vlmkit.models.family import read_architecture
-from vlmkit.planning.hardware import host_memory
-from vlmkit.planning.job import Job
-from vlmkit.planning.sources import as_run, local_folder, part_sources, source_of
-from vlmkit.training.console import Console
-from vlmkit.training.inputs import parameter_dtype
-from vlmkit.training.summary import shown, table
 from vlmkit.weights.huggingface import PublishedWeights
 from vlmkit.weights.stored import StoredWeights
 
@@ -39,7 +39,7 @@ _BASE = "base"
 _HOST_SHARE = 0.5  # What the model may take in fp32. Loading and the forward pass need more.
 
 
-def export(request: Request, job: Job, destination: Destination, console: Console) -> None:
+def export(request: ExportRequest, job: Job, destination: Destination, console: Console) -> None:
     """`job` and `destination` are those of the checked request."""
     dtype = getattr(torch, request.dtype) if request.dtype else parameter_dtype(job)
     try:
@@ -60,7 +60,7 @@ def export(request: Request, job: Job, destination: Destination, console: Consol
 
 
 class _Export:
-    def __init__(self, request: Request, snapshot: Snapshot, workspace: Path, console: Console) -> None:
+    def __init__(self, request: ExportRequest, snapshot: Snapshot, workspace: Path, console: Console) -> None:
         self.request, self.snapshot, self.job, self.console = request, snapshot, snapshot.job, console
         self.dtype_name = str(snapshot.dtype).removeprefix("torch.")
         # Rounding a merged weight moves the logits, so there our side takes the merged weights too.

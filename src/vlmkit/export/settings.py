@@ -7,12 +7,12 @@ from typing import Any
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from vlmkit.config.run_folder import read_json
-from vlmkit.data.task_encoder import ChatTaskEncoder
+from vlmkit.base.files import read_json
+from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.export.json_files import update_json
 from vlmkit.export.spelling import respell_config
-from vlmkit.planning.job import Job
-from vlmkit.planning.sources import GENERATION_FILE
+from vlmkit.job.job import Job
+from vlmkit.job.sources import GENERATION_FILE
 
 
 def model_config(job: Job, encoder: ChatTaskEncoder, dtype: str) -> dict[str, Any]:

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import torch
 
-from vlmkit.config.checkpoint_files import damage
-from vlmkit.config.run_folder import RunFolder
-from vlmkit.errors import InputError, RunError, alternatives
-from vlmkit.planning.job import Job
-from vlmkit.planning.loading import chosen_step
-from vlmkit.training.inputs import parameter_dtype
-from vlmkit.training.starting_weights import saved_weights
-from vlmkit.training.summary import shown
+from vlmkit.base.errors import InputError, RunError, alternatives
+from vlmkit.base.text import shown
+from vlmkit.engine.inputs import parameter_dtype
+from vlmkit.engine.starting_weights import saved_weights
+from vlmkit.job.job import Job
+from vlmkit.resolve.loading import chosen_step
+from vlmkit.runs.checkpoint_files import damage
+from vlmkit.runs.folder import RunFolder
 from vlmkit.weights.checkpoint import SavedWeights
 from vlmkit.weights.stored import MergedWeights, StoredWeights
 

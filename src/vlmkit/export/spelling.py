@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from vlmkit.config.run_folder import read_json
-from vlmkit.config.shapes import DecoderShape
+from vlmkit.base.files import read_json
 from vlmkit.export.json_files import update_json
+from vlmkit.specs.shapes import DecoderShape
 
 # transformers 4 has these only with the suffix, or else resizes with another library than 5 does.
 _FAST_IMAGE_PROCESSORS = ("Llama4ImageProcessor", "Qwen2VLImageProcessor")

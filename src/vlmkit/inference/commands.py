@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
+from vlmkit.base.errors import InputError
 from vlmkit.data.conversation import Problem, SampleError, printable
-from vlmkit.data.readers.sources import Source
-from vlmkit.errors import InputError
+from vlmkit.data.readers.sources import DataSource
 from vlmkit.inference.model import Model, Question
 from vlmkit.inference.options import Options
 
@@ -60,7 +60,7 @@ def _remarks(question: Question, model: Model) -> Iterator[str]:
 
 def _questions(model: Model, path: Path) -> Iterator[Question | Problem]:
     root = model.encoder.data.media_root
-    source = Source(path, media_root=Path(root) if root else None)
+    source = DataSource(path, media_root=Path(root) if root else None)
     for record in source.records():
         if isinstance(record, Problem):
             yield record

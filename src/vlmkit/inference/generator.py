@@ -11,10 +11,10 @@ import torch.distributed as dist
 from megatron.core.transformer.moe.moe_layer import MoELayer
 
 from vlmkit.data.batch import UNSUPERVISED, EncodedSample, PackedBatch, Picks
-from vlmkit.data.collate import collate
-from vlmkit.data.task_encoder import ChatTaskEncoder
+from vlmkit.data.encoding.collate import collate
+from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.inference.cache import caching
-from vlmkit.inference.sampling import Draw
+from vlmkit.inference.sampling import TokenChooser
 from vlmkit.models.vision_language import VisionLanguageModel
 from vlmkit.parallel.cpu_bf16 import fast_products
 from vlmkit.parallel.sequence import context_shards
@@ -26,7 +26,7 @@ class Request:
 
     prompt: EncodedSample
     limit: int  # Of new tokens, the one that ends the answer among them. It may be lowered between steps.
-    draw: Draw | None = None  # None is greedy.
+    draw: TokenChooser | None = None  # None is greedy.
     tokens: list[int] = field(default_factory=list)  # Without the one that ends the answer.
     ended: bool = False  # By the model, and not by the limit.
 

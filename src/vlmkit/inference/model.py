@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from vlmkit.base.errors import InputError, RunError, suggestion
 from vlmkit.data.batch import EncodedSample, PackedBatch
 from vlmkit.data.conversation import Problem, SampleError
 from vlmkit.data.readers.formats import parse
 from vlmkit.data.readers.record import Content, Record
-from vlmkit.errors import InputError, RunError, suggestion
 from vlmkit.inference.generator import Generator, Request
 from vlmkit.inference.options import Options
 from vlmkit.inference.sampling import sampler

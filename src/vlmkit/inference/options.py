@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from vlmkit.errors import InputError
+from vlmkit.base.errors import InputError
 
 
 @dataclass(frozen=True)

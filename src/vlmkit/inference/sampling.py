@@ -9,10 +9,10 @@ import torch
 
 from vlmkit.inference.options import Options
 
-Draw = Callable[[torch.Tensor], int]  # From one token's logits.
+TokenChooser = Callable[[torch.Tensor], int]  # From one token's logits.
 
 
-def sampler(options: Options, number: int) -> Draw | None:
+def sampler(options: Options, number: int) -> TokenChooser | None:
     """Return None for greedy decoding. Each prompt has its own random numbers, so its batch does not matter."""
     if options.is_greedy:
         return None

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from vlmkit.config.run_folder import RunFolder, read_json
-from vlmkit.errors import InputError, RunError
-from vlmkit.planning.job import Job, Task
+from vlmkit.base.errors import InputError, RunError
+from vlmkit.base.files import read_json
+from vlmkit.job.job import Job, Task
+from vlmkit.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)

@@ -14,16 +14,16 @@ from pathlib import Path
 from typing import Any, TextIO
 from unittest import mock
 
+from vlmkit.base.errors import InputError, RunError
+from vlmkit.base.files import write_whole
+from vlmkit.base.hardware import usable_cores
+from vlmkit.base.interrupts import STOP_SIGNALS, StopRequest, handling
 from vlmkit.config.files import to_yaml
-from vlmkit.config.run_folder import write_whole
-from vlmkit.errors import InputError, RunError
+from vlmkit.job.job import Job
 from vlmkit.launch.exchange import Exchange
 from vlmkit.launch.output import Follower, output_to
 from vlmkit.launch.script import is_plain, rank_script
 from vlmkit.launch.watch import LocalLauncher
-from vlmkit.planning.hardware import usable_cores
-from vlmkit.planning.job import Job
-from vlmkit.training.interrupts import STOP_SIGNALS, StopRequest, handling
 
 _POLL_SECONDS = 0.1
 _SECONDS_TO_END = 5  # After a failure. A rank that is still there then is frozen.

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from vlmkit.errors import InputError
+from vlmkit.base.errors import InputError
 
 try:
     with mock.patch.dict(os.environ, NEMORUN_HOME=tempfile.gettempdir()):

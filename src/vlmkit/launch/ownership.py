@@ -10,10 +10,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from vlmkit.config.run_folder import RunFolder, read_versioned, write_whole
-from vlmkit.errors import InputError
+from vlmkit.base.errors import InputError
+from vlmkit.base.files import write_whole
 from vlmkit.launch import scheduler
 from vlmkit.launch.exchange import Exchange
+from vlmkit.runs.folder import RunFolder, read_versioned
 
 _RECORD_FORMAT = 1
 _LOCK_SECONDS = 3  # A job that was just killed may need a moment to go, and `jobs status` tries the locks.

@@ -14,19 +14,19 @@ import traceback
 from pathlib import Path
 from typing import Any, TextIO
 
-from vlmkit.config.run_folder import write_whole
-from vlmkit.errors import RunError
+from vlmkit.base.allocation import allocation
+from vlmkit.base.console import Console
+from vlmkit.base.errors import RunError
+from vlmkit.base.files import write_whole
+from vlmkit.base.interrupts import stop_request
+from vlmkit.job.job import Job, Task
 from vlmkit.launch.exchange import Exchange
 from vlmkit.launch.output import copy_of, output_to, tee
 from vlmkit.launch.ownership import writing
 from vlmkit.launch.watch import LocalLauncher, Watch
-from vlmkit.planning.allocation import allocation
-from vlmkit.planning.job import Job, Task
-from vlmkit.planning.machine import settle_accelerator
-from vlmkit.planning.resolve import reopen
-from vlmkit.training.console import Console
+from vlmkit.resolve.machine import settle_accelerator
+from vlmkit.resolve.settle import reopen
 from vlmkit.training.hooks import Hooks
-from vlmkit.training.interrupts import stop_request
 
 _LOST_TOUCH = re.compile(r"Dist(Backend|Network|Store)Error|Connection (closed|reset)|Broken pipe|gloo/transport")
 _SECONDS_FOR_THE_CAUSE = 3
@@ -76,7 +76,7 @@ def _explained(error: Exception, watch: Watch, log: Path) -> RunError:
 def _import_and_run(job: Job, console: Console, hooks: Hooks | None) -> dict[str, Any]:
     gc.disable()  # Imports create millions of objects and no garbage, and collecting takes a fifth of their time.
     _set_environment(job)
-    from vlmkit.training.backend_choice import choose_backend
+    from vlmkit.engine.backend_choice import choose_backend
 
     backend_reason = choose_backend(job.config)
     from vlmkit.training.run import evaluate, train

@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from vlmkit.base.errors import InputError
 from vlmkit.config.sections.launcher import LauncherConfig
-from vlmkit.errors import InputError
+from vlmkit.job.job import Job, Task
+from vlmkit.job.sources import SOURCE_KEYS
 from vlmkit.launch.exchange import Exchange
 from vlmkit.launch.script import is_plain, rank_script
-from vlmkit.planning.job import Job, Task
-from vlmkit.planning.sources import SOURCE_KEYS
 
 _WARN_SECONDS = 300
 _OWN_KEYS = {

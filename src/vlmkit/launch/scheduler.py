@@ -4,7 +4,7 @@ import os
 import subprocess
 from dataclasses import dataclass
 
-from vlmkit.errors import RunError
+from vlmkit.base.errors import RunError
 
 WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD")
 FORGOTTEN = "FORGOTTEN"  # It has left the queue, and there is no accounting to ask.

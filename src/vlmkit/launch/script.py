@@ -4,7 +4,7 @@ import re
 import shlex
 from pathlib import Path
 
-from vlmkit.planning.job import Job
+from vlmkit.job.job import Job
 
 
 def rank_script(job: Job, python: str, folders: list[Path], defaults: dict[str, str]) -> str:

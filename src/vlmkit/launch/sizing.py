@@ -4,11 +4,11 @@ import os
 import sys
 from pathlib import Path
 
+from vlmkit.base.allocation import allocation
+from vlmkit.base.console import Console
+from vlmkit.job.job import Job
 from vlmkit.launch.output import copy_of, output_to
-from vlmkit.planning.allocation import allocation
-from vlmkit.planning.defaults import SampleSizes
-from vlmkit.planning.job import Job
-from vlmkit.training.console import Console
+from vlmkit.resolve.defaults import SampleSizes
 
 
 def sample_sizes(job: Job) -> SampleSizes | None:
@@ -18,7 +18,7 @@ def sample_sizes(job: Job) -> SampleSizes | None:
         os.environ.update({name: str(value) for name, value in launcher.env.items()})
     with copy_of(sys.stderr) as notes, output_to(Path(os.devnull)):
         from vlmkit.data.splits import open_corpus
-        from vlmkit.training.inputs import task_encoder
+        from vlmkit.engine.inputs import task_encoder
 
         say = Console(sys.stderr if tasks and tasks.rank else notes).say
         corpus = open_corpus("train", task_encoder(job), say)

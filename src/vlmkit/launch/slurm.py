@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any, TextIO
 from unittest import mock
 
+from vlmkit.base.errors import InputError, RunError
+from vlmkit.base.files import write_whole
 from vlmkit.config.files import to_yaml
-from vlmkit.config.run_folder import write_whole
-from vlmkit.errors import InputError, RunError
+from vlmkit.job.job import Job
 from vlmkit.launch import sbatch, scheduler
 from vlmkit.launch.exchange import Exchange
 from vlmkit.launch.output import Follower, output_to
-from vlmkit.planning.job import Job
 
 _TASK = "ranks"
 _REWRITTEN = "/nemo_run"  # NeMo-Run puts its own folder in place of this, wherever a script has it.

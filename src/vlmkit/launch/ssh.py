@@ -10,11 +10,11 @@ import subprocess
 from collections.abc import Sequence
 from typing import Any
 
+from vlmkit.base.errors import InputError
 from vlmkit.config.compose import compose
 from vlmkit.config.files import shipped, to_yaml
 from vlmkit.config.overrides import parse_overrides
 from vlmkit.config.sections.launcher import LauncherConfig
-from vlmkit.errors import InputError
 
 REQUEST_FORMAT = 1
 _SSH_FAILED, _NOT_FOUND = 255, 127

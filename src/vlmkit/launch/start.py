@@ -11,11 +11,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from vlmkit.config.checkpoint_files import state_damage
+from vlmkit.base.allocation import Allocation, allocation
+from vlmkit.base.errors import InputError
+from vlmkit.base.files import write_whole
+from vlmkit.base.hardware import visible_gpus
+from vlmkit.base.interrupts import handling, stop_request
+from vlmkit.base.text import shown
 from vlmkit.config.files import to_yaml
 from vlmkit.config.overrides import parse_overrides
-from vlmkit.config.run_folder import write_whole
-from vlmkit.errors import InputError
+from vlmkit.job.identity import check_same, model_identity, training_identity
+from vlmkit.job.job import Job, Task
+from vlmkit.job.sources import part_sources
 from vlmkit.launch import sbatch, scheduler, slurm
 from vlmkit.launch.exchange import Exchange
 from vlmkit.launch.local import launch_local, local_script, meeting_point
@@ -24,16 +30,10 @@ from vlmkit.launch.ownership import Launch, launching, make_logs
 from vlmkit.launch.rank import run_rank
 from vlmkit.launch.sizing import sample_sizes
 from vlmkit.launch.watch import LocalLauncher, Watch
-from vlmkit.planning.allocation import Allocation, allocation
-from vlmkit.planning.downloads import download_sources
-from vlmkit.planning.hardware import visible_gpus
-from vlmkit.planning.job import Job, Task
-from vlmkit.planning.resolve import resolve
-from vlmkit.planning.sources import part_sources
+from vlmkit.resolve.downloads import download_sources
+from vlmkit.resolve.settle import resolve
+from vlmkit.runs.checkpoint_files import state_damage
 from vlmkit.training.hooks import Hooks
-from vlmkit.training.identity import check_same, model_identity, training_identity
-from vlmkit.training.interrupts import handling, stop_request
-from vlmkit.training.summary import shown
 
 _SECONDS_FOR_THE_FIRST_RANK = 5
 

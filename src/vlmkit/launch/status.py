@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from vlmkit.config.run_folder import RunFolder, read_json, write_whole
-from vlmkit.errors import InputError, RunError
+from vlmkit.base.errors import InputError, RunError
+from vlmkit.base.files import read_json, write_whole
 from vlmkit.launch import scheduler
 from vlmkit.launch.exchange import Exchange
 from vlmkit.launch.output import Follower
 from vlmkit.launch.ownership import Launch, is_locked, latest_launch
 from vlmkit.launch.slurm import failure_of
+from vlmkit.runs.folder import RunFolder
 
 ACTIVE = ("pending", "running")
 _STEPS_TIMED = 50

@@ -8,15 +8,15 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from vlmkit.base.allocation import allocation
+from vlmkit.base.errors import InputError, RunError
+from vlmkit.base.interrupts import handling
+from vlmkit.base.text import shown
 from vlmkit.config.sweep import sweep_points
-from vlmkit.errors import InputError, RunError
+from vlmkit.job.job import Job
 from vlmkit.launch import slurm
 from vlmkit.launch.start import is_queued, start, submit
-from vlmkit.planning.allocation import allocation
-from vlmkit.planning.job import Job
-from vlmkit.planning.resolve import settle
-from vlmkit.training.interrupts import handling
-from vlmkit.training.summary import shown
+from vlmkit.resolve.settle import settle
 
 _STOPPED = 3
 

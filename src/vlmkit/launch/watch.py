@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn, TextIO
 
-from vlmkit.errors import RunError
+from vlmkit.base.errors import RunError
+from vlmkit.base.interrupts import heartbeat, stop_request
+from vlmkit.job.job import Job
 from vlmkit.launch.exchange import Exchange
-from vlmkit.planning.job import Job
-from vlmkit.training.interrupts import heartbeat, stop_request
 
 STOPPED_EARLY = "stopped on request, with nothing new to save"
 _TICK_SECONDS = 0.5

@@ -12,15 +12,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from vlmkit.base.errors import InputError, alternatives
 from vlmkit.config.keys import merged
 from vlmkit.config.sections.parallel import ParallelConfig
-from vlmkit.config.shapes import DecoderShape, TowerShape
-from vlmkit.errors import InputError, alternatives
 from vlmkit.models.settings import Settings, check_decoder, check_loading
+from vlmkit.specs.shapes import DecoderShape, TowerShape
 from vlmkit.weights.table import Weight
 
 if TYPE_CHECKING:
-    from vlmkit.data.task_encoder import ChatTaskEncoder
+    from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
     from vlmkit.models.costs import ImageCosts
     from vlmkit.models.text_models import TextModels
     from vlmkit.models.vision_language import VisionLanguageModel

@@ -8,8 +8,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from vlmkit.config.shapes import Llama3Scaling, YarnScaling
-from vlmkit.errors import InputError
+from vlmkit.base.errors import InputError
+from vlmkit.specs.shapes import Llama3Scaling, YarnScaling
 
 
 class Settings:

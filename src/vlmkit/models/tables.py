@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from vlmkit.config.shapes import DecoderShape, TowerShape
+from vlmkit.specs.shapes import DecoderShape, TowerShape
 from vlmkit.weights.table import EMBEDDING_KEY, OUTPUT_KEY, GateUp, Part, Qkv, StackedExperts, Weight
 
 

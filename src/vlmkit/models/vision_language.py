@@ -7,8 +7,8 @@ import torch
 from megatron.core.enums import ModelType
 from megatron.core.transformer import MegatronModule, TransformerConfig
 
+from vlmkit.base.errors import RunError
 from vlmkit.data.batch import PackedBatch
-from vlmkit.errors import RunError
 from vlmkit.nn.context import CrossView
 from vlmkit.nn.decoder import LanguageModel
 from vlmkit.nn.layers import trains

@@ -10,7 +10,6 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
 
-from vlmkit.config.shapes import DecoderShape
 from vlmkit.data.batch import PackedBatch
 from vlmkit.nn.attention import AttentionKind
 from vlmkit.nn.backend import Backend
@@ -24,6 +23,7 @@ from vlmkit.nn.rotary import text_rotation
 from vlmkit.nn.settings import BuildOptions
 from vlmkit.parallel.replicas import tag
 from vlmkit.parallel.sequence import context_shards, decoder_shards, own_shard, select_for_output_layer, take
+from vlmkit.specs.shapes import DecoderShape
 
 
 class LanguageModel(MegatronModule):

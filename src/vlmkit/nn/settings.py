@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 
-from vlmkit.config.shapes import DecoderShape, TowerShape
 from vlmkit.nn.backend import Backend
 from vlmkit.parallel.groups import Grid
+from vlmkit.specs.shapes import DecoderShape, TowerShape
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from megatron.core.transformer import MegatronModule
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
 
-from vlmkit.config.shapes import TowerShape
 from vlmkit.data.batch import Patches
 from vlmkit.nn.attention import AttentionKind
 from vlmkit.nn.context import SequenceContext, Windows
@@ -16,6 +15,7 @@ from vlmkit.nn.layers import block_input, layer_spec
 from vlmkit.nn.rotary import image_rotation
 from vlmkit.nn.settings import BuildOptions, tower_config
 from vlmkit.parallel.sequence import own_shard, take
+from vlmkit.specs.shapes import TowerShape
 
 
 class PatchTower(MegatronModule):

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from vlmkit.base.errors import InputError
 from vlmkit.config.layout import Layout
-from vlmkit.errors import InputError
 from vlmkit.parallel import groups
 
 

@@ -1,1 +1,1 @@
-"""Everything that can be settled before a process starts. Imports no torch."""
+"""Arithmetic: memory, FLOPs and the search for a layout."""

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from vlmkit.config.layout import Layout
+from vlmkit.job.job import Job
 from vlmkit.planning.blocks import Block, Linear, skips_unread_rows
-from vlmkit.planning.job import Job
 from vlmkit.planning.memory import weight_bytes
 from vlmkit.planning.work import Work
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from vlmkit.config.layout import Layout
-from vlmkit.planning.job import Job, Task
+from vlmkit.job.job import Job, Task
 from vlmkit.weights.adapters import Adapter
 from vlmkit.weights.table import EMBEDDING_KEY, Weight
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from vlmkit.config.layout import Layout
+from vlmkit.job.job import Job
 from vlmkit.planning.activations import Activations, Held
 from vlmkit.planning.blocks import Block, Entries, Holder, blocks_of
 from vlmkit.planning.devices import Device
-from vlmkit.planning.job import Job
 from vlmkit.planning.memory import GRADIENT_BYTES, State, block_state, exact_state, in_module_order, weight_bytes
 from vlmkit.planning.timing import Clock, Load, Traffic, added, block_load, gradient_traffic, traffic
 from vlmkit.planning.work import Work, assumed_work

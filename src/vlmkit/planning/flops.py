@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from vlmkit.job.job import Job
 from vlmkit.planning.blocks import Block, blocks_of, skips_unread_rows
-from vlmkit.planning.job import Job
 from vlmkit.planning.work import Work, batch_work
 
 

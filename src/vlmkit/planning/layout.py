@@ -2,10 +2,10 @@
 
 import math
 
+from vlmkit.base.errors import InputError, alternatives
 from vlmkit.config.layout import Layout
 from vlmkit.config.sections.parallel import ParallelConfig
 from vlmkit.config.sections.training import TrainConfig
-from vlmkit.errors import InputError, alternatives
 from vlmkit.models.family import Architecture
 
 _MOST_SUGGESTED = 128

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from vlmkit.config.layout import Layout
+from vlmkit.job.job import Job
 from vlmkit.planning.blocks import Block, Holder, holder_of, trains
-from vlmkit.planning.job import Job
 from vlmkit.weights.table import EMBEDDING_KEY, OUTPUT_KEY, Weight
 
 GRADIENT_BYTES = 4

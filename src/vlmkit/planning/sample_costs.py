@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from vlmkit.job.job import Job
 from vlmkit.models.costs import image_costs
 from vlmkit.planning.flops import FlopCount
-from vlmkit.planning.job import Job
 
 
 def sample_costs(job: Job, lengths: np.ndarray, images: np.ndarray) -> np.ndarray:

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from vlmkit.base.errors import InputError
 from vlmkit.config.layout import Layout
 from vlmkit.config.schema import Config
 from vlmkit.config.sections.parallel import ParallelConfig
-from vlmkit.errors import InputError
 from vlmkit.planning.estimate import Estimate, Planner
 from vlmkit.planning.layout import check_degrees, settle_layout, stage_layers
 from vlmkit.planning.work import heaviest_work

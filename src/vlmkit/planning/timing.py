@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from vlmkit.config.layout import Layout
+from vlmkit.job.job import Job
 from vlmkit.planning.blocks import Block, Entries
 from vlmkit.planning.devices import Device
 from vlmkit.planning.flops import terms
-from vlmkit.planning.job import Job
 from vlmkit.planning.memory import GRADIENT_BYTES, replicas, slices, weight_bytes
 from vlmkit.planning.work import Work
 

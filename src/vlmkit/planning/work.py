@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from vlmkit.base.errors import InputError
 from vlmkit.config.schema import Config
-from vlmkit.errors import InputError
 from vlmkit.models.costs import ImageWork, image_costs, pairs_within
 from vlmkit.models.family import Architecture
 

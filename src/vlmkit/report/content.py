@@ -10,8 +10,9 @@ from typing import Any
 
 import yaml
 
-from vlmkit.config.run_folder import RunFolder, read_json
-from vlmkit.errors import InputError
+from vlmkit.base.errors import InputError
+from vlmkit.base.files import read_json
+from vlmkit.runs.folder import RunFolder
 
 Point = tuple[int, float | None]  # A step and its value, which is None where it was not finite.
 
@@ -44,7 +45,7 @@ class ExpertLoad:
 
 
 @dataclass
-class Content:
+class ReportContent:
     run: RunFolder
     series: dict[str, list[Point]] = field(default_factory=dict)  # By the metric's name, in the order of steps.
     total_steps: int | None = None
@@ -54,8 +55,8 @@ class Content:
     warnings: list[str] = field(default_factory=list)
 
 
-def read_content(run: RunFolder) -> Content:
-    content = Content(run)
+def read_content(run: RunFolder) -> ReportContent:
+    content = ReportContent(run)
 
     def optional[T](path: Path, read: Callable[[Path], T]) -> T | None:
         try:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from html import escape
 
-from vlmkit.data.tools.document import document
+from vlmkit.base.document import document
 from vlmkit.report.charts import LOAD_COLOURS, heat_map, line_chart, number
-from vlmkit.report.content import Answers, Content, ExpertLoad, Sample
+from vlmkit.report.content import Answers, ExpertLoad, ReportContent, Sample
 
 _STYLE = """
 :root { --ink: #1c6fd1; --rule: #8884; --good: #22863a; --bad: #d92d20 }
@@ -65,7 +65,7 @@ _CHARTS = (
 )
 
 
-def as_page(content: Content) -> str:
+def as_page(content: ReportContent) -> str:
     path, written = content.run.path, datetime.now().astimezone()
     parts = [
         f"<h1>{escape(path.name)}</h1>",
@@ -81,11 +81,11 @@ def as_page(content: Content) -> str:
     return page.encode(errors="backslashreplace").decode()  # A path or an answer can hold half a character.
 
 
-def _last_step(content: Content) -> int:
+def _last_step(content: ReportContent) -> int:
     return content.series["step"][-1][0] if content.series else 0
 
 
-def _totals(content: Content) -> Iterator[tuple[str, str]]:
+def _totals(content: ReportContent) -> Iterator[tuple[str, str]]:
     def finite(metric: str) -> list[tuple[float, int]]:
         return [(value, step) for step, value in content.series.get(metric, []) if value is not None]
 
@@ -107,7 +107,7 @@ def _totals(content: Content) -> Iterator[tuple[str, str]]:
         yield "Last checkpoint", f"{saved[-1]:,}"
 
 
-def _charts(content: Content) -> str:
+def _charts(content: ReportContent) -> str:
     figures = []
     for chart in _CHARTS:
         if points := content.series.get(chart.metric):

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from vlmkit.config.run_folder import RunFolder, read_json, write_whole
-from vlmkit.errors import InputError
+from vlmkit.base.errors import InputError
+from vlmkit.base.files import read_json, write_whole
 from vlmkit.report.content import read_content
 from vlmkit.report.page import as_page
+from vlmkit.runs.folder import RunFolder
 
 
 def write_report(run: RunFolder, out: Path) -> list[str]:

@@ -1,1 +1,1 @@
-"""The Lightning module, strategy, data module and callbacks around Megatron-Core's engine."""
+"""The Lightning module, strategy, data module and callbacks."""

@@ -9,14 +9,14 @@ import torch
 from lightning.pytorch import LightningDataModule
 from megatron.core import parallel_state
 
+from vlmkit.base.errors import InputError
 from vlmkit.data.corpus import Corpus, too_many_skipped
 from vlmkit.data.loader import Share, StepBatch, StepLoader
-from vlmkit.data.packing import Cursor, RowPlan
-from vlmkit.errors import InputError
-from vlmkit.planning.job import Job
+from vlmkit.data.order.packing import Cursor, RowPlan
+from vlmkit.engine.inputs import data_lines, open_split, skipped_lines, task_encoder, training_plan
+from vlmkit.job.job import Job
 from vlmkit.planning.layout import micro_batch_multiple
 from vlmkit.planning.sample_costs import sample_costs
-from vlmkit.training.inputs import data_lines, open_split, skipped_lines, task_encoder, training_plan
 
 log = logging.getLogger(__name__)
 

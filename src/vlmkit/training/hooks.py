@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
 
-    from vlmkit.training.steps import StepFunctions
+    from vlmkit.engine.steps import StepFunctions
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,6 @@ class Hooks:
     functions: dict[str, Callable[..., Any]]  # By their names in StepFunctions.
 
     def step_functions(self) -> "StepFunctions":
-        from vlmkit.training.steps import StepFunctions
+        from vlmkit.engine.steps import StepFunctions
 
         return StepFunctions(**self.functions)

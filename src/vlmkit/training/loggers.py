@@ -8,8 +8,8 @@ from hydra.utils import get_class
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
-from vlmkit.errors import InputError
-from vlmkit.planning.job import Job
+from vlmkit.base.errors import InputError
+from vlmkit.job.job import Job
 
 _EXAMPLE = "{_target_: lightning.pytorch.loggers.CSVLogger}"
 

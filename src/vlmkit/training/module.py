@@ -12,19 +12,19 @@ import torch
 from lightning.pytorch import LightningModule, seed_everything
 from megatron.core import parallel_state, tensor_parallel
 
+from vlmkit.base.errors import RunError
 from vlmkit.data.batch import PackedBatch
 from vlmkit.data.loader import StepBatch, StepLoader
-from vlmkit.data.packing import Cursor, Row
-from vlmkit.errors import RunError
+from vlmkit.data.order.packing import Cursor, Row
+from vlmkit.engine.engine import Engine, Totals
+from vlmkit.engine.optimizer import ShardedAdamW
+from vlmkit.engine.schedule import rate_factor
+from vlmkit.engine.starting_weights import Fill
+from vlmkit.engine.steps import StepFunctions
+from vlmkit.inference.answers import Examiner
+from vlmkit.job.job import Job
 from vlmkit.nn.loss_sum import Loss
-from vlmkit.planning.job import Job
-from vlmkit.training.answers import Examiner
 from vlmkit.training.data_module import ChatDataModule
-from vlmkit.training.engine import Engine, Totals
-from vlmkit.training.optimizer import ShardedAdamW
-from vlmkit.training.schedule import rate_factor
-from vlmkit.training.starting_weights import Fill
-from vlmkit.training.steps import StepFunctions
 from vlmkit.training.strategy import MegatronStrategy
 
 

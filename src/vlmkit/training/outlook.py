@@ -3,15 +3,15 @@
 import itertools
 from operator import attrgetter
 
-from vlmkit.data.packing import Cursor
+from vlmkit.base.text import shown
+from vlmkit.data.order.packing import Cursor
 from vlmkit.data.splits import is_demo
-from vlmkit.planning.job import Job
+from vlmkit.engine.inputs import training_plan
+from vlmkit.engine.throughput import expected_seconds
+from vlmkit.job.job import Job
 from vlmkit.planning.sample_costs import sample_costs
 from vlmkit.planning.search import as_words
 from vlmkit.training.data_module import ChatDataModule
-from vlmkit.training.inputs import training_plan
-from vlmkit.training.summary import shown
-from vlmkit.training.throughput import expected_seconds
 
 _FEW_STEPS = 20
 _MANY_IMAGE_TOKENS = 1024  # In a sample.

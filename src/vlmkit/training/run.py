@@ -8,31 +8,32 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from vlmkit.config.checkpoint_files import clear_partial, set_aside
+from vlmkit.base.console import Console
+from vlmkit.base.errors import InputError
+from vlmkit.base.files import write_whole
+from vlmkit.base.interrupts import handling, shielded_workers, stop_request
+from vlmkit.base.text import shown, table
 from vlmkit.config.files import to_yaml
-from vlmkit.config.run_folder import write_whole
 from vlmkit.data.splits import is_demo
-from vlmkit.errors import InputError
-from vlmkit.planning.job import Job
-from vlmkit.planning.sources import part_sources
+from vlmkit.engine.processor import store_processor
+from vlmkit.engine.ranks import check_same_data, check_shared, connected
+from vlmkit.engine.resume import newest_sound_step, was_validated
+from vlmkit.engine.starting_weights import BaseWeights
+from vlmkit.engine.steps import StepFunctions
+from vlmkit.job.identity import check_same, check_same_model, model_identity, training_identity
+from vlmkit.job.job import Job
+from vlmkit.job.sources import part_sources
+from vlmkit.runs.checkpoint_files import clear_partial, set_aside
 from vlmkit.training import summary
-from vlmkit.training.callbacks import (
+from vlmkit.training.callbacks.checkpointer import Checkpointer, Stopped
+from vlmkit.training.callbacks.progress import (
     append_metrics,
     describe_results,
     validation_line,
 )
-from vlmkit.training.checkpointer import Checkpointer, Stopped
-from vlmkit.training.console import Console
 from vlmkit.training.data_module import ChatDataModule
-from vlmkit.training.identity import check_same, check_same_model, model_identity, training_identity
-from vlmkit.training.interrupts import handling, shielded_workers, stop_request
 from vlmkit.training.module import VisionLanguageModule
 from vlmkit.training.outlook import outlook
-from vlmkit.training.processor import store_processor
-from vlmkit.training.ranks import check_same_data, check_shared, connected
-from vlmkit.training.resume import newest_sound_step, was_validated
-from vlmkit.training.starting_weights import BaseWeights
-from vlmkit.training.steps import StepFunctions
 from vlmkit.training.trainer import fitting_trainer, validating_trainer
 
 
@@ -78,7 +79,7 @@ def _train(
     identity, fill = identity | base.identity(), base.fill()
     if console.is_first_rank:
         for damaged in (later for later in run.saved_steps() if later > step):
-            console.say(f"The damaged checkpoint is kept as {summary.shown(set_aside(run.checkpoint(damaged)))}")
+            console.say(f"The damaged checkpoint is kept as {shown(set_aside(run.checkpoint(damaged)))}")
         clear_partial(run)
     if step >= data.total_steps:
         if data.validates and not was_validated(run, step):  # The last step is saved before it is validated.
@@ -88,7 +89,7 @@ def _train(
             if console.is_first_rank:
                 append_metrics(run, validation_line(step, module))
         console.say(
-            f"{summary.shown(run.path)} is finished, at step {step}. "
+            f"{shown(run.path)} is finished, at step {step}. "
             "Raise train.steps or train.epochs to go on, or set another run.dir."
         )
         return {"step": step}
@@ -99,7 +100,7 @@ def _train(
     lines += data.summary()
     if _spares_validation(job):
         lines.append(("Validation", "none, as it would take hours on CPU at this size; data.val=FILE asks for it"))
-    console.say(summary.table(lines + outlook(job, data, step)))
+    console.say(table(lines + outlook(job, data, step)))
     if console.is_first_rank:
         run.path.mkdir(parents=True, exist_ok=True)
         run.write_manifest(data.total_steps)
@@ -113,10 +114,10 @@ def _train(
         with shielded_workers():
             trainer.fit(VisionLanguageModule(job, data, fill, functions), datamodule=data, ckpt_path=checkpoint)
     except Stopped as stop:
-        console.say(f"Stopped by {stop.signal.name}. Saved {summary.shown(run.checkpoint(trainer.global_step))}")
+        console.say(f"Stopped by {stop.signal.name}. Saved {shown(run.checkpoint(trainer.global_step))}")
         return {"step": trainer.global_step, "stopped": stop.signal.name}
-    console.say(f"Saved {summary.shown(run.checkpoint(trainer.global_step))}")
-    next_command = ["vlmkit", "eval", f"recipe={summary.shown(run.config)}", "eval.generate=true"]
+    console.say(f"Saved {shown(run.checkpoint(trainer.global_step))}")
+    next_command = ["vlmkit", "eval", f"recipe={shown(run.config)}", "eval.generate=true"]
     console.say(f"Next: {shlex.join(next_command)}{' data.val=FILE' * (not data.validates)}")
     return {"step": trainer.global_step}
 
@@ -135,10 +136,10 @@ def evaluate(job: Job, console: Console, backend_reason: str, functions: StepFun
             check_same_model(job, checkpoint)
         data = ChatDataModule(job, ("val",), console.say)
         module = VisionLanguageModule(job, data, BaseWeights(job, checkpoint).fill(), functions or StepFunctions())
-        console.say(summary.table(summary.model_lines(job, checkpoint, backend_reason) + data.summary()))
+        console.say(table(summary.model_lines(job, checkpoint, backend_reason) + data.summary()))
         validating_trainer(job).validate(module, datamodule=data, ckpt_path=checkpoint, verbose=False)
     results = module.validation_results()
-    console.say(summary.table([("Result", describe_results(results))]))
+    console.say(table([("Result", describe_results(results))]))
     if skipped := data.unreadable_validation_samples + results.get("skipped_samples", 0):
         results["skipped_samples"] = skipped
     return results | {"weights": str(checkpoint or " + ".join(sources))}

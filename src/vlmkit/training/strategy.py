@@ -14,15 +14,15 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from megatron.core import parallel_state
 
-from vlmkit.config.checkpoint_files import prune, read_state
-from vlmkit.config.run_folder import flush_to_disk
-from vlmkit.errors import RunError
+from vlmkit.base.errors import RunError
+from vlmkit.base.files import flush_to_disk
+from vlmkit.base.hardware import host_memory, resident_memory
+from vlmkit.engine.ranks import patience
+from vlmkit.job.job import Job
 from vlmkit.parallel import groups
 from vlmkit.parallel.heap import return_freed_memory
 from vlmkit.parallel.replicas import is_first_copy
-from vlmkit.planning.hardware import host_memory, resident_memory
-from vlmkit.planning.job import Job
-from vlmkit.training.ranks import patience
+from vlmkit.runs.checkpoint_files import prune, read_state
 from vlmkit.weights.checkpoint import host_copy, load_tensors, save_checkpoint, weights_to_write
 from vlmkit.weights.placement import Placed
 

@@ -2,14 +2,10 @@
 
 from pathlib import Path
 
-from vlmkit.planning.job import Job
-from vlmkit.planning.parts import TOKENIZER_NOTE
-from vlmkit.planning.sources import PARTS, named_parts, part_sources
-
-
-def shown(path: Path | str) -> str:
-    """A path as short as it can be typed here."""
-    return str(Path(path).relative_to(Path.cwd())) if Path(path).is_relative_to(Path.cwd()) else str(path)
+from vlmkit.base.text import shown
+from vlmkit.job.job import Job
+from vlmkit.job.sources import PARTS, named_parts, part_sources
+from vlmkit.resolve.parts import TOKENIZER_NOTE
 
 
 def model_lines(job: Job, checkpoint: Path | None, backend_reason: str) -> list[tuple[str, str]]:
@@ -67,7 +63,3 @@ def _processor(job: Job) -> str:
     if model.processor or text == images:
         return text or "built in, with a byte-level tokenizer"
     return f"{f'the tokenizer of {text}' if text else 'a byte-level tokenizer'}; images as in {images or 'the recipe'}"
-
-
-def table(lines: list[tuple[str, str]]) -> str:
-    return "\n".join(f"{label:<11}{text}" for label, text in lines)

@@ -6,14 +6,14 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from vlmkit.config.run_folder import write_whole
-from vlmkit.planning.job import Job, Task
-from vlmkit.training.callbacks import MetricsWriter, Progress, RunTensorBoard
-from vlmkit.training.console import Console
+from vlmkit.base.console import Console
+from vlmkit.base.files import write_whole
+from vlmkit.job.job import Job, Task
+from vlmkit.training.callbacks.guards import NonFiniteGuard, StallGuard
+from vlmkit.training.callbacks.observers import observers
+from vlmkit.training.callbacks.progress import MetricsWriter, Progress, RunTensorBoard
 from vlmkit.training.data_module import ChatDataModule
-from vlmkit.training.guards import NonFiniteGuard, StallGuard
 from vlmkit.training.loggers import Hyperparameters, recipe_loggers
-from vlmkit.training.observers import observers
 from vlmkit.training.strategy import MegatronStrategy
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from vlmkit.data.cache import cached_folder
-from vlmkit.planning.job import Job
+from vlmkit.job.job import Job
 from vlmkit.weights.mapping import to_published
 
 _FORMAT = 1

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from vlmkit.engine.engine import Engine
+from vlmkit.engine.starting_weights import starting_weights
+from vlmkit.engine.steps import StepFunctions
+from vlmkit.job.job import Job
 from vlmkit.nn.lora import adapter_parameters
 from vlmkit.nn.moe import RowBalancedRouter
 from vlmkit.parallel.groups import Grid
-from vlmkit.planning.job import Job
 from vlmkit.training.data_module import ChatDataModule
-from vlmkit.training.engine import Engine
-from vlmkit.training.starting_weights import starting_weights
-from vlmkit.training.steps import StepFunctions
 from vlmkit.weights.fresh import fill_fresh
 from vlmkit.weights.mapping import to_published
 from vlmkit.weights.placement import Placed

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from transformers import AutoModelForImageTextToText
 
 from vlmkit.data.conversation import Conversation
-from vlmkit.data.images import load_image
-from vlmkit.data.packing import Cursor
-from vlmkit.data.task_encoder import cook_record
+from vlmkit.data.encoding.task_encoder import cook_record
+from vlmkit.data.media.images import load_image
+from vlmkit.data.order.packing import Cursor
+from vlmkit.job.job import Job
 from vlmkit.parallel.groups import local_device
-from vlmkit.planning.job import Job
 from vlmkit.verification.measure import Measurement, moved_adapters, training_data
 from vlmkit.weights.adapters import Adapter
 from vlmkit.weights.fresh import fill_fresh

@@ -4,14 +4,15 @@ import dataclasses
 import math
 from typing import Any
 
+from vlmkit.base.console import Console
+from vlmkit.base.files import read_json
+from vlmkit.base.text import table
 from vlmkit.config.compose import with_keys
-from vlmkit.config.run_folder import read_json
 from vlmkit.config.sections.parallel import ParallelConfig
+from vlmkit.job.job import Job
 from vlmkit.parallel import groups
-from vlmkit.planning.job import Job
-from vlmkit.planning.resolve import job_of
+from vlmkit.resolve.settle import job_of
 from vlmkit.training import summary
-from vlmkit.training.console import Console
 from vlmkit.verification import fixture
 from vlmkit.verification.compare import Comparison, compare_exactly, compare_with_noise
 from vlmkit.verification.measure import measure
@@ -29,7 +30,7 @@ def verify(job: Job, console: Console, backend_reason: str) -> dict[str, Any]:
     )
     if job.config.model.capacity_factor:
         lines.append(("Left out", "model.capacity_factor, as which tokens are dropped depends on the layout"))
-    console.say(summary.table(lines))
+    console.say(table(lines))
 
     asked = _on_fixture(job)
     device = groups.local_device(job.config.launcher.accelerator)
@@ -56,7 +57,7 @@ def verify(job: Job, console: Console, backend_reason: str) -> dict[str, Any]:
         ),
     ]
     if extension := job.architecture.beyond_transformers:
-        console.say(summary.table([("Left out", f"transformers, whose model has no {extension}")]))
+        console.say(table([("Left out", f"transformers, whose model has no {extension}")]))
     else:
         plain = _changed(alone, {"model.router_loss": 0.0})
         comparisons.append(

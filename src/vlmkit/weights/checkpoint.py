@@ -23,11 +23,11 @@ from megatron.core.dist_checkpointing.strategies.torch import (
 from megatron.core.safe_globals import SafeDCPUnpickler
 from torch.distributed.checkpoint import CheckpointException
 
-from vlmkit.config.checkpoint_files import checksum, commit, partial_folder
-from vlmkit.config.run_folder import flush_to_disk
-from vlmkit.errors import RunError
+from vlmkit.base.errors import RunError
+from vlmkit.base.files import flush_to_disk
 from vlmkit.parallel.groups import Grid
 from vlmkit.parallel.replicas import data_parallel_group, is_first_copy
+from vlmkit.runs.checkpoint_files import checksum, commit, partial_folder
 from vlmkit.weights.placement import Placed
 from vlmkit.weights.stored import StoredWeights
 

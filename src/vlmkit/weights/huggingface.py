@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from vlmkit.config.run_folder import read_json
-from vlmkit.errors import InputError
+from vlmkit.base.errors import InputError
+from vlmkit.base.files import read_json
 from vlmkit.weights.mapping import from_published, published_shapes
 from vlmkit.weights.stored import StoredWeights
 from vlmkit.weights.table import StackedExperts, Weight

@@ -5,11 +5,11 @@ import json
 import sys
 from typing import Any
 
+from vlmkit.base.errors import RunError
 from vlmkit.cli.commands import add_command
-from vlmkit.errors import RunError
+from vlmkit.job.job import Task
 from vlmkit.launch.ssh import forward_job, remote_launcher
 from vlmkit.launch.start import prepare, start
-from vlmkit.planning.job import Task
 
 
 def register(subparsers: Any) -> None:

@@ -9,16 +9,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from vlmkit.base.console import Console
+from vlmkit.base.errors import InputError, RunError
 from vlmkit.cli.commands import add_command
 from vlmkit.config.compose import compose
 from vlmkit.config.overrides import parse_overrides
-from vlmkit.errors import InputError, RunError
+from vlmkit.job.job import Task
 from vlmkit.launch.output import output_to
 from vlmkit.launch.sizing import sample_sizes
-from vlmkit.planning.data import settle_data
-from vlmkit.planning.job import Task
-from vlmkit.planning.resolve import settle, settle_with_data
-from vlmkit.training.console import Console
+from vlmkit.resolve.data import settle_data
+from vlmkit.resolve.settle import settle, settle_with_data
 
 
 def register(subparsers: Any) -> None:
@@ -47,7 +47,7 @@ def _console(stream: TextIO) -> Iterator[Console]:
 def check(arguments: argparse.Namespace) -> int:
     job = settle_with_data(arguments.overrides, sample_sizes)
     with _console(sys.stderr if arguments.json else sys.stdout) as console:
-        from vlmkit.training.data_commands import check_data
+        from vlmkit.cli.data_commands import check_data
 
         result = check_data(job, console)
     if arguments.json:
@@ -60,7 +60,7 @@ def show(arguments: argparse.Namespace) -> int:
         raise InputError(f"--samples {arguments.samples} must be at least 1")
     job = settle(arguments.overrides)
     with _console(sys.stdout) as console:
-        from vlmkit.training.data_commands import show_data
+        from vlmkit.cli.data_commands import show_data
 
         colour = console.interactive and not os.environ.get("NO_COLOR")
         show_data(job, console, arguments.samples, arguments.line, arguments.html, colour)
@@ -73,7 +73,7 @@ def prepare(arguments: argparse.Namespace) -> int:
     data = compose(overrides).data
     settle_data(data, Task.TRAIN)
     with _console(sys.stdout) as console:
-        from vlmkit.training.data_commands import prepare_data
+        from vlmkit.cli.data_commands import prepare_data
 
         prepare_data(data, console, arguments.out)
     return 0

@@ -7,8 +7,8 @@ import sys
 from importlib import metadata
 from typing import Any
 
+from vlmkit.base.hardware import host_memory, usable_cores, visible_gpus
 from vlmkit.cli.commands import add_command
-from vlmkit.planning.hardware import host_memory, usable_cores, visible_gpus
 
 _PACKAGES = (
     "vlmkit",
@@ -23,7 +23,7 @@ _PACKAGES = (
 _PROBE_SECONDS = 300
 _TRAINING = "import sys; sys.modules['transformer_engine'] = None; import vlmkit.training.run"
 _CUDA = "import sys, torch; torch.cuda.is_available() or sys.exit(f'torch {torch.__version__} cannot use the GPUs')"
-_TE = "import sys, vlmkit.training.backend_choice as choice; sys.exit(choice.transformer_engine_fault())"
+_TE = "import sys, vlmkit.engine.backend_choice as choice; sys.exit(choice.transformer_engine_fault())"
 
 
 def register(subparsers: Any) -> None:

@@ -6,14 +6,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from vlmkit.base.console import Console
+from vlmkit.base.errors import InputError
 from vlmkit.cli.commands import add_command
 from vlmkit.config.files import typed_path
 from vlmkit.config.schema import Config
 from vlmkit.config.sections.launcher import LauncherConfig
-from vlmkit.errors import InputError
-from vlmkit.export.request import DTYPES, Request, checked
+from vlmkit.export.request import DTYPES, ExportRequest, checked
 from vlmkit.launch.output import copy_of, output_to
-from vlmkit.training.console import Console
 
 
 def register(subparsers: Any) -> None:
@@ -33,7 +33,7 @@ def register(subparsers: Any) -> None:
 def export(arguments: argparse.Namespace) -> int:
     if not 0 < arguments.shard_gb < 1e6:
         raise InputError(f"--shard-gb {arguments.shard_gb:g} must be a size in gigabytes, such as 5")
-    request = Request(
+    request = ExportRequest(
         run_dir=typed_path("RUN_DIR", arguments.run_dir).resolve(),
         out=typed_path("OUT_DIR", arguments.out_dir),
         step=arguments.step,
@@ -45,7 +45,7 @@ def export(arguments: argparse.Namespace) -> int:
     )
     job, destination = checked(request)
     with copy_of(sys.stdout) as out, output_to(Path(os.devnull)):
-        from vlmkit.training.backend_choice import choose_backend
+        from vlmkit.engine.backend_choice import choose_backend
 
         choose_backend(Config(launcher=LauncherConfig(accelerator="cpu")))  # Before Megatron is imported.
         from vlmkit.export.run import export as export_run

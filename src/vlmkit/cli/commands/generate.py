@@ -6,14 +6,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from vlmkit.base.errors import InputError
 from vlmkit.cli.commands import add_command
 from vlmkit.config.files import typed_path
 from vlmkit.data.paths import checked_source, is_url
-from vlmkit.errors import InputError
+from vlmkit.inference.loading import load_job
 from vlmkit.inference.options import Options
 from vlmkit.launch.output import copy_of, output_to
-from vlmkit.planning.loading import loading_job
-from vlmkit.training.loading import load_job
+from vlmkit.resolve.loading import loading_job
 
 
 def register(subparsers: Any) -> None:

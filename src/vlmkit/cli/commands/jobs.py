@@ -7,11 +7,11 @@ import sys
 from datetime import timedelta
 from typing import Any
 
+from vlmkit.base.errors import InputError, RunError
+from vlmkit.base.text import shown, table
 from vlmkit.cli.commands import add_command
-from vlmkit.errors import InputError, RunError
 from vlmkit.launch.ssh import forward, remote_launcher
 from vlmkit.launch.status import ACTIVE, Status, cancel, open_run, show_log, status
-from vlmkit.training.summary import shown, table
 
 
 def register(subparsers: Any) -> None:

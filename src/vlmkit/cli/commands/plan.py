@@ -21,7 +21,7 @@ def register(subparsers: Any) -> None:
 
 def plan(arguments: argparse.Namespace) -> int:
     from vlmkit.launch.sizing import sample_sizes
-    from vlmkit.planning.plan import plan
+    from vlmkit.resolve.plan import plan
 
     gc.disable()  # The search makes many objects and the process ends at once.
     gpu = [] if arguments.gpu is None else [f"plan.gpu={arguments.gpu}"]

@@ -4,11 +4,11 @@ import argparse
 import sys
 from typing import Any
 
+from vlmkit.base.text import shown
 from vlmkit.cli.commands import add_command
 from vlmkit.config.files import typed_path
-from vlmkit.config.run_folder import RunFolder
 from vlmkit.report.write import write_report
-from vlmkit.training.summary import shown
+from vlmkit.runs.folder import RunFolder
 
 
 def register(subparsers: Any) -> None:

@@ -4,14 +4,14 @@ import argparse
 import sys
 from typing import Any
 
+from vlmkit.base.errors import RunError
 from vlmkit.cli.commands import add_command
 from vlmkit.config.files import to_yaml
 from vlmkit.config.sweep import sweep_points
-from vlmkit.errors import RunError
+from vlmkit.job.job import Job, Task
 from vlmkit.launch.ssh import forward_job, remote_launcher
 from vlmkit.launch.start import describe_launch, prepare, start
 from vlmkit.launch.sweep import point_words, run_sweep
-from vlmkit.planning.job import Job, Task
 
 
 def register(subparsers: Any) -> None:

@@ -6,21 +6,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from vlmkit.base.errors import InputError
 from vlmkit.data.paths import checked_source, is_metadataset, may_have_splits
 from vlmkit.data.readers.shards import read_yaml, shard_files
-from vlmkit.data.readers.sources import Source
-from vlmkit.errors import InputError
+from vlmkit.data.readers.sources import DataSource
 
 _LISTS = {"blend": "weight", "datasets": "weight", "blend_epochized": "repetitions"}
 _ENTRY_KEYS = ("path", "split_part", "aux", "subflavors", "shuffle_over_epochs_multiplier")
 
 
-def find_sources(path: Path, split: str, parents: tuple[Path, ...] = ()) -> list[Source]:
+def find_sources(path: Path, split: str, parents: tuple[Path, ...] = ()) -> list[DataSource]:
     """A plain file serves as any split. A dataset or metadataset that lacks the split gives nothing."""
     if not may_have_splits(path):
-        return [Source(path)]
+        return [DataSource(path)]
     if not is_metadataset(path):
-        return [Source(path, split)] if shard_files(path, split) else []
+        return [DataSource(path, split)] if shard_files(path, split) else []
     if path.resolve() in parents:
         raise InputError(f"{path} includes itself; remove that entry")
     splits = read_yaml(path).get("splits")
@@ -29,7 +29,7 @@ def find_sources(path: Path, split: str, parents: tuple[Path, ...] = ()) -> list
     return _read_split(path, split, splits[split], (*parents, path.resolve())) if split in splits else []
 
 
-def blended(groups: Sequence[tuple[list[Source], float]], origin: str) -> list[Source]:
+def blended(groups: Sequence[tuple[list[DataSource], float]], origin: str) -> list[DataSource]:
     """Give each group its share of the weights, which its sources divide by their own."""
     if any(source.repeats != 1 for sources, _ in groups for source in sources):
         raise InputError(f"{origin} puts repetitions inside weights; use one kind throughout")
@@ -41,7 +41,7 @@ def blended(groups: Sequence[tuple[list[Source], float]], origin: str) -> list[S
     ]
 
 
-def _read_split(path: Path, split: str, node: Any, parents: tuple[Path, ...]) -> list[Source]:
+def _read_split(path: Path, split: str, node: Any, parents: tuple[Path, ...]) -> list[DataSource]:
     kind = next((name for name in _LISTS if isinstance(node, dict) and name in node), None)
     if kind is None:
         return _read_entry(path, split, node, None, parents)[0]
@@ -57,7 +57,7 @@ def _read_split(path: Path, split: str, node: Any, parents: tuple[Path, ...]) ->
 
 def _read_entry(
     path: Path, split: str, entry: Any, amount_key: str | None, parents: tuple[Path, ...]
-) -> tuple[list[Source], float]:
+) -> tuple[list[DataSource], float]:
     if isinstance(entry, dict) and (unknown := [key for key in entry if key not in (*_ENTRY_KEYS, amount_key)]):
         raise InputError(f"{path}: `{unknown[0]}` is not supported in the {split} split; remove it")
     if not isinstance(entry, dict) or not isinstance(entry.get("path"), str):

@@ -10,9 +10,9 @@ from vlmkit.data.conversation import (
     VIDEO,
     Conversation,
     Media,
-    Part,
     SampleError,
     Turn,
+    TurnPart,
     Video,
     conversation,
     count_places,
@@ -248,7 +248,7 @@ def _fill_objects(turns: list[Turn], fields: dict[str, Any]) -> None:
         raise SampleError(f'"bbox_type" is {shown(kind)}; use real for pixels, norm1 or norm1000')
     if len(owners) != len(boxes) or (boxes and not objects.get("image_id") and count_places(turns, None) > 1):
         raise SampleError('"objects" needs an "image_id" for each box, to say which image it is of, counted from 0')
-    fillings: dict[str, list[Part]] = {
+    fillings: dict[str, list[TurnPart]] = {
         "<bbox>": [box_part(box, owner, _BOX_UNITS[kind]) for box, owner in zip(boxes, owners, strict=True)],
         "<ref-object>": [as_text(name) for name in _as_list(objects.get("ref"))],
     }

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from vlmkit.data.conversation import VIDEO, Box, Media, Part, SampleError, ToolCall, Turn, Video
+from vlmkit.data.conversation import VIDEO, Box, Media, SampleError, ToolCall, Turn, TurnPart, Video
 from vlmkit.data.readers.values import MediaFinder, as_text, by_lower_key, is_number, shown, take_one, unpacked
 
 _SPELLINGS = {
@@ -66,10 +66,10 @@ class MessageReader:
         if loss is False and turn["role"] == "assistant":
             turn["loss"] = False
 
-    def _parts(self, content: Any, role: str) -> list[Part]:
+    def _parts(self, content: Any, role: str) -> list[TurnPart]:
         if role == "tool" and isinstance(content, dict | list) and not _is_typed(content):
             return [_as_json(content)]
-        parts: list[Part] = []
+        parts: list[TurnPart] = []
         if isinstance(content, list) or _is_typed(content):
             self.typed_parts = True
             for part in content if isinstance(content, list) else [content]:
@@ -80,10 +80,10 @@ class MessageReader:
             raise SampleError(f"the {role} turn holds an image, a video or an <image> mark; move it to a user turn")
         return parts
 
-    def _typed(self, fields: dict[str, Any], role: str) -> list[Part]:
+    def _typed(self, fields: dict[str, Any], role: str) -> list[TurnPart]:
         kind = fields.pop("type", None) or next((key for key in ("text", "image", "video") if key in fields), None)
         kind = re.sub("^(input|output)_|_url$", "", str(kind).strip().lower())
-        parts: list[Part]
+        parts: list[TurnPart]
         if kind == "text":
             parts = _marked(take_one(fields, ("text", "value", "content")), role)
         elif kind == "box":
@@ -152,12 +152,12 @@ def _is_typed(content: Any) -> bool:
     return isinstance(first, dict) and first.get("type") in ("text", "image", "image_url", "video", "video_url", "box")
 
 
-def _marked(value: Any, role: str) -> list[Part]:
+def _marked(value: Any, role: str) -> list[TurnPart]:
     """<video> is also an HTML tag, so it is a mark only where a video could stand."""
     text = as_text(value)
     if "<" not in text:
         return [text] if text else []
-    marks: dict[str, Part] = {"<image>": None, "<video>": VIDEO} if role == "user" else {"<image>": None}
+    marks: dict[str, TurnPart] = {"<image>": None, "<video>": VIDEO} if role == "user" else {"<image>": None}
     return [marks.get(piece, piece) for piece in _MARKS.split(text) if piece]
 
 

@@ -15,11 +15,11 @@ from megatron.energon.flavors.webdataset.empty_dataset_error import EmptyDataset
 from megatron.energon.flavors.webdataset.field_access import FieldAccessError, field_access, split_field_access
 from megatron.energon.flavors.webdataset.metadata import WebdatasetMeta
 
+from vlmkit.base.errors import InputError, alternatives
 from vlmkit.data.conversation import SampleError, ShardPart
-from vlmkit.data.media import read_shard_sample
+from vlmkit.data.media.files import read_shard_sample
 from vlmkit.data.paths import ENERGON_FOLDER
 from vlmkit.data.readers.record import Content, Record, parse_json
-from vlmkit.errors import InputError, alternatives
 
 SHARD_FORMAT = 1
 FORMAT_KEY = "vlmkit_format"

@@ -21,7 +21,7 @@ _OTHER_FILES = {
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     path: Path
     split: str | None = None  # Of an Energon dataset.
     media_root: Path | None = None

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 
 from vlmkit.data.conversation import Problem, SampleError
+from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, cook_record
 from vlmkit.data.index import SampleIndex
-from vlmkit.data.task_encoder import ChatTaskEncoder, cook_record
 from vlmkit.data.workers import in_chunks, map_on_cores
 
 

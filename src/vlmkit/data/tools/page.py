@@ -7,11 +7,11 @@ from html import escape
 
 from PIL import Image
 
+from vlmkit.base.document import document
 from vlmkit.data.conversation import Box, Conversation, Problem, printable
-from vlmkit.data.images import load_image
-from vlmkit.data.tools.document import document
+from vlmkit.data.media.images import load_image
+from vlmkit.data.media.video import load_frames
 from vlmkit.data.tools.show import View
-from vlmkit.data.video import load_frames
 
 _IMAGE_SIDE, _FRAME_SIDE = 720, 240
 _STYLE = """

@@ -17,23 +17,23 @@ from typing import Any, BinaryIO
 import yaml
 from megatron.energon import BaseWebdatasetFactory
 
+from vlmkit.base.errors import InputError
 from vlmkit.config.sections.data import DataConfig
-from vlmkit.data.boxes import write_boxes
-from vlmkit.data.conversation import VIDEO, Conversation, Media, Part, Problem, SampleError
+from vlmkit.data.conversation import VIDEO, Conversation, Media, Problem, SampleError, TurnPart
 from vlmkit.data.corpus import is_held_out, too_many_skipped
-from vlmkit.data.images import upright_size
+from vlmkit.data.encoding.task_encoder import supervised_turns
 from vlmkit.data.index import content_hash, lot_of
-from vlmkit.data.media import media_name, open_media
+from vlmkit.data.media.boxes import write_boxes
+from vlmkit.data.media.files import media_name, open_media
+from vlmkit.data.media.images import upright_size
+from vlmkit.data.media.video import Sampling, sampled
 from vlmkit.data.paths import ENERGON_FOLDER
 from vlmkit.data.readers.formats import parse
 from vlmkit.data.readers.record import BrokenFile, Record
 from vlmkit.data.readers.shards import FORMAT_KEY, SHARD_FORMAT
-from vlmkit.data.readers.sources import Source
+from vlmkit.data.readers.sources import DataSource
 from vlmkit.data.splits import given_splits, split_sources
-from vlmkit.data.task_encoder import supervised_turns
-from vlmkit.data.video import Sampling, sampled
 from vlmkit.data.workers import in_chunks, map_on_cores
-from vlmkit.errors import InputError
 
 _SHARD_SAMPLES, _SHARD_BYTES = 10_000, 2**30
 _MEDIA_SUFFIX = re.compile(r"\.(jpe?g|png|webp|bmp|gif|tiff?|avif|mp4|mov|mkv|webm|avi)$", re.IGNORECASE)
@@ -47,7 +47,7 @@ class Written:
     unread_keys: set[str] = field(default_factory=set)
 
 
-def sources_to_prepare(data: DataConfig) -> list[tuple[str, Source]]:
+def sources_to_prepare(data: DataConfig) -> list[tuple[str, DataSource]]:
     splits = ["train"] if data.val_fraction else given_splits(data)
     sources = [(split, source) for split in splits for source in split_sources(data, split)]
     if any(source.weight not in (None, 1) or source.repeats != 1 for split, source in sources if split == "train"):
@@ -105,7 +105,7 @@ def _write_shards(data: DataConfig, folder: Path, advance: Callable[[int], objec
 _Checked = tuple[Conversation | Problem, bool, list[str]]  # With whether it is held out, and its unread keys.
 
 
-def _checked_samples(source: Source, data: DataConfig, advance: Callable[[int], object]) -> Iterator[_Checked]:
+def _checked_samples(source: DataSource, data: DataConfig, advance: Callable[[int], object]) -> Iterator[_Checked]:
     """Make the checks that need no model."""
 
     def checked(record: Record | Problem) -> _Checked | None:
@@ -174,7 +174,7 @@ def _as_row(sample: Conversation) -> dict[str, Any]:
     """As `messages` with content parts, so that shards are read by the same code as any file."""
     images, videos = iter(sample.images), iter(sample.videos)
 
-    def typed(part: Part) -> Any:
+    def typed(part: TurnPart) -> Any:
         if isinstance(part, str):
             return {"type": "text", "text": part}
         if part == VIDEO:

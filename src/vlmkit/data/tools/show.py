@@ -9,9 +9,9 @@ import numpy as np
 
 from vlmkit.data.batch import UNSUPERVISED
 from vlmkit.data.conversation import Conversation, Problem, SampleError, printable
+from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.data.readers.formats import parse
-from vlmkit.data.readers.sources import Source
-from vlmkit.data.task_encoder import ChatTaskEncoder
+from vlmkit.data.readers.sources import DataSource
 
 Kind = Literal["context", "supervised", "image"]
 
@@ -26,13 +26,13 @@ class View:
     facts: str
 
 
-def views(sources: Sequence[Source], encoder: ChatTaskEncoder, lines: Sequence[int]) -> Iterator[View | Problem]:
+def views(sources: Sequence[DataSource], encoder: ChatTaskEncoder, lines: Sequence[int]) -> Iterator[View | Problem]:
     """Take from each source in turn, with no index, so that a large file answers at once."""
     streams = [_source_views(source, encoder, lines) for source in sources]
     return (view for round_ in itertools.zip_longest(*streams) for view in round_ if view)
 
 
-def _source_views(source: Source, encoder: ChatTaskEncoder, lines: Sequence[int]) -> Iterator[View | Problem]:
+def _source_views(source: DataSource, encoder: ChatTaskEncoder, lines: Sequence[int]) -> Iterator[View | Problem]:
     for record in source.records():
         if lines and record.line > max(lines) and len(source.files()) == 1:
             return

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from vlmkit.config.shapes import DecoderShape, Experts, Rotary, Temperature, TowerShape
 from vlmkit.models.family import Architecture, SmallSizes
 from vlmkit.models.llama4.costs import Costs
 from vlmkit.models.llama4.weights import llama4_weights
 from vlmkit.models.settings import Settings, attention_heads, head_size, rotary_scaling, rotary_settings, tower_width
+from vlmkit.specs.shapes import DecoderShape, Experts, Rotary, Temperature, TowerShape
 from vlmkit.weights.table import Weight
 
 if TYPE_CHECKING:

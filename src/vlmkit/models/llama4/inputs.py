@@ -11,10 +11,10 @@ from transformers import Llama4ImageProcessor, Llama4Processor
 from transformers.image_utils import SizeDict
 from transformers.models.llama4.image_processing_llama4 import find_supported_resolutions, get_best_fit
 
+from vlmkit.base.errors import InputError
 from vlmkit.data.batch import Patches, Segments
-from vlmkit.data.byte_tokenizer import byte_tokenizer, chat_template
-from vlmkit.data.task_encoder import ChatTaskEncoder, ImageGrid
-from vlmkit.errors import InputError
+from vlmkit.data.encoding.byte_tokenizer import byte_tokenizer, chat_template
+from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, ImageGrid
 from vlmkit.models.llama4.config import Llama4Architecture
 
 _CHAT_TOKENS = ("begin_of_text", "end_of_text", "header_start", "header_end", "eot", "finetune_right_pad")

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from vlmkit.data.byte_tokenizer import chat_template
-from vlmkit.data.chat import ChatTokenizer
-from vlmkit.errors import InputError
+from vlmkit.base.errors import InputError
+from vlmkit.data.encoding.byte_tokenizer import chat_template
+from vlmkit.data.encoding.chat import ChatTokenizer
 from vlmkit.models.llama4.config import Llama4Architecture
 from vlmkit.models.llama4.inputs import IMAGE_TOKENS, Llama4TaskEncoder
 from vlmkit.models.settings import (

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from vlmkit.config.shapes import DecoderShape, TowerShape
 from vlmkit.models.tables import DecoderNames, TowerNames, decoder_weights, layer_norm, tower_weights
+from vlmkit.specs.shapes import DecoderShape, TowerShape
 from vlmkit.weights.table import Weight
 
 _DECODER = DecoderNames(

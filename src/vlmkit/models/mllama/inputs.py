@@ -18,12 +18,12 @@ from PIL import Image
 from transformers import MllamaImageProcessor, MllamaProcessor
 from transformers.models.mllama.image_processing_mllama import get_optimal_tiled_canvas
 
+from vlmkit.base.errors import InputError
 from vlmkit.config.sections.data import DataConfig
 from vlmkit.data.batch import EncodedSample, PackedBatch, Patches, Segments
-from vlmkit.data.byte_tokenizer import byte_tokenizer, chat_template
-from vlmkit.data.collate import BatchForm
-from vlmkit.data.task_encoder import ChatTaskEncoder, ImageGrid
-from vlmkit.errors import InputError
+from vlmkit.data.encoding.byte_tokenizer import byte_tokenizer, chat_template
+from vlmkit.data.encoding.collate import BatchForm
+from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, ImageGrid
 from vlmkit.models.mllama.config import MllamaArchitecture
 
 _SPECIAL_TOKENS = ("begin_of_text", "end_of_text", "start_header_id", "end_header_id", "eot_id", "python_tag", "image")

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from vlmkit.config.shapes import DecoderShape, Experts, Rotary, TowerShape
 from vlmkit.models.family import Architecture, SmallSizes
 from vlmkit.models.qwen3_vl.costs import Costs
 from vlmkit.models.qwen3_vl.weights import qwen3_vl_weights
 from vlmkit.models.settings import Settings, attention_heads, head_size, rotary_scaling, rotary_settings, tower_width
+from vlmkit.specs.shapes import DecoderShape, Experts, Rotary, TowerShape
 from vlmkit.weights.table import Weight
 
 if TYPE_CHECKING:

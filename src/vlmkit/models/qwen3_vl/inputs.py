@@ -10,10 +10,10 @@ from transformers import Qwen2VLImageProcessor, Qwen3VLProcessor, Qwen3VLVideoPr
 from transformers.image_utils import SizeDict
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
+from vlmkit.base.errors import InputError
 from vlmkit.data.batch import Patches, Segments
-from vlmkit.data.byte_tokenizer import byte_tokenizer, chat_template
-from vlmkit.data.task_encoder import ChatTaskEncoder, ImageGrid, VideoEncoder
-from vlmkit.errors import InputError
+from vlmkit.data.encoding.byte_tokenizer import byte_tokenizer, chat_template
+from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, ImageGrid, VideoEncoder
 from vlmkit.models.qwen3_vl.config import Qwen3VLArchitecture
 from vlmkit.models.qwen3_vl.video import VIDEO_MARKUP, Qwen3VLVideoEncoder
 

@@ -13,9 +13,9 @@ from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
 from vlmkit.config.sections.data import DataConfig
 from vlmkit.data.batch import Patches
 from vlmkit.data.conversation import Clip, SampleError, Video
+from vlmkit.data.encoding.task_encoder import ImageGrid, VideoEncoder
 from vlmkit.data.limits import MAX_SAMPLED_FRAMES
-from vlmkit.data.task_encoder import ImageGrid, VideoEncoder
-from vlmkit.data.video import Sampling, load_frames
+from vlmkit.data.media.video import Sampling, load_frames
 
 VIDEO_MARKUP = "<|vision_start|><|video_pad|><|vision_end|>"
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from vlmkit.config.shapes import DecoderShape, TowerShape
 from vlmkit.models.tables import (
     DecoderNames,
     TowerNames,
@@ -12,6 +11,7 @@ from vlmkit.models.tables import (
     row_linear,
     tower_weights,
 )
+from vlmkit.specs.shapes import DecoderShape, TowerShape
 from vlmkit.weights.table import Plain, Weight
 
 _DECODER = DecoderNames(model="model.language_model", output_layer="lm_head.weight", feed_forward="mlp", router="gate")

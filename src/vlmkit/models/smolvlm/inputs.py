@@ -10,12 +10,12 @@ from PIL import Image
 from transformers import Idefics3ImageProcessor, Idefics3Processor
 from transformers.image_utils import SizeDict
 
+from vlmkit.base.errors import InputError
 from vlmkit.data.batch import Patches, Segments
-from vlmkit.data.byte_tokenizer import byte_tokenizer
 from vlmkit.data.conversation import Media
-from vlmkit.data.images import Size, load_image
-from vlmkit.data.task_encoder import ChatTaskEncoder, ImageGrid
-from vlmkit.errors import InputError
+from vlmkit.data.encoding.byte_tokenizer import byte_tokenizer
+from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, ImageGrid
+from vlmkit.data.media.images import Size, load_image
 from vlmkit.models.smolvlm.config import SmolVLMArchitecture
 
 _AROUND, _WHOLE, _END_OF_TURN = "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"

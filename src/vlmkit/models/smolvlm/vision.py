@@ -2,10 +2,10 @@
 
 import torch
 
-from vlmkit.config.shapes import TowerShape
 from vlmkit.data.batch import Patches
 from vlmkit.nn.settings import BuildOptions
 from vlmkit.nn.tower import PatchTower, encode
+from vlmkit.specs.shapes import TowerShape
 
 
 class SiglipTower(PatchTower):

@@ -1,0 +1,1 @@
+"""Errors and small helpers, which know nothing of the rest."""

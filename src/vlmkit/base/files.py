@@ -1,0 +1,43 @@
+"""Read JSON with a clear error, and write files that survive a crash."""
+
+import errno
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from vlmkit.base.errors import InputError
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read: {error}; restore it from its source") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object; restore it from its source")
+    return content
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Write a file so that a reader, or a crash, sees the old content or the new."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        flush_to_disk(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def flush_to_disk(path: Path) -> None:
+    """Make a file's content, or a folder's list of names, outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some network file systems cannot flush a folder.
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,375 @@
+"""The Energon task encoder that all families share. A family adds how its images become tokens and patches."""
+
+import bisect
+import functools
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from megatron.energon import Cooker, TaskEncoder, stateless
+from PIL import Image
+
+from vlmkit.base.errors import InputError
+from vlmkit.config.sections.data import DataConfig
+from vlmkit.data.batch import UNSUPERVISED, EncodedSample, PackedBatch, Patches
+from vlmkit.data.conversation import (
+    VIDEO,
+    Clip,
+    Conversation,
+    Media,
+    SampleError,
+    Video,
+    conversation,
+    count_places,
+    is_supervised,
+)
+from vlmkit.data.encoding.chat import ChatTokenizer
+from vlmkit.data.encoding.collate import BatchForm, collate
+from vlmkit.data.media.boxes import write_boxes
+from vlmkit.data.media.files import media_name
+from vlmkit.data.media.images import Size, capped, load_image, upright_size
+from vlmkit.data.media.video import Sampling, sampled
+
+ImageGrid = tuple[int, int]  # Rows and columns, of tiles or of image tokens as the family counts.
+
+_MOST_CHARACTERS_PER_TOKEN = 64  # Far above any real text's mean, so a longer text need not be tokenized.
+_LEAST_PIXEL_CAP = 32 * 32
+_NO_REASONING = (
+    "have no reasoning, so this Thinking model will learn to leave its <think> block empty and answer at once; "
+    "add reasoning, or tune an Instruct model"
+)
+
+
+@stateless
+def cook_record(sample: dict[str, Any]) -> Conversation:
+    return conversation(**json.loads(sample["json"]))
+
+
+class VideoEncoder(ABC):
+    """What a family adds to take video. It shows a clip as stills, each of one or more frames and of one grid."""
+
+    token_id: int  # What a still's features replace.
+    placeholder: str
+    sampling: Sampling
+
+    @abstractmethod
+    def stills(self, clip: Clip, pixel_cap: int | None) -> list[ImageGrid]: ...
+
+    @abstractmethod
+    def expand(self, text: str, clips: Sequence[Clip]) -> str:
+        """Replace each video's placeholder in a rendered chat by its own text, with one placeholder for each still."""
+
+    @abstractmethod
+    def encode(self, video: Video, pixel_cap: int | None) -> list[Patches]: ...
+
+    @abstractmethod
+    def settings(self) -> Any:
+        """All that a video's length depends on, as JSON."""
+
+
+class ChatTaskEncoder(TaskEncoder):
+    cookers = (Cooker(cook_record),)
+    decoder = None  # Energon's own ignores EXIF rotation and unpickles .pkl files.
+
+    placeholder: str  # What the chat template writes for an image.
+    feature_token: str  # What the tower's features replace.
+    enlarged_pixels = 0  # The area up to which the processor scales small images, if it scales them all.
+
+    def __init__(self, architecture: Any, processor: Any, data: DataConfig, form: BatchForm) -> None:
+        """`architecture` is the family's own, and `processor` a transformers processor."""
+        super().__init__()
+        self.architecture, self.processor, self.data, self.form = architecture, processor, data, form
+        self.max_length = data.max_sample_length or data.seq_length
+        template = processor.chat_template or processor.tokenizer.chat_template
+        self._template = template.get("default") if isinstance(template, dict) else template
+        if not self._template:
+            raise InputError("the processor has no chat template; take an Instruct model's with model.processor")
+        if (size := len(processor.tokenizer)) > architecture.decoder.vocab:
+            raise InputError(
+                f"the tokenizer has {size} tokens but the model's vocabulary has {architecture.decoder.vocab}; "
+                f"set model.overrides.text_config.vocab_size, or choose another model.processor"
+            )
+        self.chat = ChatTokenizer(processor.tokenizer, self._template)
+        self.feature_id, self._placeholder_id = self.token_id(self.feature_token), self.token_id(self.placeholder)
+        self.configure_images(data.min_pixels, data.max_pixels)
+        self.video = self.video_encoder()
+        self.slot_ids = [self.feature_id, *([self.video.token_id] if self.video else [])]
+        self._known_grid = functools.lru_cache(4096)(self.capped_grid)
+        self._known_tokens = functools.lru_cache(256)(self.image_tokens)
+        self._known_features = functools.lru_cache(4096)(self._count_features)
+
+    @classmethod
+    @abstractmethod
+    def builtin_processor(cls, architecture: Any) -> Any:
+        """Return a processor with a byte-level tokenizer in the family's chat format."""
+
+    @abstractmethod
+    def configure_images(self, min_pixels: int | None, max_pixels: int | None) -> None:
+        """Check the image processor against the architecture, and apply the size limits."""
+
+    @abstractmethod
+    def image_grid(self, height: int, width: int) -> ImageGrid: ...
+
+    @abstractmethod
+    def image_tokens(self, grid: ImageGrid) -> np.ndarray:
+        """Return the ids that stand in for one placeholder."""
+
+    @abstractmethod
+    def encode_image(self, image: Image.Image) -> tuple[Patches, ImageGrid]: ...
+
+    @abstractmethod
+    def blank_image(self) -> Patches:
+        """Return the fewest empty patches that a rank's shard of the tower can work on."""
+
+    def capped_grid(self, size: Size, pixel_cap: int | None) -> ImageGrid:
+        """`pixel_cap` is the area to which a sample's images are held, to meet `data.max_image_tokens`."""
+        return self.image_grid(*capped(size, pixel_cap))
+
+    def encode_capped(self, image: Media, pixel_cap: int | None) -> tuple[Patches, ImageGrid]:
+        return self.encode_image(load_image(image, pixel_cap))
+
+    def image_cost(self, grid: ImageGrid) -> int:
+        """What an image counts for against `data.max_image_tokens`."""
+        return self._known_features(grid)
+
+    def _count_features(self, grid: ImageGrid) -> int:
+        return int((self._known_tokens(grid) == self.feature_id).sum())
+
+    def video_encoder(self) -> VideoEncoder | None:
+        return None
+
+    def positions(self, tokens: np.ndarray, grids: Sequence[ImageGrid]) -> np.ndarray:
+        """`grids` has one entry for each image and each still of a video, in their order."""
+        return np.arange(len(tokens))[:, None]
+
+    def token_id(self, spelling: str) -> int:
+        id_ = self.processor.tokenizer.backend_tokenizer.token_to_id(spelling)
+        if id_ is None:
+            raise InputError(f"the tokenizer has no {spelling} token; choose a model.processor of the model's family")
+        return id_
+
+    def fingerprint(self) -> str:
+        """A digest of all that a fitted sample and its length depend on."""
+        tokenizer = self.processor.tokenizer.backend_tokenizer.to_str()
+        images = self.processor.image_processor.to_dict()
+        images.pop("processor_class", None)
+        keys = [self.max_length, self.data.max_image_tokens, self.data.pixel_boxes]
+        video = self.video and self.video.settings()
+        settings = [tokenizer, self._template, images, video, keys, len(self.image_tokens((1, 1)))]
+        return hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()
+
+    def fit(self, sample: Conversation) -> tuple[Conversation, int]:
+        """Return the sample as it is trained on, and its length. Of media, this reads headers and time stamps.
+
+        Boxes become text, frames are chosen, images shrink to their budget, and trailing turns that do not fit go.
+        """
+        answers = supervised_turns(sample)
+        whole, sizes = self._with_boxes_and_frames(sample)
+        fitted, length = self._measured(whole, sizes, len(whole.turns))
+        if length is None or length > self.max_length:
+            ends = [place + 1 for place in answers]
+
+            def too_long(end: int) -> bool:
+                length = self._measured(whole, sizes, end)[1]
+                return length is None or length > self.max_length
+
+            fitted, length = self._measured(whole, sizes, ends[max(0, bisect.bisect(ends, False, key=too_long) - 1)])
+            fitted.notes.append("lost trailing turns to fit data.seq_length")
+        if length is None or length > self.max_length:
+            key = "data.max_sample_length" if self.data.max_sample_length else "data.seq_length"
+            smaller = ", or lower data.max_pixels or data.max_image_tokens" if fitted.images or fitted.videos else ""
+            takes = f"{length} tokens" if length else "too much text"
+            raise SampleError(
+                f"is too long: {takes} up to its first answer, more than {key}={self.max_length}; raise that{smaller}"
+            )
+        return fitted, length
+
+    def fit_prompt(self, sample: Conversation, end: int) -> Conversation:
+        """As `fit`, where the model is to continue the first `end` turns. No turn is dropped to make room."""
+        whole, sizes = self._with_boxes_and_frames(sample)
+        prompt, length = self._measured(whole, sizes, end)
+        if length is None or length >= self.max_length:
+            smaller = ", or lower data.max_pixels or data.max_image_tokens" if prompt.images or prompt.videos else ""
+            takes = f"{length} tokens" if length else "too much text"
+            raise SampleError(f"is too long: {takes}, and the model's context is {self.max_length}; cut it{smaller}")
+        return replace(whole, pixel_cap=prompt.pixel_cap)
+
+    def encode_prompt(self, sample: Conversation, end: int) -> EncodedSample:
+        """Return a fitted sample's first `end` turns and the header of the answer to them. Nothing is supervised."""
+        prompt = first_turns(sample, end)
+        ids = np.array(self.chat.ids(self._with_videos(self._render(prompt, generation_prompt=True), prompt)))
+        return self._with_media(prompt, ids, np.zeros(len(ids), bool))
+
+    def reference(self, sample: Conversation, end: int) -> list[int]:
+        """Return the tokens of the answer that follows a fitted sample's first `end` turns."""
+        return self.chat.last_answer(sample.turns[: end + 1], sample.tools)
+
+    @functools.cached_property
+    def end_ids(self) -> frozenset[int]:
+        """The tokens that end an answer."""
+        return frozenset(self.chat.closing_ids() | {self.processor.tokenizer.eos_token_id} - {None})
+
+    def text_of(self, tokens: Sequence[int], special_tokens: bool = True) -> str:
+        """Return an answer as its sample would have it."""
+        text = self.processor.tokenizer.backend_tokenizer.decode(list(tokens), skip_special_tokens=not special_tokens)
+        return text.removeprefix(self.chat.gap)
+
+    @stateless
+    def encode_sample(self, sample: Conversation) -> EncodedSample:
+        """Takes a sample that `fit` returned."""
+        ids, supervised = self.chat.tokenize(self._with_videos(self._render(sample), sample), sample.turns)
+        encoded = self._with_media(sample, ids, supervised)
+        if len(encoded.tokens) > self.max_length:
+            raise SampleError("is longer than when it was indexed, as an image changed; touch the file to index again")
+        return encoded
+
+    def _with_media(self, sample: Conversation, ids: np.ndarray, supervised: np.ndarray) -> EncodedSample:
+        """Load the images and videos, and put their tokens in place of the placeholders among `ids`."""
+        images, videos = iter(sample.images), iter(sample.videos)
+        patches: list[Patches] = []
+        grids: list[ImageGrid] = []
+        expansions: list[np.ndarray] = []
+        for part in (part for turn in sample.turns for part in turn["parts"] if not isinstance(part, str)):
+            if part is None:
+                image, grid = self._checked_image(next(images), sample.pixel_cap)
+                patches.append(image)
+                grids.append(grid)
+                expansions.append(self._known_tokens(grid))
+            else:
+                assert self.video, "fitting refuses video for a family that takes none"
+                stills = self.video.stills((video := next(videos))["clip"], sample.pixel_cap)
+                patches += self.video.encode(video, sample.pixel_cap)
+                grids += stills
+                expansions += [np.full(rows * columns, self.video.token_id) for rows, columns in stills]
+
+        is_place = np.isin(ids, [self._placeholder_id, *self.slot_ids[1:]])
+        repeats = np.ones(len(ids), np.int64)
+        repeats[is_place] = [len(expansion) for expansion in expansions]
+        tokens = np.repeat(ids, repeats)
+        if expansions:
+            tokens[np.repeat(is_place, repeats)] = np.concatenate(expansions)
+        labels = np.append(np.where(np.repeat(supervised, repeats), tokens, UNSUPERVISED)[1:], UNSUPERVISED)
+        return EncodedSample(tokens, labels, self.positions(tokens, grids), tuple(patches))
+
+    @stateless
+    def batch(self, rows: Sequence[Sequence[EncodedSample]]) -> PackedBatch:
+        return collate(rows, self.blank_sample(), self.slot_ids, self.form)
+
+    def blank_sample(self) -> EncodedSample:
+        nothing = np.empty(0, np.int64)
+        return EncodedSample(nothing, nothing, self.positions(nothing, []), (self.blank_image(),))
+
+    def _with_boxes_and_frames(self, sample: Conversation) -> tuple[Conversation, list[Size]]:
+        """Return the sample with its boxes as text and its frames chosen, and its images' sizes."""
+        if sample.videos and not self.video:
+            raise SampleError(f"has a video, which this {self.architecture.title} processor cannot take; use images")
+        sizes = [upright_size(image) for image in sample.images]
+        turns, boxes = write_boxes(sample.turns, sizes, self.data.pixel_boxes)
+        videos = [sampled(video, self.video.sampling) for video in sample.videos] if self.video else []
+        return replace(sample, turns=turns, videos=videos, boxes=boxes), sizes
+
+    def _measured(self, whole: Conversation, sizes: list[Size], end: int) -> tuple[Conversation, int | None]:
+        """Return the first turns with their media, and their length, or None if it is far too long to be counted."""
+        sample = first_turns(whole, end)
+        turns = sample.turns
+        characters = sum(len(part) for turn in turns for part in turn["parts"] if isinstance(part, str))
+        if characters > _MOST_CHARACTERS_PER_TOKEN * self.max_length or end > self.max_length:
+            return sample, None
+        sample.pixel_cap = self._pixel_cap(sample, sizes)
+        if sample.pixel_cap:
+            sample.notes.append("had their images scaled down to meet data.max_image_tokens")
+        text = self._render(sample)
+        if not self.chat.keeps_answers_whole(text, turns, sample.tools):
+            sample.notes.append("lose part of an answer, such as earlier reasoning, to the chat template")
+        if self.chat.teaches_no_reasoning(turns):
+            sample.notes.append(_NO_REASONING)
+        grids, stills = self._grids(sample, sizes, sample.pixel_cap)
+        sample.image_tokens = [*map(self._known_features, grids), *(high * wide for high, wide in stills)]
+        added = sum(len(self._known_tokens(grid)) - 1 for grid in grids) + sum(high * wide - 1 for high, wide in stills)
+        return sample, self.chat.count(self._with_videos(text, sample)) + added
+
+    def _grids(self, sample: Conversation, sizes: list[Size], cap: int | None) -> tuple[list[ImageGrid], ...]:
+        """Return those of the images, and those of all the videos' stills."""
+        grids, stills = [], []
+        for image, size in zip(sample.images, sizes, strict=False):
+            try:
+                grids.append(self._known_grid(size, cap))
+            except ValueError as error:
+                raise _refused(image, error) from None
+        for video in sample.videos:
+            assert self.video
+            stills += self.video.stills(video["clip"], cap)
+        return grids, stills
+
+    def _pixel_cap(self, sample: Conversation, sizes: list[Size]) -> int | None:
+        """Return the size to which the larger images must shrink for all to meet the budget, or None if they do."""
+
+        def cost(cap: int | None) -> int:
+            grids, stills = self._grids(sample, sizes, cap)
+            return sum(map(self.image_cost, grids)) + sum(rows * columns for rows, columns in stills)
+
+        budget = self.data.max_image_tokens
+        if not budget or cost(None) <= budget:
+            return None
+        if (least := cost(_LEAST_PIXEL_CAP)) > budget:
+            fewer_frames = ", or lower data.video_max_frames" * bool(sample.videos)
+            raise SampleError(
+                f"takes {least} image tokens at the smallest size, more than data.max_image_tokens={budget}; "
+                f"raise that{fewer_frames}"
+            )
+        frames = [(video["clip"]["height"], video["clip"]["width"]) for video in sample.videos]
+        fits, too_large = _LEAST_PIXEL_CAP, max(self.enlarged_pixels, *(high * wide for high, wide in sizes + frames))
+        while too_large > fits * 1.02:
+            middle = round((fits * too_large) ** 0.5)
+            fits, too_large = (middle, too_large) if cost(middle) <= budget else (fits, middle)
+        return fits
+
+    def _checked_image(self, image: Media, pixel_cap: int | None) -> tuple[Patches, ImageGrid]:
+        try:
+            return self.encode_capped(image, pixel_cap)
+        except ValueError as error:
+            raise _refused(image, error) from None
+
+    def _render(self, sample: Conversation, generation_prompt: bool = False) -> str:
+        text = self.chat.render(sample.turns, sample.tools, generation_prompt)
+        expected = [("image", self.placeholder, len(sample.images))]
+        expected += [("video", self.video.placeholder, len(sample.videos))] if self.video else []
+        for kind, placeholder, count in expected:
+            if text.count(placeholder) != count:
+                raise SampleError(
+                    f"the chat template wrote {text.count(placeholder)} {kind} placeholders for {count} {kind}s; "
+                    "choose a vision model's template with model.processor"
+                )
+        return text
+
+    def _with_videos(self, text: str, sample: Conversation) -> str:
+        """Before tokenizing, since a time stamp can share a token with the text before it."""
+        clips = [video["clip"] for video in sample.videos]
+        return self.video.expand(text, clips) if self.video and clips else text
+
+
+def first_turns(sample: Conversation, end: int) -> Conversation:
+    turns = sample.turns[:end]
+    images, videos = sample.images[: count_places(turns, None)], sample.videos[: count_places(turns, VIDEO)]
+    return replace(sample, turns=turns, images=images, videos=videos, notes=[])
+
+
+def supervised_turns(sample: Conversation) -> list[int]:
+    """Return their places, having checked that there is something to learn."""
+    places = [place for place, turn in enumerate(sample.turns) if is_supervised(turn)]
+    if not places and any(turn["role"] == "assistant" for turn in sample.turns):
+        raise SampleError("has the loss off in every assistant turn, so nothing is supervised; turn one on")
+    if not places:
+        raise SampleError("has no assistant turn, so nothing is supervised; add the answer")
+    for turn in (sample.turns[place] for place in places):
+        if "calls" not in turn and not any(not isinstance(part, str) or part.strip() for part in turn["parts"]):
+            raise SampleError("has an empty assistant turn, so nothing is supervised there; add the answer")
+    return places
+
+
+def _refused(image: Media, error: ValueError) -> SampleError:
+    return SampleError(f"the processor refuses the image {media_name(image)}: {error}; crop or pad it")

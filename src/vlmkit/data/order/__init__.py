@@ -1,0 +1,1 @@
+"""Which samples go in which row, step and rank."""

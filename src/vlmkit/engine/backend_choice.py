@@ -1,0 +1,52 @@
+"""Choose the backend before Megatron is imported, as Megatron takes up Transformer Engine wherever it finds it."""
+
+import importlib
+import importlib.util
+import os
+import sys
+
+import torch
+
+from vlmkit.base.errors import InputError
+from vlmkit.config.schema import Config
+
+_FP8_CAPABILITY = (8, 9)
+
+
+def transformer_engine_fault() -> str | None:
+    """Return why Transformer Engine cannot be imported, if it cannot."""
+    if importlib.util.find_spec("transformer_engine") is None:
+        return "Transformer Engine is not installed (it comes with the extra `te`)"
+    try:
+        importlib.import_module("transformer_engine.pytorch")
+    except Exception as error:  # Its loader raises whatever the linker or its own checks do.
+        if "cublas" in str(error).lower():
+            return "Transformer Engine needs a newer cuBLAS than torch brings: pip install 'nvidia-cublas>=13.4'"
+        return f"Transformer Engine does not import ({str(error).splitlines()[0] if str(error) else type(error)})"
+    return None
+
+
+def choose_backend(config: Config) -> str:
+    """Settle `model.backend`, and return the reason. Under `torch`, Transformer Engine is hidden from Megatron."""
+    asked, fp8 = config.model.backend, config.train.precision == "fp8"
+    if config.launcher.accelerator == "cpu":
+        fault = "the run is on CPU"
+    elif not torch.cuda.is_available():
+        raise InputError(
+            f"torch {torch.__version__} cannot use the GPUs; see `vlmkit doctor`, or set launcher.accelerator=cpu"
+        )
+    else:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        fault = "asked for" if asked == "torch" else transformer_engine_fault() or ""
+    if fault and (asked == "te" or fp8):
+        key = "model.backend=te" if asked == "te" else "train.precision=fp8"
+        raise InputError(f"{key} cannot run: {fault}. Mend that, or use model.backend=torch with bf16")
+    if fp8 and torch.cuda.get_device_capability() < _FP8_CAPABILITY:
+        raise InputError(
+            f"train.precision=fp8 needs an Ada, Hopper or later GPU, not {torch.cuda.get_device_name()}; use bf16"
+        )
+    config.model.backend = "torch" if fault else "te"
+    if fault and "megatron.core" not in sys.modules:
+        for name in ("transformer_engine", "transformer_engine.pytorch", "apex"):
+            sys.modules[name] = None  # type: ignore[assignment]
+    return "asked for" if asked != "auto" else fault or "Transformer Engine is installed"

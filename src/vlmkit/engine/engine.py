@@ -1,0 +1,176 @@
+"""One rank's model, and how a step's micro-batches go through Megatron's schedule and DDP."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.pipeline_parallel import get_forward_backward_func
+
+from vlmkit.base.errors import RunError
+from vlmkit.data.batch import PackedBatch
+from vlmkit.engine.build import build_chunks, lora_transform
+from vlmkit.engine.inputs import parameter_dtype
+from vlmkit.engine.optimizer import ShardedAdamW
+from vlmkit.engine.starting_weights import Fill
+from vlmkit.engine.steps import StepFunctions
+from vlmkit.job.job import Job
+from vlmkit.nn.linear import allow_absent_gradients
+from vlmkit.nn.lora import adapter_parameters
+from vlmkit.nn.loss_sum import Loss
+from vlmkit.parallel.cpu_bf16 import fast_products
+from vlmkit.parallel.groups import Grid
+from vlmkit.parallel.heap import keep_freed_memory
+from vlmkit.parallel.pipeline import PlannedCommunicator, Shape
+from vlmkit.parallel.replicas import sum_tower_slices
+from vlmkit.weights.placement import placed_parameters
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Sums over all ranks."""
+
+    samples: int = 0
+    tokens: int = 0
+    supervised_tokens: int = 0
+    skipped: int = 0
+    loss_sum: float = 0.0
+    router_loss: float = 0.0  # Summed over layers.
+
+    @property
+    def loss(self) -> float:
+        return self.loss_sum / max(1, self.supervised_tokens)
+
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+
+class Engine:
+    def __init__(self, job: Job, grid: Grid, fill: Fill | None, functions: StepFunctions) -> None:
+        self.job, self.grid, self.functions = job, grid, functions
+        self.chunks = build_chunks(job, grid, fill)
+        for transform in filter(None, (lora_transform(job) if job.adapters else None, functions.model_transform)):
+            for chunk in self.chunks:
+                transform(chunk)
+        self.parameters = placed_parameters(self.chunks) + adapter_parameters(self.chunks)
+        self.wrapped: list[Any] = list(self.chunks)
+        self.expert_tokens: dict[int, list[int]] = {}  # Of the last step, by layer and expert, over all ranks.
+        self._overlap = False
+
+    def prepare_training(self) -> ShardedAdamW:
+        """Allocate gradients and optimizer state, for the parameters that train and no others."""
+        config, layout = self.chunks[0].config, self.job.layout
+        self._overlap = self.job.config.parallel.overlap and layout.dp * layout.cp > 1
+        ddp = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True,
+            use_distributed_optimizer=True,
+            overlap_grad_reduce=self._overlap,
+            overlap_param_gather=self._overlap,
+        )
+        self.wrapped = [DistributedDataParallel(config, ddp, chunk) for chunk in self.chunks]
+        allow_absent_gradients([accumulator for chunk in self.wrapped for accumulator in chunk.grad_accs])
+        no_sync = [chunk.no_sync for chunk in self.wrapped]
+        config.no_sync_func = no_sync if layout.vpp > 1 else no_sync[0]
+        config.finalize_model_grads_func = self._finalize_gradients
+        if self.grid.device.type == "cpu":
+            keep_freed_memory()
+        return ShardedAdamW(self.wrapped, self.parameters, self.job.weights, self.job.config.optim)
+
+    def accumulate_gradients(self, batches: Sequence[PackedBatch], skipped: int = 0) -> Totals:
+        """Leave the gradient of the step's mean loss in DDP's buffers."""
+        counts = self._counts(batches, skipped)
+        _, per_token, per_supervised_token, _ = counts.clamp(min=1).reciprocal().float()
+        for chunk, wrapped in zip(self.chunks, self.wrapped, strict=True):
+            wrapped.zero_grad_buffer()
+            chunk.train()
+            chunk.language_model.start_step(per_token)
+        losses = self._run_schedule(batches, per_supervised_token)
+        router_loss = sum(chunk.language_model.router_loss_sum for chunk in self.chunks)
+        self._sum_expert_tokens()
+        return self._totals(counts, losses, router_loss)
+
+    @torch.no_grad()
+    def evaluate(self, batches: Sequence[PackedBatch], skipped: int = 0) -> Totals:
+        """Between training steps, call this inside `whole_parameters`."""
+        for chunk in self.chunks:
+            chunk.eval()
+        losses = self._run_schedule(batches, loss_scale=None)
+        return self._totals(self._counts(batches, skipped), losses, 0.0)
+
+    @contextlib.contextmanager
+    def whole_parameters(self) -> Iterator[None]:
+        """With overlap, a step leaves each rank's new values to be gathered by the next forward pass. Do it now."""
+        hooked = [chunk for chunk in self.wrapped if self._overlap and chunk.remove_forward_pre_hook_handles]
+        for chunk in hooked:
+            chunk.disable_forward_pre_hook(param_sync=True)
+        yield
+        for chunk in hooked:
+            chunk.enable_forward_pre_hook()
+
+    def _run_schedule(self, batches: Sequence[PackedBatch], loss_scale: torch.Tensor | None) -> list[Loss]:
+        """Return a loss for each micro-batch on the last stage, and none elsewhere."""
+        device = self.grid.device
+        iterators = [map(self._data_step, batches) for _ in self.wrapped]
+
+        def shape_into(micro_batch: int, chunk: int) -> Shape:
+            return self.chunks[0].message_shape(batches[micro_batch], chunk)
+
+        def scaled(loss: Loss) -> tuple[torch.Tensor, int, Loss]:
+            # The scale is known before the step, which saves Megatron's pass over the gradients after it.
+            total = loss.total if loss_scale is None else loss.total * loss_scale
+            return total, 0, Loss(loss.total.detach())
+
+        def forward(iterator: Iterator[PackedBatch], model: torch.nn.Module) -> tuple[Any, Any]:
+            return self.functions.forward_step(model, next(iterator)), scaled
+
+        with fast_products(device, parameter_dtype(self.job)):
+            return get_forward_backward_func()(
+                forward_step_func=forward,
+                data_iterator=iterators,
+                model=self.wrapped,
+                num_microbatches=len(batches),
+                seq_length=1,  # Unused, as the communicator knows the shapes.
+                micro_batch_size=1,
+                forward_only=loss_scale is None,
+                p2p_communicator=PlannedCommunicator(self.grid, self.chunks[0].config, len(batches), shape_into),
+                pg_collection=self.grid.decoder,
+            )
+
+    def _data_step(self, batch: PackedBatch) -> PackedBatch:
+        moved = self.functions.data_step(batch, self.grid.device)
+        if (len(moved.tokens), moved.image_slots.before_shard) != (len(batch.tokens), batch.image_slots.before_shard):
+            raise RunError("the data step changed a batch's length or image slots, which other ranks rely on")
+        return moved
+
+    def _finalize_gradients(self, chunks: list[Any], tokens: torch.Tensor, **options: Any) -> None:
+        finalize_model_grads(chunks, None, **options)
+        sum_tower_slices((placed.local for placed in self.parameters), self.grid)
+
+    def _counts(self, batches: Sequence[PackedBatch], skipped: int) -> torch.Tensor:
+        own = [(batch.sample_count, batch.token_count, len(batch.supervised)) for batch in batches]
+        counts = torch.tensor([*map(sum, zip(*own, strict=True)), skipped], dtype=torch.float64)
+        counts = counts.to(self.grid.device, non_blocking=True)
+        dist.all_reduce(counts, group=self.grid.decoder.dp)
+        return counts
+
+    def _sum_expert_tokens(self) -> None:
+        if not (experts := self.job.architecture.decoder.experts):
+            return
+        own = {layer: tokens for chunk in self.chunks for layer, tokens in chunk.language_model.expert_tokens.items()}
+        layers, absent = sorted(experts.layers), torch.zeros(experts.count, device=self.grid.device)
+        tokens = torch.stack([own.get(layer, absent) for layer in layers]).long()
+        dist.all_reduce(tokens)
+        self.expert_tokens = dict(zip(layers, (tokens // self.job.layout.sequence_shards).tolist(), strict=True))
+
+    def _totals(self, counts: torch.Tensor, losses: list[Loss], router_loss: Any) -> Totals:
+        as_tensor = functools.partial(torch.as_tensor, dtype=torch.float64, device=self.grid.device)
+        loss_sum = sum(loss.total.double() for loss in losses) / self.job.layout.tp  # Each tensor rank has all of it.
+        sums = torch.stack([as_tensor(loss_sum), as_tensor(router_loss)])
+        dist.all_reduce(sums)
+        *whole_counts, loss_sum, router_loss = torch.cat([counts, sums]).tolist()
+        samples, tokens, supervised, skipped = map(round, whole_counts)
+        return Totals(samples, tokens, supervised, skipped, loss_sum, router_loss)

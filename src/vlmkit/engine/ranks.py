@@ -1,0 +1,89 @@
+"""The ranks as one party: how they meet, and how they come to one answer."""
+
+import contextlib
+import dataclasses
+import time
+import uuid
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from vlmkit.base.errors import InputError
+from vlmkit.config.keys import flatten
+from vlmkit.job.job import Job
+from vlmkit.parallel import groups
+
+_LEAST_PATIENCE = timedelta(minutes=30)
+_SECONDS_TO_APPEAR = 65  # NFS remembers a folder's names for up to a minute.
+_NO_LIMIT = timedelta(days=7)
+
+
+def patience(job: Job) -> timedelta:
+    """How long a collective waits: longer than the stall guard, which ends a job with more to show."""
+    seconds = job.config.train.stall_seconds
+    return max(_LEAST_PATIENCE, timedelta(seconds=2 * seconds)) if seconds else _NO_LIMIT
+
+
+def from_all[T](value: T) -> list[T]:
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+@contextlib.contextmanager
+def connected(job: Job) -> Iterator[None]:
+    device, world = groups.local_device(job.config.launcher.accelerator), job.layout.world
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if world == 1 else {}
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=patience(job), **alone)
+    try:
+        _check_one_config(job)
+        yield
+    except BaseException:
+        if world == 1:  # With other ranks, leaving could wait for ever; the process ends instead.
+            groups.leave()
+        raise
+    groups.leave()
+
+
+def check_shared(folder: Path) -> None:
+    """Find out now, and not at the first save, if some rank cannot see what the first one writes."""
+    probe = folder / from_all(f".shared_{uuid.uuid4().hex}")[0]
+    if dist.get_rank() == 0:
+        probe.touch()
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR
+    dist.barrier()
+    while not probe.exists() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    seen = from_all(probe.exists())
+    if dist.get_rank() == 0:
+        probe.unlink()
+    if not all(seen):
+        raise InputError(f"rank {seen.index(False)} does not see {folder}; put run.dir on a disk that all nodes share")
+
+
+def check_same_data(identity: dict[str, Any]) -> None:
+    """Machines with different copies at one path would repeat some samples and never see others."""
+    first, *others = from_all(identity)
+    for rank, other in enumerate(others, start=1):
+        if other != first:
+            raise InputError(f"ranks 0 and {rank} read different training data; give each machine the same copy")
+
+
+def _check_one_config(job: Job) -> None:
+    """Machines that were started with different commands would train on in silence, and wrongly."""
+    keys = {key: value for key, value in flatten(dataclasses.asdict(job.config)) if not key.startswith("launcher.")}
+    first, *others = from_all(keys)
+    for rank, other in enumerate(others, start=1):
+        for key in first:
+            if other.get(key) != first[key]:
+                raise InputError(
+                    f"rank 0 has {key}={first[key]} and rank {rank} has {key}={other.get(key)}; "
+                    "give each machine the same command, but for launcher.node_rank"
+                )

@@ -1,0 +1,124 @@
+"""A job's weights, from its checkpoint and its sources. Files are checked here, before any weight is allocated.
+
+Where there is a process group, all ranks call these together.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from vlmkit.base.errors import InputError
+from vlmkit.engine.checksums import shared_checksums, shared_damage
+from vlmkit.engine.published import PublishedSource
+from vlmkit.job.identity import check_same_model
+from vlmkit.job.job import Job, Task
+from vlmkit.job.sources import ModelSource, as_run, part_sources
+from vlmkit.resolve.settle import reopen
+from vlmkit.runs.checkpoint_files import STATE_FILE, read_state
+from vlmkit.runs.folder import RunFolder
+from vlmkit.weights.checkpoint import SavedWeights
+from vlmkit.weights.fresh import FreshWeights
+from vlmkit.weights.placement import Placed
+from vlmkit.weights.stored import JoinedWeights, MergedWeights, StoredWeights
+from vlmkit.weights.table import Weight
+
+Fill = Callable[[list[Placed]], None]
+
+
+def starting_weights(job: Job) -> Fill:
+    return BaseWeights(job).fill()
+
+
+def saved_weights(job: Job, checkpoint: Path) -> StoredWeights:
+    """Return every key of `job.weights` as it was at a checkpoint, whose own damage is the caller's to rule out."""
+    check_same_model(job, checkpoint)
+    saved = SavedWeights(checkpoint)
+    if added := sorted(key for key in saved.keys - job.weights.keys() if not key.startswith("optimizer.")):
+        raise InputError(
+            f"{checkpoint} holds {added[0]}, which a model_transform added, and the model would differ without it; "
+            "only vlmkit.train with that transform opens this run"
+        )
+    return JoinedWeights(dict.fromkeys(job.weights, saved) | BaseWeights(job, checkpoint).homes)
+
+
+def merged_weights(job: Job, checkpoint: Path) -> StoredWeights:
+    """Return every key of the architecture's table, with the checkpoint's adapters added in."""
+    stored, peft = saved_weights(job, checkpoint), job.config.peft
+    return MergedWeights(stored, job.adapters, peft.alpha / peft.rank) if job.adapters else stored
+
+
+class BaseWeights:
+    """The weights that a job takes from elsewhere than its checkpoint: with none, all but the adapters."""
+
+    def __init__(self, job: Job, checkpoint: Path | None = None) -> None:
+        self._job, self._checkpoint = job, checkpoint
+        self._keys: Collection[str] = job.borrowed if checkpoint else job.architecture.weights
+        sources = part_sources(job.config.model) if self._keys else {}
+        self._sources: dict[ModelSource, _RunSource | PublishedSource] = {}
+        for source in dict.fromkeys(sources.values()):
+            table = {key: each for key, each in job.architecture.weights.items() if sources.get(each.part) == source}
+            run = as_run(source.name)
+            self._sources[source] = _RunSource(source, run, table) if run else PublishedSource(source, job, table)
+        if checkpoint and self._keys:
+            self._check_unchanged(checkpoint)
+
+    @cached_property
+    def homes(self) -> dict[str, StoredWeights]:
+        homes: dict[str, StoredWeights] = {}
+        for found in self._sources.values():
+            homes |= dict.fromkeys(found.table, found.open())
+        fresh = FreshWeights(self._job.weights, self._job.config.train.seed)
+        return {key: homes.get(key, fresh) for key in self._keys}
+
+    def fill(self) -> Fill:
+        """The result leaves what the checkpoint holds as it is."""
+        homes = self.homes
+        return lambda parameters: JoinedWeights(homes).load_into(each for each in parameters if each.key in homes)
+
+    def identity(self) -> dict[str, Any]:
+        """What a checkpoint records of the weights that it borrows."""
+        return {"base": self._checksums} if self._job.borrowed else {}
+
+    @cached_property
+    def _checksums(self) -> dict[str, dict[str, Any]]:
+        sums = iter(shared_checksums([file for found in self._sources.values() for file in found.files.values()]))
+        return {source.key: {name: next(sums) for name in found.files} for source, found in self._sources.items()}
+
+    def _check_unchanged(self, checkpoint: Path) -> None:
+        saved = read_state(checkpoint)["identity"]["base"]
+        for source, found in self._sources.items():
+            then, now = saved[source.key], self._checksums[source.key]
+            if then != now:
+                raise InputError(
+                    f"{checkpoint} holds adapters for other base weights than {source} has now: "
+                    f"{found.change(then, now)}, or start a new run with another run.dir"
+                )
+
+
+class _RunSource:
+    """Another run's latest checkpoint."""
+
+    def __init__(self, source: ModelSource, run: RunFolder, table: Mapping[str, Weight]) -> None:
+        checkpoint = run.latest_checkpoint()
+        if not checkpoint:
+            raise InputError(f"{source} is a run with no checkpoint; train it first, or restore its checkpoint")
+        self._source, self._run, self._checkpoint, self.table = source, run, checkpoint, table
+        self.files = {checkpoint.name: checkpoint / STATE_FILE}  # It lists the checksums of all the rest.
+
+    def change(self, then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+        step, latest = next(iter(then)), self._checkpoint.name
+        if step != latest and self._checkpoint.with_name(step).is_dir():
+            return f"that run went on from {step} to {latest}. Move its later checkpoints elsewhere"
+        return f"its {step} was {'replaced' if step == latest else 'deleted'}. Restore that checkpoint"
+
+    def open(self) -> StoredWeights:
+        if found := shared_damage(self._checkpoint):
+            raise InputError(
+                f"{self._source.key}: {self._checkpoint} is damaged: {found}. Remove it to use the checkpoint before"
+            )
+        job = reopen(self._run.config, Task.EVAL)
+        for key, weight in self.table.items():
+            if key not in job.weights or job.weights[key].shape != weight.shape:
+                raise InputError(f"{self._source} has no {weight.name} of {list(weight.shape)}; check model.overrides")
+        return merged_weights(job, self._checkpoint)

@@ -1,0 +1,63 @@
+"""A step's TFLOP/s on each device, and their share of the device's peak."""
+
+import time
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from vlmkit.data.batch import PackedBatch
+from vlmkit.engine.inputs import parameter_dtype
+from vlmkit.job.job import Job
+from vlmkit.parallel.cpu_bf16 import fast_products
+from vlmkit.parallel.groups import Grid, local_device
+from vlmkit.planning.devices import known_gpu
+from vlmkit.planning.flops import FlopCount
+
+_LONG_ENOUGH = 0.003  # Seconds, for one product to show the device's rate.
+_USUAL_MFU = {"cpu": 0.6, "cuda": 0.3}  # Measured on CPU, and assumed for GPUs.
+_SIDES = (256, 512, 1024, 2048, 4096, 8192)
+
+
+class Throughput:
+    def __init__(self, job: Job, grid: Grid) -> None:
+        self._count, self._grid = FlopCount(job), grid
+        self._peak, source = _peak_flops(job, grid.device)
+        print(f"mfu is against {self._peak / 1e12:.3g} TFLOP/s, {source}")  # To the rank's log.
+
+    def of_step(self, batches: Sequence[PackedBatch], seconds: float) -> dict[str, float]:
+        """Every rank calls this, once the step is over. `batches` are its own, on the host."""
+        flops, layout = self._count.of_batches(batches), self._grid.layout
+        if layout.dp > 1:
+            total = torch.tensor(flops, dtype=torch.float64, device=self._grid.device)
+            dist.all_reduce(total, group=self._grid.decoder.dp)
+            flops = total.item()
+        rate = flops / seconds / layout.world
+        return {"tflops": rate / 1e12, "mfu": rate / self._peak}
+
+
+def expected_seconds(job: Job, flops: float) -> float:
+    device = local_device(job.config.launcher.accelerator)
+    return flops / (_USUAL_MFU[device.type] * _peak_flops(job, device)[0] * job.layout.world)
+
+
+def _peak_flops(job: Job, device: torch.device) -> tuple[float, str]:
+    if gpu := device.type == "cuda" and known_gpu(torch.cuda.get_device_name(device)):
+        return gpu.peak_flops(job.config.train.precision), f"the nominal peak of an {gpu.name}"
+    return _measured_flops(device, parameter_dtype(job)), "the measured rate of a matrix product"
+
+
+def _measured_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """Time ever larger products, the best of three each, until one is long enough to tell."""
+
+    def seconds(matrix: torch.Tensor) -> float:
+        began = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()  # Which waits for a GPU.
+        return time.perf_counter() - began
+
+    with fast_products(device, dtype):
+        for side in _SIDES:
+            matrix = torch.ones(side, side, device=device, dtype=dtype)
+            if (best := min(seconds(matrix) for _ in range(3))) > _LONG_ENOUGH:
+                break
+    return 2 * side**3 / best

@@ -1,0 +1,1 @@
+"""A checked config with all that follows from it."""

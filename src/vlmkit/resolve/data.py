@@ -1,0 +1,51 @@
+"""Check the data keys, and make their paths absolute."""
+
+import math
+from pathlib import Path
+
+from vlmkit.base.errors import InputError
+from vlmkit.config.files import typed_path
+from vlmkit.config.sections.data import DataConfig
+from vlmkit.data.limits import MAX_SAMPLED_FRAMES
+from vlmkit.data.paths import checked_source, may_have_splits
+from vlmkit.job.job import Task
+
+
+def settle_data(data: DataConfig, task: Task) -> None:
+    _settle_paths(data)
+    if data.train and data.blend:
+        raise InputError("data.train and data.blend are both set; keep one, and set the other to null")
+    if data.val and data.val_fraction:
+        raise InputError("data.val and data.val_fraction are both set; keep one: data.val=null or data.val_fraction=0")
+    if data.val_fraction >= 1:
+        raise InputError(f"data.val_fraction={data.val_fraction} must be a share below 1, such as 0.05")
+    if data.max_skipped > 1:
+        raise InputError(f"data.max_skipped={data.max_skipped} must be a share of 1 or less, such as 0.05")
+    if data.min_pixels and data.min_pixels > (data.max_pixels or math.inf):
+        raise InputError(f"data.min_pixels={data.min_pixels} is above data.max_pixels; lower it")
+    if (data.video_max_frames or 0) > MAX_SAMPLED_FRAMES:
+        raise InputError(f"data.video_max_frames={data.video_max_frames} must be at most {MAX_SAMPLED_FRAMES}")
+    only_trains = data.train and not may_have_splits(Path(data.train))
+    if task == Task.EVAL and only_trains and not (data.val or data.val_fraction):
+        raise InputError("there is nothing to evaluate on; add data.val=FILE or data.val_fraction=0.05")
+
+
+def _settle_paths(data: DataConfig) -> None:
+    for name in ("train", "val"):
+        if given := getattr(data, name):
+            setattr(data, name, str(checked_source(given, f"data.{name}={given}")))
+    if data.media_root:
+        root = typed_path("data.media_root", data.media_root)
+        if not root.is_dir():
+            raise InputError(f"data.media_root={data.media_root}: there is no folder {root}; check the path")
+        data.media_root = str(root)
+    blend: dict[str, float] = {}
+    for given, weight in (data.blend or {}).items():
+        if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 < weight < math.inf:
+            raise InputError(
+                f"data.blend: {given} has the weight {weight}; give each path a number above 0, "
+                "as in 'data.blend={a.jsonl:3,b.parquet:1}'"
+            )
+        path = str(checked_source(str(given), "data.blend"))
+        blend[path] = blend.get(path, 0) + weight
+    data.blend = blend

@@ -1,0 +1,114 @@
+"""The keys that are left to vlmkit: all of a fine-tune's without a recipe, and `train.global_batch=auto`.
+
+docs/configuration.md gives the rules. Each function settles those of `config.choose` that it has the facts for.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from operator import attrgetter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vlmkit.config.compose import compose
+from vlmkit.config.files import typed_path
+from vlmkit.config.overrides import Overrides
+from vlmkit.config.schema import Config
+from vlmkit.job.sources import part_sources
+from vlmkit.models.family import Architecture
+from vlmkit.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    import numpy as np
+
+ENOUGH_STEPS = 100
+_MOST_ROWS = 128
+_USUAL_ROW, _ROW_MULTIPLE = 2048, 64  # Tokens.
+_LONGEST_SAMPLE = 32_768
+_ENOUGH_SAMPLES, _MOST_EPOCHS = 3000, 3
+# The best rate falls with the decoder's width, and is about ten times as high for LoRA as for whole weights.
+_RATE_TIMES_WIDTH = {"lora": 0.6, "none": 0.06}
+_HIGHEST_RATE = {"lora": 1e-3, "none": 1e-4}
+
+
+@dataclass(frozen=True)
+class SampleSizes:
+    """Of each training sample."""
+
+    tokens: "np.ndarray"
+    image_tokens: "np.ndarray"
+
+
+def choose_name(config: Config) -> None:
+    model = config.model
+    source = Path(model.pretrained or model.language_from or model.vision_from or "model").expanduser()
+    name = source.resolve().name
+    is_taken = source.resolve() == Path("runs", name).resolve()  # By an earlier run or its export.
+    _settle(config, {"name": f"{name}-tuned" if is_taken else name})
+
+
+def recall_choices(config: Config) -> None:
+    """A run that has begun keeps what was chosen for it, whatever the machine or vlmkit's rules are now."""
+    run = RunFolder(typed_path("run.dir", str(config.run.dir)))
+    if config.choose and run.saved_steps() and run.config.is_file():
+        run.check_format()
+        earlier = compose(Overrides(str(run.config)))
+        recorded = {key: attrgetter(key)(earlier) for key in config.choose if key != "parallel.auto"}
+        _settle(config, {key: value for key, value in recorded.items() if value is not None})
+
+
+def choose_for_model(config: Config, architecture: Architecture) -> None:
+    method, sources = config.peft.method, part_sources(config.model)
+    rate = min(_HIGHEST_RATE[method], _RATE_TIMES_WIDTH[method] / architecture.decoder.hidden)
+    context = ((config.model.architecture or {}).get("text_config") or {}).get("max_position_embeddings")
+    # Serving engines take adapters on the decoder alone. A part that starts fresh has to learn.
+    frozen = {f"freeze.{part}": method == "lora" and part in sources for part in ("vision", "projector")}
+    others = {"parallel.auto": True, "optim.lr": max(float(f"{rate:.1e}"), config.optim.min_lr or 0)}
+    _settle(config, frozen | others | {"data.max_sample_length": min(context or _LONGEST_SAMPLE, _LONGEST_SAMPLE)})
+
+
+def choose_for_data(config: Config, sizes: SampleSizes | None, round_rows: int) -> None:
+    """A step has a multiple of `round_rows` rows. Without `sizes`, the data is taken to be plentiful."""
+    train, data = config.train, config.data
+    rows = _MOST_ROWS
+    if sizes:
+        _settle(config, {"train.epochs": min(_MOST_EPOCHS, math.ceil(_ENOUGH_SAMPLES / len(sizes.tokens)))})
+        steps_per_epoch = ENOUGH_STEPS / (train.epochs or 1)
+        fewest_rows = round_rows if "train.global_batch" in config.choose else train.global_batch
+        _settle(config, {"data.seq_length": _row_length(sizes, steps_per_epoch * fewest_rows)})
+        # Packing leaves gaps, so there are at least this many.
+        full_rows = sizes.tokens.clip(max=data.seq_length).sum() / data.seq_length
+        rows = min(rows, int((full_rows if data.pack else len(sizes.tokens)) / steps_per_epoch))
+        _describe_rows(config, sizes)
+    _settle(config, {"data.seq_length": _USUAL_ROW, "train.global_batch": max(1, rows // round_rows) * round_rows})
+
+
+def finish_choosing(config: Config) -> None:
+    launcher = config.launcher
+    _settle(config, {"sized_for.nodes": launcher.nodes, "sized_for.devices": launcher.devices})
+    config.choose = []
+
+
+def _row_length(sizes: SampleSizes, rows: float) -> int:
+    """Short enough for an epoch to make so many rows, and long enough for nearly every sample."""
+    shared_out = min(_USUAL_ROW, sizes.tokens.sum() / rows) // _ROW_MULTIPLE
+    nearly_longest = sizes.tokens[sizes.tokens.argsort()[len(sizes.tokens) * 95 // 100]]
+    return int(max(shared_out, math.ceil(nearly_longest / _ROW_MULTIPLE))) * _ROW_MULTIPLE
+
+
+def _describe_rows(config: Config, sizes: SampleSizes) -> None:
+    """Tell the planner of the heaviest row that the data can make, unless the user has."""
+    plan, longest = config.plan, int(sizes.tokens.max())
+    fullest = min(config.data.seq_length, int(sizes.tokens.sum())) if config.data.pack else 0
+    if not (plan.row_tokens or plan.sample_tokens):
+        plan.row_tokens, plan.sample_tokens = max(longest, fullest), longest
+    if plan.image_share is None:
+        plan.image_share = round(float(sizes.image_tokens.max() / longest), 6)
+
+
+def _settle(config: Config, values: Mapping[str, Any]) -> None:
+    for key in [key for key in config.choose if key in values]:
+        section, _, name = key.rpartition(".")
+        setattr(getattr(config, section) if section else config, name, values[key])
+        config.choose.remove(key)
+        config.chosen.append(key)

@@ -1,0 +1,71 @@
+"""Typed keys that have no effect on a job. Released commands type some of them, so they warn and are not refused."""
+
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from vlmkit.data.paths import may_have_splits
+from vlmkit.job.job import Job, Task
+from vlmkit.job.sources import part_sources
+
+
+def idle_keys(job: Job, typed: Iterable[str]) -> list[str]:
+    """Return a warning for each."""
+    rules = [*_of_model(job), *_of_data(job), *_of_machine(job), *(_of_training(job) if job.task == Task.TRAIN else ())]
+    reasons = {key: next((why for pattern, why in rules if fnmatchcase(key, pattern)), None) for key in typed}
+    return [f"Warning: {key} has no effect, as {why}." for key, why in reasons.items() if why]
+
+
+# Each of these yields a pattern of keys, and why they are idle.
+
+
+def _of_model(job: Job) -> Iterator[tuple[str, str]]:
+    config, architecture, freeze = job.config, job.architecture, job.config.freeze
+    if not architecture.decoder.experts:
+        yield "model.router_loss", "the model has no experts"
+    if config.model.pretrained and all(each.key != "model.pretrained" for each in part_sources(config.model).values()):
+        yield "model.pretrained", "each part comes from another source"
+    if not (freeze.language or freeze.vision or freeze.projector or freeze.patterns):
+        yield "freeze.except_patterns", "no other freeze key is set"
+    yield from architecture.idle_keys.items()
+
+
+def _of_data(job: Job) -> Iterator[tuple[str, str]]:
+    data = job.config.data
+    if data.on_error == "fail":
+        yield "data.max_skipped", "no sample is skipped; add data.on_error=skip"
+    if not (data.train or data.blend or data.val):
+        for name in ("media_root", "question_key", "answer_key", "caption_prompt", "pixel_boxes", "video_*"):
+            yield f"data.{name}", "the run takes the demo set; add data.train=FILE"
+
+
+def _of_machine(job: Job) -> Iterator[tuple[str, str]]:
+    config, layout = job.config, job.layout
+    if layout.tp == 1 and config.parallel.sp:
+        yield "parallel.sp", "it works within tensor parallelism; set parallel.tp"
+    if layout.dp * layout.cp == 1 and config.parallel.overlap:
+        yield "parallel.overlap", "no ranks exchange gradients"
+    for name in ("options", "dir", "python"):  # With a host, the command has gone there and runs without one.
+        if config.launcher.kind == "local":
+            yield f"launcher.ssh_{name}", "launcher.ssh_host is not set"
+
+
+def _of_training(job: Job) -> Iterator[tuple[str, str]]:
+    config, data, optim = job.config, job.config.data, job.config.optim
+    learning = {weight.part for key, weight in job.weights.items() if key not in job.frozen}
+    own_rates = {"vision": optim.vision_lr, "projector": optim.projector_lr, "language": None}
+    for part, name in (("vision", "tower"), ("projector", "projector")):
+        if part not in learning:
+            yield f"optim.{part}_lr", f"the {name} is frozen; add freeze.{part}=false to train it"
+    if all(own_rates[part] is not None for part in learning):
+        yield "optim.lr", "each part that trains has a rate of its own"
+    if optim.schedule == "constant":
+        yield "optim.min_lr", "optim.schedule=constant never lowers the rate"
+    if not config.checkpoint.every and not config.checkpoint.keep_best:
+        yield "checkpoint.async_save", "checkpoint.every=0 saves only at the end, which waits"
+    if not config.eval.samples:
+        yield "eval.sample_tokens", "eval.samples=0 asks for no answers"
+    paths = [data.train] if data.train else list(data.blend or ())
+    if paths and not (data.val or data.val_fraction or any(may_have_splits(Path(path)) for path in paths)):
+        for pattern in ("train.val_every", "eval.*"):
+            yield pattern, "there is nothing to validate on; add data.val=FILE or data.val_fraction=0.05"

@@ -1,0 +1,126 @@
+"""The keys whose defaults depend on the machines that run the job."""
+
+import math
+import re
+
+from vlmkit.base.allocation import allocation
+from vlmkit.base.errors import InputError
+from vlmkit.base.hardware import visible_gpus
+from vlmkit.config.schema import Config
+from vlmkit.config.sections.launcher import KEYS_OF_KIND, LauncherConfig
+from vlmkit.models.family import Architecture
+from vlmkit.planning.devices import named_gpu
+from vlmkit.planning.layout import fewest_ranks
+
+_GPU_WORKERS = 4
+_MOST_GPUS_PER_NODE = 8
+_HIGHEST_PORT = 65535
+
+
+def settle_machine(config: Config, architecture: Architecture) -> None:
+    launcher, fewest = config.launcher, fewest_ranks(config.parallel, architecture)
+    _check_launcher(launcher)
+    _check_gpu(config)
+    queued = launcher.kind == "slurm" and not allocation()
+    as_sized = queued and config.scale == "full"
+    nodes = launcher.nodes = launcher.nodes or (config.sized_for.nodes if as_sized else 1)
+    least = fewest // math.gcd(fewest, nodes)
+    if not queued:
+        settle_accelerator(config)
+        launcher.devices = launcher.devices or max(len(visible_gpus()) * (launcher.accelerator == "cuda"), least)
+    else:
+        sized = config.sized_for.devices
+        suits = as_sized and (sized % least == 0 or least > _MOST_GPUS_PER_NODE)
+        launcher.devices = launcher.devices or (sized if suits else least)
+        if as_sized and launcher.accelerator == "auto":
+            launcher.accelerator = "cuda"
+        if launcher.accelerator != "auto":  # A rehearsal takes what its nodes turn out to have.
+            _settle_for_accelerator(config)
+    if nodes > 1 or queued:
+        _check_nodes(config, fewest)
+
+
+def is_elsewhere(config: Config) -> bool:
+    """Whether `plan` is about GPUs that need not be here. Unless some are named, only a full recipe's are."""
+    if config.plan.gpu and config.launcher.accelerator == "cpu":
+        raise InputError(f"plan.gpu={config.plan.gpu} and launcher.accelerator=cpu are both set; keep one")
+    is_sized = config.scale == "full" and config.has_recipe
+    return config.launcher.accelerator != "cpu" and (is_sized or bool(config.plan.gpu))
+
+
+def settle_cluster(config: Config, architecture: Architecture) -> None:
+    """Take the cluster that the recipe is sized for, or as much of it as the layout and the batch can use."""
+    launcher, parallel, sized = config.launcher, config.parallel, config.sized_for
+    _check_gpu(config)
+    fewest = fewest_ranks(parallel, architecture)
+    if not (launcher.nodes or launcher.devices):
+        replica = parallel.tp * parallel.cp * (parallel.pp + parallel.encoder_pp)
+        counts = range(fewest, sized.nodes * sized.devices + 1, fewest)
+        ranks = max((count for count in counts if config.train.global_batch % (count // replica) == 0), default=fewest)
+        launcher.devices = max(size for size in range(1, _MOST_GPUS_PER_NODE + 1) if ranks % size == 0)
+        if ranks % sized.devices == 0 and sized.devices > 1:
+            launcher.devices = sized.devices
+        launcher.nodes = ranks // launcher.devices
+    launcher.nodes, launcher.devices = launcher.nodes or sized.nodes, launcher.devices or sized.devices
+    launcher.accelerator = "cuda"
+    _settle_for_accelerator(config)
+    _check_nodes(config, fewest)
+
+
+def _check_nodes(config: Config, fewest: int) -> None:
+    nodes, devices = config.launcher.nodes or 1, config.launcher.devices or 1
+    if rank_count(config) % fewest:
+        enough = math.lcm(fewest, devices) // devices
+        raise InputError(
+            f"the layout needs a multiple of {fewest} ranks, and launcher.nodes={nodes} x launcher.devices="
+            f"{devices} is {rank_count(config)}; use launcher.nodes={math.ceil(nodes / enough) * enough}, "
+            "lower the parallel degrees, or let parallel=auto choose them"
+        )
+
+
+def _check_gpu(config: Config) -> None:
+    if config.plan.gpu:
+        named_gpu(config.plan.gpu)
+
+
+def settle_accelerator(config: Config) -> None:
+    """Call this on a machine that runs ranks."""
+    launcher = config.launcher
+    if launcher.accelerator == "auto":
+        launcher.accelerator = "cuda" if visible_gpus() else "cpu"
+    if launcher.accelerator == "cuda" and not visible_gpus():
+        raise InputError("launcher.accelerator=cuda, but nvidia-smi shows no GPU; use auto or cpu")
+    _settle_for_accelerator(config)
+
+
+def _settle_for_accelerator(config: Config) -> None:
+    on_gpu = config.launcher.accelerator == "cuda"
+    config.train.precision = config.train.precision or ("bf16" if on_gpu else "fp32")
+    if config.data.workers is None:  # On CPU, workers would take their cores from the model.
+        config.data.workers = _GPU_WORKERS if on_gpu else 0
+    if not on_gpu and (config.model.backend == "te" or config.train.precision == "fp8"):
+        asked, other = (
+            ("model.backend=te", "torch") if config.model.backend == "te" else ("train.precision=fp8", "bf16")
+        )
+        raise InputError(f"{asked} needs Transformer Engine on an NVIDIA GPU, and this run is on CPU; use {other}")
+
+
+def _check_launcher(launcher: LauncherConfig) -> None:
+    defaults = LauncherConfig()
+    for kind, keys in KEYS_OF_KIND.items():
+        for key in keys:
+            if kind != launcher.kind and getattr(launcher, key) != getattr(defaults, key):
+                raise InputError(f"launcher.{key} has no effect here; it belongs to launcher={kind}")
+    if launcher.ssh_host:
+        raise InputError("only train, eval, verify and jobs go over SSH; add launcher.ssh_host=null")
+    for name, value in launcher.env.items():
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)):
+            raise InputError(f"launcher.env: {name!r} is not a variable's name; use letters, digits and _")
+        if type(value) not in (str, int, float) or "\0" in str(value):
+            raise InputError(f"launcher.env.{name}={value!r} must be text or a number; put it in quotes")
+    if (launcher.master_port or 0) > _HIGHEST_PORT:
+        raise InputError(f"launcher.master_port={launcher.master_port} must be at most {_HIGHEST_PORT}")
+
+
+def rank_count(config: Config) -> int:
+    return (config.launcher.nodes or 1) * (config.launcher.devices or 1)

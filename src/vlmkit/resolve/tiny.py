@@ -1,0 +1,61 @@
+"""`scale=tiny`: the keys that shrink a recipe until a laptop runs it. Typed keys win over all of them."""
+
+import dataclasses
+from typing import Any
+
+from vlmkit.config.schema import Config
+from vlmkit.job.sources import SOURCE_KEYS, as_run
+from vlmkit.models.family import Architecture
+from vlmkit.planning.layout import fewest_ranks
+
+_MOST_RANKS = 8
+_SEQ_LENGTH = 256
+_BYTES_PER_TOKEN = 8  # A generous bound, so that what fits the real tokenizer's row fits the byte-level one's.
+
+
+def tiny_keys(config: Config, architecture: Architecture, typed: dict[str, Any]) -> dict[str, Any]:
+    data = config.data
+    keys = _tiny_layout(config, architecture, typed) | {
+        **{f"model.{key}": _rehearsed(getattr(config.model, key)) for key in SOURCE_KEYS},
+        "data.seq_length": min(data.seq_length, _SEQ_LENGTH),
+        "data.min_pixels": None,
+        "data.max_pixels": max(128 * 128, typed.get("data.min_pixels") or 0),
+        "train.global_batch": 4,
+        "train.micro_batch": 1,
+        "train.val_every": 0,
+        "optim.warmup": 0.2,
+        "checkpoint.every": 5,
+        "launcher.devices": None,
+        "run.dir": f"{config.run.dir}-tiny",
+    }
+    if config.launcher.kind == "slurm":
+        keys["launcher.nodes"] = None
+    if "data.seq_length" not in typed:  # A longer sample gets a row to itself, so the user's whole file is rehearsed.
+        keys["data.max_sample_length"] = _BYTES_PER_TOKEN * (data.max_sample_length or data.seq_length)
+    if not typed.get("train.epochs"):
+        keys["train.steps"] = 10
+    return {key: value for key, value in keys.items() if key not in typed}
+
+
+def _rehearsed(source: str | None) -> str | None:
+    """A run's own rehearsal stands in for it. All other sources give way to fresh weights."""
+    run = as_run(f"{source}-tiny") if source else None
+    return str(run.path.absolute()) if run and run.saved_steps() else None
+
+
+def _tiny_layout(config: Config, architecture: Architecture, typed: dict[str, Any]) -> dict[str, Any]:
+    full = config.parallel
+    tiny = dataclasses.replace(full, pp_layers=None)
+    free = [name for name in ("etp", "cp", "ep", "tp", "pp", "vpp") if f"parallel.{name}" not in typed]
+    for name in free:
+        setattr(tiny, name, getattr(full, name) and min(getattr(full, name), 2))
+    for name in free:  # The kinds that change least are given up first.
+        if fewest_ranks(tiny, architecture) > _MOST_RANKS and name != "vpp":
+            setattr(tiny, name, 1)
+    if (typed.get("parallel.encoder_tp") or 0) > tiny.tp and "tp" in free:
+        tiny.tp = typed["parallel.encoder_tp"]
+    if full.encoder_tp:
+        tiny.encoder_tp = tiny.tp if full.encoder_tp == full.tp else 1
+    if tiny.pp == 1:
+        tiny.vpp = 1
+    return {f"parallel.{name}": value for name, value in vars(tiny).items()}

@@ -1,0 +1,1 @@
+"""The run folder: the one way to open, read and write one."""

@@ -1,0 +1,1 @@
+"""Descriptions of layers. Nothing here imports torch."""
