@@ -3,31 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-
-@dataclass(frozen=True)
-class Llama3Scaling:
-    factor: float
-    low_frequency_factor: float
-    high_frequency_factor: float
-    original_length: int
-
-
-@dataclass(frozen=True)
-class YarnScaling:
-    factor: float
-    original_length: int
-    attention_factor: float
-    beta_fast: float
-    beta_slow: float
-    truncate: bool
-
-
-@dataclass(frozen=True)
-class Rotary:
-    theta: float
-    adjacent_pairs: bool  # Whether channel 2i turns with 2i + 1, rather than i with i + half.
-    scaling: Llama3Scaling | YarnScaling | None = None
-    sections: tuple[int, ...] | None = None  # M-RoPE: the frequencies given to time, height and width.
+from vlmkit.specs.rotary import Llama3Scaling as Llama3Scaling
+from vlmkit.specs.rotary import Rotary
+from vlmkit.specs.rotary import YarnScaling as YarnScaling
 
 
 @dataclass(frozen=True)
@@ -77,6 +55,10 @@ class DecoderShape:
     @property
     def output_vocab(self) -> int:
         return self.vocab - self.input_only_tokens
+
+    @property
+    def expert_layers(self) -> list[int]:
+        return sorted(self.experts.layers) if self.experts else []
 
     def is_moe(self, layer: int) -> bool:
         return self.experts is not None and layer in self.experts.layers
