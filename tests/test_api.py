@@ -146,7 +146,7 @@ def test_an_installed_family_serves_the_commands(data, tmp_path, monkeypatch):
         ("wandb", "names no class"),
         ({"_target_": "absent_package.Logger"}, "No module named 'absent_package'"),
         ({"_target_": "pathlib.Path.cwd"}, "is no class"),
-        ({"_target_": "pathlib.Path"}, "is not a Lightning logger"),
+        ({"_target_": "pathlib.Path"}, "is not a subclass of Logger"),
         ({"_target_": CSV, "colour": 1}, "unexpected keyword argument 'colour'"),
         ({"_target_": CSV, "name": {"_target_": "pathlib.Path"}}, "only the logger is built"),
         ({"_target_": "lightning.pytorch.loggers.WandbLogger"}, "needs a package"),

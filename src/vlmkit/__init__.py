@@ -6,15 +6,27 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vlmkit.api import compose, load_model, train
     from vlmkit.base.errors import InputError, RunError
+    from vlmkit.engine.objective import Objective
     from vlmkit.models.family import Architecture, register_family
     from vlmkit.nn.loss_sum import Loss
 
-__all__ = ["Architecture", "InputError", "Loss", "RunError", "compose", "load_model", "register_family", "train"]
+__all__ = [
+    "Architecture",
+    "InputError",
+    "Loss",
+    "Objective",
+    "RunError",
+    "compose",
+    "load_model",
+    "register_family",
+    "train",
+]
 
 # Each is imported on first use, so that the command line starts at once.
 _HOMES = {
     "api": ("compose", "load_model", "train"),
     "base.errors": ("InputError", "RunError"),
+    "engine.objective": ("Objective",),
     "models.family": ("Architecture", "register_family"),
     "nn.loss_sum": ("Loss",),
 }

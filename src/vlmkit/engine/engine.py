@@ -11,16 +11,18 @@ import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from vlmkit.base.errors import RunError
+from vlmkit.base.errors import InputError, RunError
 from vlmkit.data.batch import PackedBatch
 from vlmkit.engine.build import build_chunks, lora_transform
 from vlmkit.engine.inputs import parameter_dtype
+from vlmkit.engine.objective import Objective, build_objective
 from vlmkit.engine.optimizer import ShardedAdamW
 from vlmkit.engine.starting_weights import Fill
 from vlmkit.engine.steps import StepFunctions
 from vlmkit.job.job import Job
 from vlmkit.nn.linear import allow_absent_gradients
 from vlmkit.nn.lora import adapter_parameters
+from vlmkit.nn.loss import Head
 from vlmkit.nn.loss_sum import Loss
 from vlmkit.parallel.cpu_bf16 import fast_products
 from vlmkit.parallel.groups import Grid
@@ -38,12 +40,13 @@ class Totals:
     tokens: int = 0
     supervised_tokens: int = 0
     skipped: int = 0
+    divisor: float = 0.0  # The objective's count.
     loss_sum: float = 0.0
     router_loss: float = 0.0  # Summed over layers.
 
     @property
     def loss(self) -> float:
-        return self.loss_sum / max(1, self.supervised_tokens)
+        return self.loss_sum / (self.divisor or 1)
 
     def __add__(self, other: "Totals") -> "Totals":
         return Totals(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -53,13 +56,20 @@ class Engine:
     def __init__(self, job: Job, grid: Grid, fill: Fill | None, functions: StepFunctions) -> None:
         self.job, self.grid, self.functions = job, grid, functions
         self.chunks = build_chunks(job, grid, fill)
+        self.chunks[-1].register_forward_hook(self._score)  # So that to a forward step, `model(batch)` is the Loss.
         for transform in filter(None, (lora_transform(job) if job.adapters else None, functions.model_transform)):
             for chunk in self.chunks:
                 transform(chunk)
         self.parameters = placed_parameters(self.chunks) + adapter_parameters(self.chunks)
         self.wrapped: list[Any] = list(self.chunks)
         self.expert_tokens: dict[int, list[int]] = {}  # Of the last step, by layer and expert, over all ranks.
+        self.losses: list[Loss] = []  # Of the last step's micro-batches, on the last stage.
         self._overlap = False
+
+    @functools.cached_property
+    def objective(self) -> Objective:
+        """Built when a loss is first wanted, so that logits need none of a user's code."""
+        return build_objective(self.job.config)
 
     def prepare_training(self) -> ShardedAdamW:
         """Allocate gradients and optimizer state, for the parameters that train and no others."""
@@ -82,22 +92,24 @@ class Engine:
 
     def accumulate_gradients(self, batches: Sequence[PackedBatch], skipped: int = 0) -> Totals:
         """Leave the gradient of the step's mean loss in DDP's buffers."""
+        batches = self.objective.prepare(batches)
         counts = self._counts(batches, skipped)
-        _, per_token, per_supervised_token, _ = counts.clamp(min=1).reciprocal().float()
+        _, per_token, _, _, loss_scale = counts.where(counts != 0, 1).reciprocal().float()
         for chunk, wrapped in zip(self.chunks, self.wrapped, strict=True):
             wrapped.zero_grad_buffer()
             chunk.train()
             chunk.language_model.start_step(per_token)
-        losses = self._run_schedule(batches, per_supervised_token)
+        self.losses = self._run_schedule(batches, loss_scale)
         router_loss = sum(chunk.language_model.router_loss_sum for chunk in self.chunks)
         self._sum_expert_tokens()
-        return self._totals(counts, losses, router_loss)
+        return self._totals(counts, self.losses, router_loss)
 
     @torch.no_grad()
     def evaluate(self, batches: Sequence[PackedBatch], skipped: int = 0) -> Totals:
         """Between training steps, call this inside `whole_parameters`."""
         for chunk in self.chunks:
             chunk.eval()
+        batches = self.objective.prepare(batches)
         losses = self._run_schedule(batches, loss_scale=None)
         return self._totals(self._counts(batches, skipped), losses, 0.0)
 
@@ -140,6 +152,14 @@ class Engine:
                 pg_collection=self.grid.decoder,
             )
 
+    def _score(self, chunk: torch.nn.Module, inputs: tuple[PackedBatch], output: Head | torch.Tensor) -> Loss | None:
+        if not isinstance(output, Head):
+            return None
+        loss = self.objective.score(output, *inputs)
+        if not (isinstance(loss, Loss) and torch.is_tensor(loss.total) and loss.total.ndim == 0):
+            raise InputError(f"{type(self.objective).__name__}.score must return vlmkit.Loss(the sum, as a tensor)")
+        return loss
+
     def _data_step(self, batch: PackedBatch) -> PackedBatch:
         moved = self.functions.data_step(batch, self.grid.device)
         if (len(moved.tokens), moved.image_slots.before_shard) != (len(batch.tokens), batch.image_slots.before_shard):
@@ -152,7 +172,8 @@ class Engine:
 
     def _counts(self, batches: Sequence[PackedBatch], skipped: int) -> torch.Tensor:
         own = [(batch.sample_count, batch.token_count, len(batch.supervised)) for batch in batches]
-        counts = torch.tensor([*map(sum, zip(*own, strict=True)), skipped], dtype=torch.float64)
+        divisor = sum(map(self.objective.count, batches))
+        counts = torch.tensor([*map(sum, zip(*own, strict=True)), skipped, divisor], dtype=torch.float64)
         counts = counts.to(self.grid.device, non_blocking=True)
         dist.all_reduce(counts, group=self.grid.decoder.dp)
         return counts
@@ -166,11 +187,11 @@ class Engine:
         dist.all_reduce(tokens)
         self.expert_tokens = dict(zip(layers, (tokens // self.job.layout.sequence_shards).tolist(), strict=True))
 
-    def _totals(self, counts: torch.Tensor, losses: list[Loss], router_loss: Any) -> Totals:
+    def _totals(self, counts: torch.Tensor, losses: list[Loss], router_loss: torch.Tensor | float) -> Totals:
         as_tensor = functools.partial(torch.as_tensor, dtype=torch.float64, device=self.grid.device)
         loss_sum = sum(loss.total.double() for loss in losses) / self.job.layout.tp  # Each tensor rank has all of it.
         sums = torch.stack([as_tensor(loss_sum), as_tensor(router_loss)])
         dist.all_reduce(sums)
-        *whole_counts, loss_sum, router_loss = torch.cat([counts, sums]).tolist()
+        *whole_counts, divisor, loss_sum, router_loss = torch.cat([counts, sums]).tolist()
         samples, tokens, supervised, skipped = map(round, whole_counts)
-        return Totals(samples, tokens, supervised, skipped, loss_sum, router_loss)
+        return Totals(samples, tokens, supervised, skipped, divisor, loss_sum, router_loss)

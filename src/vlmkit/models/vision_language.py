@@ -1,4 +1,4 @@
-"""The model that all families share: encode, project, merge, decode, loss. One instance is one pipeline chunk."""
+"""The model that all families share: encode, project, merge, decode. One instance is one pipeline chunk."""
 
 from abc import abstractmethod
 from typing import Any
@@ -12,7 +12,7 @@ from vlmkit.data.batch import PackedBatch
 from vlmkit.nn.context import CrossView
 from vlmkit.nn.decoder import LanguageModel
 from vlmkit.nn.layers import trains
-from vlmkit.nn.loss_sum import Loss
+from vlmkit.nn.loss import Head
 from vlmkit.nn.settings import BuildOptions
 from vlmkit.parallel.pipeline import Shape
 from vlmkit.parallel.replicas import place_in_tower
@@ -43,14 +43,14 @@ class VisionLanguageModel(MegatronModule):
     def image_features(self, images: Any) -> torch.Tensor:
         """Return this rank's equal share of the images' features, as [features, 1 + DeepStack levels, hidden]."""
 
-    def forward(self, batch: PackedBatch) -> Loss | torch.Tensor:
-        """Return the loss with labels and logits without. A chunk that is not the last returns its message."""
+    def forward(self, batch: PackedBatch) -> Head | torch.Tensor:
+        """Return the head for an objective to score, or logits without labels. An earlier chunk returns its message."""
         hidden = self.decode(batch)
         if not self.post_process:
             return hidden
         if batch.labels is None:
             return self.language_model.logits(hidden, batch)
-        return self.language_model.loss(hidden, batch, batch.labels)
+        return self.language_model.head(hidden, batch, batch.labels)
 
     def decode(self, batch: PackedBatch) -> torch.Tensor:
         """Return the final hidden states, or this chunk's message to the next."""

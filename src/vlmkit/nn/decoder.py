@@ -17,8 +17,7 @@ from vlmkit.nn.context import CrossView, DecoderContext
 from vlmkit.nn.cross_attention import cross_layer_spec
 from vlmkit.nn.layers import DeepStackLayer, LastLayer, Layer, block_input, layer_spec
 from vlmkit.nn.linear import look_up
-from vlmkit.nn.loss import OutputLayer
-from vlmkit.nn.loss_sum import Loss
+from vlmkit.nn.loss import Head, OutputLayer
 from vlmkit.nn.rotary import text_rotation
 from vlmkit.nn.settings import BuildOptions
 from vlmkit.parallel.replicas import tag
@@ -90,7 +89,7 @@ class LanguageModel(MegatronModule):
             self.expert_tokens[number - 1] = self.expert_tokens.get(number - 1, 0) + tokens
         return hidden
 
-    def loss(self, hidden: torch.Tensor, batch: PackedBatch, labels: torch.Tensor) -> Loss:
+    def head(self, hidden: torch.Tensor, batch: PackedBatch, labels: torch.Tensor) -> Head:
         shards = context_shards(self.grid)
         return self.output(hidden, batch.supervised.rows(shards), labels[batch.supervised.span(shards)])
 

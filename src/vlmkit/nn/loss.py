@@ -1,29 +1,71 @@
-"""The output layer and cross-entropy in one, a chunk of supervised tokens at a time."""
+"""The output layer, and the head that it gives an objective, which never holds all the logits at once."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core.tensor_parallel import ColumnParallelLinear, gather_from_tensor_model_parallel_region
+from torch.utils.checkpoint import checkpoint
 
 from vlmkit.nn.linear import gradient_buffer
-from vlmkit.nn.loss_sum import Loss
 
 # Logits held at a time. Each chunk adds into the whole weight gradient, so GPUs want few chunks.
 _CHUNK_ENTRIES = {"cuda": 1 << 28, "cpu": 1 << 23}
 _FEWEST_ROWS = 256  # With fewer, the products would wait for memory.
 
 
+@dataclass(frozen=True)
+class Head:
+    """The model's predictions for this context rank's supervised tokens, made a chunk of tokens at a time."""
+
+    labels: torch.Tensor  # [tokens]
+    hidden: torch.Tensor  # [tokens, hidden]
+    weight: torch.Tensor  # This tensor rank's rows of the output layer.
+    vocab: int  # Rows past it are padding.
+    group: dist.ProcessGroup  # The tensor ranks.
+
+    def cross_entropy(self) -> torch.Tensor:
+        """Return the sum over the tokens, by a fused path that computes no logit twice and gathers none."""
+        own_rows = self.vocab - self.group.rank() * len(self.weight)
+        return _CrossEntropy.apply(self.hidden, self.weight, self.labels, own_rows, self.group, torch.is_grad_enabled())
+
+    def map_log_probs(self, function: Callable[..., torch.Tensor], *by_token: torch.Tensor) -> torch.Tensor:
+        """Join `function(log_probs, *by_token)` of each chunk, whose `log_probs` is [tokens, vocabulary] in fp32.
+
+        The backward pass calls it again, so that no chunk is kept.
+        """
+
+        def of_chunk(hidden: torch.Tensor, *rest: torch.Tensor) -> torch.Tensor:
+            return function(_logits(hidden, self.weight, self.vocab, self.group).float().log_softmax(dim=1), *rest)
+
+        rows = _chunk_rows(self.hidden, self.vocab)
+        chunks = zip(*(each.split(rows) for each in (self.hidden, *by_token)), strict=True)
+        return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
+
+    @property
+    def total(self) -> torch.Tensor:
+        return self.cross_entropy()
+
+
 class OutputLayer(ColumnParallelLinear):
     def forward(
         self, hidden: torch.Tensor, labels: torch.Tensor | None, weight: torch.Tensor | None, vocab: int
-    ) -> torch.Tensor | Loss:
-        """`weight` is the embedding's, where that is tied and lives on this rank. Rows past `vocab` are padding."""
+    ) -> torch.Tensor | Head:
+        """Return logits where there are no labels. `weight` is the embedding's, if that is tied and on this rank."""
         weight = self.weight if weight is None else weight
         if labels is None:
-            return gather_from_tensor_model_parallel_region(hidden @ weight.T, group=self.tp_group)[:, :vocab]
-        own_rows = vocab - self.tp_group.rank() * len(weight)
-        return Loss(_CrossEntropy.apply(hidden, weight, labels, own_rows, self.tp_group, torch.is_grad_enabled()))
+            return _logits(hidden, weight, vocab, self.tp_group)
+        return Head(labels, hidden, weight, vocab, self.tp_group)
+
+
+def _logits(hidden: torch.Tensor, weight: torch.Tensor, vocab: int, group: dist.ProcessGroup) -> torch.Tensor:
+    return gather_from_tensor_model_parallel_region(hidden @ weight.T, group=group)[:, :vocab]
+
+
+def _chunk_rows(hidden: torch.Tensor, columns: int) -> int:
+    return max(_FEWEST_ROWS, _CHUNK_ENTRIES[hidden.device.type] // columns)
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -45,7 +87,7 @@ class _CrossEntropy(torch.autograd.Function):
         defers = learns and len(hidden) <= weight.shape[1] and gradient_buffer(weight) is not None
         ctx.buffer, ctx.deferred = vars(weight).get("main_grad"), []
         total = torch.zeros((), device=hidden.device)
-        step = max(_FEWEST_ROWS, _CHUNK_ENTRIES[hidden.device.type] // len(weight))
+        step = _chunk_rows(hidden, len(weight))
         for start in range(0, max(1, len(hidden)), step):
             chunk = slice(start, start + step)
             losses, gradient = _chunk_loss((hidden[chunk] @ weight.T).float(), labels[chunk], own_rows, group)

@@ -6,4 +6,4 @@ import torch
 
 
 class Loss(NamedTuple):
-    total: torch.Tensor  # Cross-entropy summed over this context rank's supervised tokens.
+    total: torch.Tensor  # A sum over this context rank's supervised tokens, which the engine divides.

@@ -1,19 +1,16 @@
 """The Lightning module."""
 
 import contextlib
-import dataclasses
 import itertools
 import time
 from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
-import torch
 from lightning.pytorch import LightningModule, seed_everything
 from megatron.core import parallel_state, tensor_parallel
 
 from vlmkit.base.errors import RunError
-from vlmkit.data.batch import PackedBatch
 from vlmkit.data.loader import StepBatch, StepLoader
 from vlmkit.data.order.packing import Cursor, Row
 from vlmkit.engine.engine import Engine, Totals
@@ -23,7 +20,6 @@ from vlmkit.engine.starting_weights import Fill
 from vlmkit.engine.steps import StepFunctions
 from vlmkit.inference.answers import Examiner
 from vlmkit.job.job import Job
-from vlmkit.nn.loss_sum import Loss
 from vlmkit.training.data_module import ChatDataModule
 from vlmkit.training.strategy import MegatronStrategy
 
@@ -41,29 +37,20 @@ class VisionLanguageModule(LightningModule):
         self._validation_rows: Iterator[tuple[list[Row], Cursor]] = iter(())
         self._validating = contextlib.ExitStack()
         self._step_began = 0.0
-        self._losses: list[torch.Tensor] = []  # Of this step's micro-batches, on the last stage.
 
     def configure_model(self) -> None:
-        functions = dataclasses.replace(self.functions, forward_step=self._forward_step)
-        self.engine = Engine(self.job, cast(MegatronStrategy, self.trainer.strategy).grid, self.fill, functions)
+        self.engine = Engine(self.job, cast(MegatronStrategy, self.trainer.strategy).grid, self.fill, self.functions)
         for number, chunk in enumerate(self.engine.chunks):
             self.add_module(f"chunk_{number}", chunk)
         if self.data.val_index:
             self.examiner = Examiner(self.engine, self.data.encoder, self.data.val_index)
 
-    def _forward_step(self, model: torch.nn.Module, batch: PackedBatch) -> Loss | torch.Tensor:
-        output = self.functions.forward_step(model, batch)
-        if isinstance(output, Loss) and torch.is_grad_enabled():
-            self._losses.append(output.total.detach())
-        return output
-
     def sources_of_bad_loss(self, batch: StepBatch) -> list[str]:
         """Return this rank's samples whose micro-batch had a loss that is not finite."""
         sources = iter(batch.sources)
         groups = [list(itertools.islice(sources, each.sample_count)) for each in batch.micro_batches]
-        return [
-            name for group, loss in zip(groups, self._losses, strict=False) if not loss.isfinite() for name in group
-        ]
+        losses = zip(groups, self.engine.losses, strict=False)  # Stages before the last have none.
+        return [name for group, loss in losses if not loss.total.isfinite() for name in group]
 
     def _seed_step(self, step: int) -> None:
         """Random numbers depend on the step and the rank's place alone, so a resume has no state to restore."""
@@ -88,7 +75,6 @@ class VisionLanguageModule(LightningModule):
         factor = rate_factor(optim, step, self.data.total_steps)
         self.optimizer.scale_rates(factor)
         self.optimizer.zero_grad()
-        self._losses.clear()
         self._seed_step(step)
         totals = self.engine.accumulate_gradients(batch.micro_batches, len(batch.problems))
         updates, self.optimizer.loss = self.optimizer.updates, totals.loss

@@ -15,6 +15,7 @@ from vlmkit.base.interrupts import handling, shielded_workers, stop_request
 from vlmkit.base.text import shown, table
 from vlmkit.config.files import to_yaml
 from vlmkit.data.splits import is_demo
+from vlmkit.engine.objective import build_objective
 from vlmkit.engine.processor import store_processor
 from vlmkit.engine.ranks import check_same_data, check_shared, connected
 from vlmkit.engine.resume import newest_sound_step, was_validated
@@ -45,6 +46,7 @@ def train(
     callbacks: Sequence[Callback] = (),
 ) -> dict[str, Any]:
     """Return the `step` that was saved last, and as `stopped` the name of the signal if one ended the run early."""
+    build_objective(job.config)  # To refuse a bad one before data and weights are read.
     with handling((signal.SIGUSR1,), stop_request.note), contextlib.ExitStack() as handlers:
         data = ChatDataModule(job, ("train",) if _spares_validation(job) else ("train", "val"), console.say)
         if job.config.checkpoint.keep_best and not data.validates:
@@ -128,6 +130,7 @@ def evaluate(job: Job, console: Console, backend_reason: str, functions: StepFun
         raise InputError(
             f"{job.run.path} has no checkpoint to evaluate; train first, or set run.dir or model.pretrained"
         )
+    build_objective(job.config)
     with connected(job):
         step = newest_sound_step(job.run, console.say)
         checkpoint = job.run.checkpoint(step) if step else None

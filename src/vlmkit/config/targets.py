@@ -1,0 +1,49 @@
+"""Build what a config entry names with `_target_`: a logger, a callback or an objective."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hydra.utils import get_class
+
+from vlmkit.base.errors import InputError
+
+
+def named_class[T](key: str, entry: object, base: type[T], example: str) -> tuple[type[T], dict[str, Any]]:
+    """Return the class and its arguments. Unlike Hydra's `instantiate`, this leads to no call but that of a `base`."""
+    example = f"{{_target_: {example}}}"
+    if not isinstance(entry, dict) or not isinstance(entry.get("_target_"), str):
+        raise InputError(f"{key} names no class; write it as {example}, with the class's arguments beside that")
+    arguments, noun = dict(entry), base.__name__.lower()
+    target = arguments.pop("_target_")
+    if nested := [name for name, value in arguments.items() if isinstance(value, dict) and "_target_" in value]:
+        raise InputError(f"{key}.{nested[0]} is a _target_ too, and only the {noun} is built; give it a plain value")
+    sys.path.append(here := str(Path.cwd()))  # For a module that is not installed.
+    try:
+        kind = get_class(target)
+    except (ImportError, ValueError) as error:
+        reason = _one_line(error.__cause__ or error)
+        raise InputError(f"{key}: {target} is no class that can be imported ({reason}); check or install it") from None
+    finally:
+        del sys.path[-1 - sys.path[::-1].index(here)]
+    if not issubclass(kind, base):
+        raise InputError(f"{key}: {target} is not a subclass of {base.__name__}; name one, such as {example}")
+    return kind, arguments
+
+
+@contextlib.contextmanager
+def starting(key: str, way_out: str) -> Iterator[None]:
+    """Blame the config's key for whatever the class raises."""
+    try:
+        yield
+    except ImportError as error:
+        raise InputError(f"{key} needs a package ({_one_line(error)}); install it, or {way_out}") from None
+    except Exception as error:
+        reason = f"{type(error).__name__}: {_one_line(error)}"
+        raise InputError(f"{key} cannot be started ({reason}); mend that, or {way_out}") from None
+
+
+def _one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())[:300]

@@ -1,0 +1,14 @@
+"""Supervised tuning: the mean cross-entropy of a step's supervised tokens."""
+
+from vlmkit.data.batch import PackedBatch
+from vlmkit.engine.objective import Objective
+from vlmkit.nn.loss import Head
+from vlmkit.nn.loss_sum import Loss
+
+
+class Supervised(Objective):
+    def count(self, batch: PackedBatch) -> float:
+        return len(batch.supervised)
+
+    def score(self, head: Head, batch: PackedBatch) -> Loss:
+        return Loss(head.cross_entropy())
