@@ -115,7 +115,7 @@ def test_a_registered_family_keeps_to_its_own_model_types_and_its_own_process():
 
         with pytest.raises(vlmkit.InputError, match="qwen3_vl is the model_type of Qwen3-VL"):
             vlmkit.register_family(Mine)
-        with pytest.raises(vlmkit.InputError, match=r"lacks model_types, .*list_weights"):
+        with pytest.raises(vlmkit.InputError, match=r"lacks model_types, .*small_settings"):
             vlmkit.register_family(type("Empty", (vlmkit.Architecture,), {}))
         Mine.model_types = ("mine",)
         vlmkit.register_family(Mine)

@@ -182,7 +182,8 @@ class Engine:
         if not (experts := self.job.architecture.decoder.experts):
             return
         own = {layer: tokens for chunk in self.chunks for layer, tokens in chunk.language_model.expert_tokens.items()}
-        layers, absent = sorted(experts.layers), torch.zeros(experts.count, device=self.grid.device)
+        layers = self.job.architecture.decoder.expert_layers
+        absent = torch.zeros(experts.count, device=self.grid.device)
         tokens = torch.stack([own.get(layer, absent) for layer in layers]).long()
         dist.all_reduce(tokens)
         self.expert_tokens = dict(zip(layers, (tokens // self.job.layout.sequence_shards).tolist(), strict=True))

@@ -95,8 +95,8 @@ class VisionLanguageModule(LightningModule):
             "step_seconds": seconds,
             "tokens_per_second": totals.tokens / seconds,
         }
-        if experts := self.job.architecture.decoder.experts:
-            metrics["aux_loss"] = totals.router_loss / len(experts.layers)
+        if layers := self.job.architecture.decoder.expert_layers:
+            metrics["aux_loss"] = totals.router_loss / len(layers)
         if totals.skipped:
             metrics["skipped_samples"] = totals.skipped
         if self.optimizer.updates == updates:
