@@ -193,6 +193,6 @@ class Engine:
         loss_sum = sum(loss.total.double() for loss in losses) / self.job.layout.tp  # Each tensor rank has all of it.
         sums = torch.stack([as_tensor(loss_sum), as_tensor(router_loss)])
         dist.all_reduce(sums)
-        *whole_counts, divisor, loss_sum, router_loss = torch.cat([counts, sums]).tolist()
+        *whole_counts, divisor, loss_sum, router_sum = torch.cat([counts, sums]).tolist()
         samples, tokens, supervised, skipped = map(round, whole_counts)
-        return Totals(samples, tokens, supervised, skipped, divisor, loss_sum, router_loss)
+        return Totals(samples, tokens, supervised, skipped, divisor, loss_sum, router_sum)
