@@ -7,12 +7,25 @@ import torch
 import transformers
 
 
+def count_patches_from_zero(model):
+    """4.57's SmolVLM tower numbers a tile's rows and columns 0, 0, 1, 2 and so on, whatever the weights are."""
+
+    def renumber(table, arguments):
+        (found,) = arguments
+        assert found[0, :3].tolist() == [0, 0, 1]
+        return torch.arange(found.shape[1]).expand_as(found)
+
+    model.model.vision_model.embeddings.position_embedding.register_forward_pre_hook(renumber)
+
+
 @torch.no_grad()
 def run(folder, chats, pixels):
     """Return each chat's inputs and logits. `pixels`, if given, stand in for those of the processor."""
     load = transformers.AutoModelForImageTextToText.from_pretrained
     model, report = load(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(report.values()), report
+    if model.config.model_type == "idefics3":
+        count_patches_from_zero(model)
     processor, results = transformers.AutoProcessor.from_pretrained(folder), []
     assert transformers.AutoTokenizer.from_pretrained(folder).get_vocab() == processor.tokenizer.get_vocab()
     for (messages, images), given in zip(chats, pixels, strict=True):

@@ -16,6 +16,7 @@ from tests.support.text_models import LLAMAS, byte_level_tokenizer, make_llama, 
 pytestmark = pytest.mark.transformers4
 
 PYTHON = Path(__file__).parents[2] / ".venv-transformers4/bin/python"
+GREY_LEVEL = 2 / 255  # Of normalised pixels.
 ONE_STEP = ("train.steps=1", "train.global_batch=1", "run.dir=run")
 
 
@@ -44,9 +45,14 @@ def assert_same_logits(transformers4, chats):
     model, processor = their_model("out"), AutoProcessor.from_pretrained("out")
     samples = [(messages, [image.convert("RGB") for image in images]) for messages, images in their_chats(chats)][:3]
     expected = [their_inputs(processor, *sample) for sample in samples]
-    found = transformers4(Path("out").absolute(), samples, [{}] * 3)
+    # Version 4 resizes these two families' images with Pillow and 5 with torchvision, and they round otherwise.
+    resizes_alike = model.config.model_type not in ("mllama", "idefics3")
+    shared = [{} if resizes_alike else {"pixel_values": inputs.get("pixel_values")} for inputs in expected]
+    found = transformers4(Path("out").absolute(), samples, shared)
     for inputs, (their_own, logits) in zip(expected, found, strict=True):
         assert torch.equal(their_own["input_ids"], inputs["input_ids"])
+        if "pixel_values" in inputs:
+            assert (their_own["pixel_values"] - inputs["pixel_values"]).abs().mean() < GREY_LEVEL
         difference = (logits - model(**inputs, use_cache=False).logits[0]).abs().max()
         print(f"largest difference {difference:.1e}")
         assert difference < 1e-4
