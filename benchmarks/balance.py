@@ -10,11 +10,10 @@ import numpy as np
 from vlmkit.data.order.dealing import deal
 from vlmkit.data.order.packing import Cursor, RowPlan
 from vlmkit.job.job import Job
-from vlmkit.models.costs import ImageWork
 from vlmkit.planning.flops import FlopCount
 from vlmkit.planning.sample_costs import sample_costs
-from vlmkit.planning.work import Work
 from vlmkit.resolve.settle import settle
+from vlmkit.specs.costs import ImageWork, Work
 
 _ROW = 8192
 

@@ -21,8 +21,9 @@ def cheap_forks():
     PIL.Image.init()
     importlib.import_module("transformers.models.auto.processing_auto")
     for family in ("llama4", "qwen3_vl", "mllama", "smolvlm"):
-        for module in ("model", "inputs"):
-            importlib.import_module(f"vlmkit.models.{family}.{module}")
+        importlib.import_module(f"vlmkit.models.prompts.{family}")
+    for tower in ("llama4", "qwen3_vl", "mllama", "siglip"):
+        importlib.import_module(f"vlmkit.nn.towers.{tower}")
     gc.freeze()
     # Ranks outnumber cores, and gloo's threads spin on a lock whenever they preempt its holder.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -162,7 +162,7 @@ def test_a_kept_class_token_follows_its_tiles_other_features(checkpoint, chats):
         class_token = theirs.vision_model.vision_adapter.mlp(states[0][:, -1:].repeat(1, 1, 4))
         expected = theirs.multi_modal_projector(torch.cat([patches, class_token], dim=1)).flatten(0, 1)
         assert len(batch.image_slots) == len(expected)
-        torch.testing.assert_close(model.image_features(batch.images)[:, 0], expected, atol=LOGIT_TOLERANCE, rtol=0)
+        torch.testing.assert_close(model.image_features(batch)[:, 0], expected, atol=LOGIT_TOLERANCE, rtol=0)
 
     on_grid(job, check)
 

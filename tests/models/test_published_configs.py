@@ -20,8 +20,8 @@ from tests.support.text_models import LLAMAS, make_llama
 from vlmkit.base.errors import InputError
 from vlmkit.config.keys import merged
 from vlmkit.config.sections.parallel import ParallelConfig
+from vlmkit.models.families.llama4_text import text_config
 from vlmkit.models.family import keys_read, read_architecture, shrunk
-from vlmkit.models.llama4.text_models import text_config
 from vlmkit.models.settings import Settings
 
 KINDS = [kind for kind in FAMILIES if kind not in ("qwen3_vl_tied", "llama4_maverick")]
@@ -140,7 +140,7 @@ def our_keys(config):
         text_config(settings := Settings(config))
         return settings.keys_read | {"model_type"}
     # The tokenizer decides the token ids, and an export writes them.
-    return keys_read(config) | set(read_architecture(config).token_settings)
+    return keys_read(config) | set(read_architecture(config).prompt_format.token_settings)
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "llama"])
@@ -245,7 +245,7 @@ def test_other_spellings_mean_what_they_do_to_transformers(kind, changes, checkp
     assert read_architecture(config) == read_architecture(as_they_understand(config))
     small = shrunk(config, ParallelConfig())
     assert read_architecture(small) == read_architecture(as_they_understand(small))
-    assert read_architecture(small).tower.layers < 9
+    assert read_architecture(small).tower.encoder.layers < 9
 
 
 def test_yarn_takes_the_outer_length_and_deepseeks_scales(checkpoint):

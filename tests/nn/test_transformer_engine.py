@@ -172,7 +172,7 @@ def test_each_call_fits_the_real_signature_and_the_wiring_gives_the_torch_backen
             add_adapters(model, job.adapters, job.config.peft)
             fill_fresh(adapter_parameters([model]), moved_adapters(job), seed=0)
             with plain_kernels(calls), mock.patch("megatron.core.transformer.moe.moe_utils.te_general_gemm", None):
-                loss = model(batch).total
+                loss = model(batch).cross_entropy()
                 loss.backward()
             parameters = adapter_parameters([model]) or placed_parameters([model])
             gradients = [Placed(each.key, each.global_shape, each.local.grad, each.blocks) for each in parameters]

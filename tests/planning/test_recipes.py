@@ -44,7 +44,8 @@ def test_the_table_in_the_docs_is_current():
 
 def rehearse(job, stage):
     """Build a stage's first rank with its DDP buffers and optimizer, among all the other ranks, with no memory."""
-    layout, job.config.model.backend = job.layout, "torch"
+    model = dataclasses.replace(job.config.model, backend="torch")
+    layout, job = job.layout, dataclasses.replace(job, config=dataclasses.replace(job.config, model=model))
     dist.init_process_group("fake", store=FakeStore(), rank=stage * layout.ranks_per_stage, world_size=layout.world)
     grid = groups.join(layout, torch.device("cpu"), seed=0)
     cpu._CPU = META  # Where Megatron puts its buffers.

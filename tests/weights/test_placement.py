@@ -5,14 +5,14 @@ import random
 
 import torch
 
-from vlmkit.weights.placement import Block
+from vlmkit.weights.placement import Slab
 
 
 def test_any_stretch_becomes_few_boxes_that_hold_exactly_its_entries():
     draw = random.Random(0)
     for _ in range(300):
         shape = tuple(draw.randint(1, 5) for _ in range(draw.randint(1, 3)))
-        block = Block(tuple(draw.randint(0, 3) for _ in shape), shape, start=draw.randint(0, 9))
+        block = Slab(tuple(draw.randint(0, 3) for _ in shape), shape, start=draw.randint(0, 9))
         local = torch.arange(1, block.start + math.prod(shape) + 6)
         entries = range(*sorted(draw.sample(range(len(local) + 1), 2)))
 

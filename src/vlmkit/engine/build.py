@@ -6,10 +6,11 @@ from vlmkit.engine.inputs import parameter_dtype
 from vlmkit.engine.starting_weights import Fill
 from vlmkit.engine.steps import ModelTransform
 from vlmkit.job.job import Job
+from vlmkit.models.cross_attending import CrossAttendingModel
 from vlmkit.models.vision_language import VisionLanguageModel
-from vlmkit.nn.backend import load_backend
+from vlmkit.nn.backend import BuildOptions, load_backend
 from vlmkit.nn.lora import adapter_parameters, add_adapters
-from vlmkit.nn.settings import BuildOptions, decoder_config
+from vlmkit.nn.settings import decoder_config
 from vlmkit.parallel.groups import Grid
 from vlmkit.weights.fresh import fill_fresh
 from vlmkit.weights.placement import placed_parameters
@@ -28,7 +29,8 @@ def build_chunks(job: Job, grid: Grid, fill: Fill | None) -> list[VisionLanguage
         capacity_factor=config.model.capacity_factor,
         pad_to_capacity=config.model.pad_to_capacity,
     )
-    megatron_config, model_class = decoder_config(job.architecture.decoder, options), job.architecture.model_class()
+    megatron_config = decoder_config(job.architecture.decoder, options)
+    model_class = CrossAttendingModel if job.architecture.decoder.cross_layers else VisionLanguageModel
     with torch.device(grid.device):
         chunks = [model_class(megatron_config, job.architecture, options, chunk) for chunk in grid.chunks]
     parameters = placed_parameters(chunks)

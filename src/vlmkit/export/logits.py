@@ -1,6 +1,5 @@
 """Run one chat with an image through our model and through transformers' on the export, both in fp32 on the CPU."""
 
-import copy
 import gc
 import io
 from dataclasses import replace
@@ -34,15 +33,18 @@ _PROBE_TOKENS = 1 << 20
 
 def probe_job(job: Job, with_adapters: bool) -> Job:
     """The run's model and image limits, in one process. A server drops no token at an expert's capacity."""
-    config, data = copy.deepcopy(job.config), job.config.data
-    config.parallel, config.launcher = ParallelConfig(), LauncherConfig(accelerator="cpu")
-    config.model = replace(config.model, backend="torch", capacity_factor=None, pad_to_capacity=False)
-    config.model.processor = str(job.run.path)
-    config.train = replace(config.train, precision="fp32", recompute="none")
-    config.peft = config.peft if with_adapters else PeftConfig()
-    config.data = DataConfig(seq_length=_PROBE_TOKENS, min_pixels=data.min_pixels, max_pixels=data.max_pixels)
-    config.data.max_image_tokens = data.max_image_tokens
-    config.data.video_fps, config.data.video_max_frames = data.video_fps, data.video_max_frames
+    config, data = job.config, job.config.data
+    model = replace(config.model, backend="torch", capacity_factor=None, pad_to_capacity=False)
+    limits = ("min_pixels", "max_pixels", "max_image_tokens", "video_fps", "video_max_frames")
+    config = replace(
+        config,
+        parallel=ParallelConfig(),
+        launcher=LauncherConfig(accelerator="cpu"),
+        model=replace(model, processor=str(job.run.path)),
+        train=replace(config.train, precision="fp32", recompute="none"),
+        peft=config.peft if with_adapters else PeftConfig(),
+        data=DataConfig(seq_length=_PROBE_TOKENS, **{name: getattr(data, name) for name in limits}),
+    )
     return job_of(config, Task.EVAL)
 
 

@@ -4,9 +4,7 @@ from collections.abc import Iterator
 
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.export.adapter import PeftPlan
-from vlmkit.export.spelling import expert_layer_step
 from vlmkit.job.job import Job
-from vlmkit.specs.shapes import YarnScaling
 
 Note = tuple[str, str]  # "Note" or "Warning", and the text.
 
@@ -25,8 +23,7 @@ def model_notes(job: Job, encoder: ChatTaskEncoder) -> Iterator[Note]:
         yield "Note", "other programs ignore model.capacity_factor, and give experts all their tokens"
     if feature := job.architecture.beyond_transformers:
         yield "Warning", f"transformers' model has no {feature}, so only vlmkit runs this export rightly"
-    if "llama4" in job.architecture.model_types:
-        yield from _llama4_notes(job)
+    yield from (("Warning", text) for text in job.architecture.serving_warnings())
 
 
 def _budget_notes(budget: int, encoder: ChatTaskEncoder) -> Iterator[Note]:
@@ -36,16 +33,6 @@ def _budget_notes(budget: int, encoder: ChatTaskEncoder) -> Iterator[Note]:
     larger = "images" if max(costs) > budget else "a sample of several images"
     limit = f"data.max_image_tokens={budget} is for a whole sample and a processor's limit for each image"
     yield "Note", f"{limit}, so it may keep {larger} larger than training did"
-
-
-def _llama4_notes(job: Job) -> Iterator[Note]:
-    decoder = job.architecture.decoder
-    if not expert_layer_step(decoder):
-        yield "Warning", "vLLM and SGLang need evenly spaced layers of experts, so they cannot load this model"
-    if decoder.nope_layers != set(range(3, decoder.layers, 4)):
-        yield "Warning", "SGLang leaves the rotary out of every fourth layer, so it would run this model wrongly"
-    if isinstance(decoder.rotary.scaling, YarnScaling):
-        yield "Warning", "Llama 4 has no YaRN under transformers 4, so this model needs version 5"
 
 
 def adapter_notes(job: Job, plan: PeftPlan) -> Iterator[Note]:

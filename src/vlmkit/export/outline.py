@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from vlmkit.base.errors import RunError
-from vlmkit.models.family import Architecture
+from vlmkit.models.architecture import Architecture
 from vlmkit.weights.mapping import published_shapes
 from vlmkit.weights.table import StackedExperts, Weight
 

@@ -67,7 +67,8 @@ class _Export:
         self.probe = probe_job(self.job, with_adapters=request.adapter or snapshot.dtype == torch.float32)
         self.encoder = probe_encoder(self.probe)
         self.config = model_config(self.job, self.encoder, self.dtype_name)
-        self.outline = Outline(self.config, self.job.architecture)
+        # A registered family may have no class in transformers.
+        self.outline = Outline(self.config, self.job.architecture) if "architectures" in self.config else None
         self.folder = workspace / "export"
         self.folder.mkdir()
         self.notes: list[Note] = []
@@ -120,13 +121,13 @@ class _Export:
         update_json(folder / "config.json", self.config)
         write_processor(folder, self.encoder, self.job.run.processor)
         write_generation_config(folder, self.encoder, self.job.run.processor)
-        if transpose := self.outline.misreads_published_experts:
+        if transpose := bool(self.outline and self.outline.misreads_published_experts):
             self._note([SQUARE_EXPERTS])
         shards = plan_shards(architecture.weights.values(), dtype, self.request.shard_bytes)
         with self._bar("writing") as bar:
             write_shards(folder, shards, stored, transpose, bar.update)
         self._read_back(folder, stored)
-        files = f"{len(shards)} file{'s' * (len(shards) > 1)}"
+        files = f"{len(shards)} files" if len(shards) > 1 else "1 file"
         self._say("Weights", f"{architecture.parameters:,} parameters, {_bytes(size)} in {files}; read back unchanged")
 
     def _read_back(self, folder: Path, stored: StoredWeights) -> None:
@@ -150,10 +151,11 @@ class _Export:
     def _write_adapter(self) -> tuple[Path, torch.dtype]:
         """Return the base's folder, and the precision in which the adapter is to meet it."""
         snapshot, source = self.snapshot, str(self.job.config.model.pretrained)
+        assert self.outline, "the request's check refuses an adapter that transformers cannot run"
         plan = plan_adapter(self.job, self.outline)
         self._note(adapter_notes(self.job, plan))
         revision = None
-        if reason := self._why_own_base(plan):
+        if reason := self._why_own_base(plan, self.outline):
             self._say("Base", f"goes to {shown(self.request.out / _BASE)}, as {reason}")
             self._write_model(self.folder / _BASE, snapshot.unmerged)
             name, base = str(self.request.out.resolve() / _BASE), (self.folder / _BASE, torch.float32)
@@ -171,7 +173,7 @@ class _Export:
         self._say("Adapter", f"{_bytes((self.folder / ADAPTER_FILE).stat().st_size)}; read back unchanged")
         return base
 
-    def _why_own_base(self, plan: PeftPlan) -> str | None:
+    def _why_own_base(self, plan: PeftPlan, outline: Outline) -> str | None:
         model = self.job.config.model
         if not model.pretrained or {source.name for source in part_sources(model).values()} != {model.pretrained}:
             return "the run did not start from one Hugging Face model"
@@ -181,7 +183,7 @@ class _Export:
             return "model.overrides changed the model"
         if plan.left_over:
             return f"{plan.left_over[0].name} trained, and no adapter of peft's can hold it"
-        return "transformers can misread its square experts" if self.outline.misreads_published_experts else None
+        return "transformers can misread its square experts" if outline.misreads_published_experts else None
 
     def _why_no_logits(self) -> str | None:
         needed = 4 * self.job.architecture.parameters

@@ -10,7 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from vlmkit.base.files import read_json
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.export.json_files import update_json
-from vlmkit.export.spelling import respell_config
+from vlmkit.export.spelling import respell_rotary
 from vlmkit.job.job import Job
 from vlmkit.job.sources import GENERATION_FILE
 
@@ -23,17 +23,22 @@ def model_config(job: Job, encoder: ChatTaskEncoder, dtype: str) -> dict[str, An
     if "architectures" not in config:  # No saved model had this config, so the defaults may not suit it.
         text.update(_control_ids(encoder), tie_word_embeddings=tied)
         config["tie_word_embeddings"] = tied
-    ids = {key: tokenizer.backend_tokenizer.token_to_id(token) for key, token in architecture.token_settings.items()}
-    config |= {key: id_ for key, id_ in ids.items() if id_ is not None}
-    config |= {"architectures": [MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[config["model_type"]]], "dtype": dtype}
+    for key, token in architecture.prompt_format.token_settings.items():
+        if (id_ := tokenizer.backend_tokenizer.token_to_id(token)) is not None:
+            config[key] = id_
+    if model_class := MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config["model_type"]):
+        config["architectures"] = [model_class]
+    else:  # Any that it names is another family's.
+        config.pop("architectures", None)
+    config["dtype"] = dtype
     for level in (config, text):
         if tied or "tie_word_embeddings" in level:
             level["tie_word_embeddings"] = tied
     for level in (config, text, config["vision_config"]):
         level.update({name: dtype for name in ("dtype", "torch_dtype") if level.get(name)})
         level.update(_corrected_ids(level, encoder))
-    respell_config(config, architecture.decoder)
-    return config
+    respell_rotary(config, architecture.decoder.rotary)
+    return architecture.respelled(config)
 
 
 def write_generation_config(folder: Path, encoder: ChatTaskEncoder, origin: Path) -> None:

@@ -5,47 +5,25 @@ from typing import Any
 
 from vlmkit.base.files import read_json
 from vlmkit.export.json_files import update_json
-from vlmkit.specs.shapes import DecoderShape
+from vlmkit.specs.rotary import Rotary
 
 # transformers 4 has these only with the suffix, or else resizes with another library than 5 does.
 _FAST_IMAGE_PROCESSORS = ("Llama4ImageProcessor", "Qwen2VLImageProcessor")
-_LLAMA4_CONTEXT = 131072  # transformers' default.
 
 
-def respell_config(config: dict[str, Any], decoder: DecoderShape) -> None:
+def respell_rotary(config: dict[str, Any], rotary: Rotary) -> None:
     text, vision = config["text_config"], config["vision_config"]
     scaling = dict(text.get("rope_scaling") or text.get("rope_parameters") or {})
     scaling.pop("rope_theta", None)
-    if text.pop("rope_parameters", None) and not decoder.rotary.scaling and not decoder.rotary.sections:
+    if text.pop("rope_parameters", None) and not rotary.scaling and not rotary.sections:
         scaling = {}  # Version 4 takes any section in Llama 4 for Llama 3's scaling.
-    if decoder.rotary.sections:
-        scaling |= {"mrope_section": list(decoder.rotary.sections), "mrope_interleaved": True}
-    if scaling or config["model_type"] == "mllama":
+    if rotary.sections:
+        scaling |= {"mrope_section": list(rotary.sections), "mrope_interleaved": True}
+    if scaling:
         text["rope_scaling"] = {"rope_type": scaling.get("type", "default")} | scaling
-    text["rope_theta"] = text.get("rope_theta") or decoder.rotary.theta
+    text["rope_theta"] = text.get("rope_theta") or rotary.theta
     if theta := (vision.pop("rope_parameters", None) or {}).get("rope_theta"):
         vision["rope_theta"] = theta
-
-    if config["model_type"] == "qwen3_vl_moe" and "num_local_experts" in text:
-        text.setdefault("num_experts", text.pop("num_local_experts"))
-    if config["model_type"] == "llama4":
-        _respell_llama4(text, decoder)
-
-
-def _respell_llama4(text: dict[str, Any], decoder: DecoderShape) -> None:
-    if step := expert_layer_step(decoder):
-        text["interleave_moe_layer_step"] = step
-    if not decoder.chunk:  # Version 4 needs a size. With a chunk of the whole context, no reader cuts anything off.
-        text["attention_chunk_size"] = text.get("max_position_embeddings") or _LLAMA4_CONTEXT
-        text["layer_types"] = ["full_attention"] * decoder.layers
-
-
-def expert_layer_step(decoder: DecoderShape) -> int | None:
-    """Return n if just every nth layer has experts. The engines go by that, and not by `moe_layers`."""
-    if not decoder.experts:
-        return decoder.layers + 1
-    step = min(decoder.experts.layers) + 1
-    return step if decoder.experts.layers == set(range(step - 1, decoder.layers, step)) else None
 
 
 def respell_tokenizer(folder: Path) -> None:

@@ -8,7 +8,7 @@ from vlmkit.base.errors import InputError, suggestion
 from vlmkit.config.schema import Config
 from vlmkit.config.sections.peft import ALL_LINEAR, PeftConfig
 from vlmkit.job.freeze import frozen_keys, matched_keys, matching, published_names
-from vlmkit.models.family import Architecture
+from vlmkit.models.architecture import Architecture
 from vlmkit.weights.adapters import Adapter, pieces, possible_adapters
 from vlmkit.weights.table import Weight
 

@@ -1,1 +1,1 @@
-"""One folder per family. Each family's config and weights modules import no torch."""
+"""An architecture is a tower, a projector, a decoder and a prompt format. Reading one imports no torch."""

@@ -6,10 +6,12 @@ A family takes or refuses each setting that changes what transformers computes, 
 
 import math
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import Any, NoReturn, Self
 
 from vlmkit.base.errors import InputError
-from vlmkit.specs.shapes import Llama3Scaling, YarnScaling
+from vlmkit.config.sections.parallel import ParallelConfig
+from vlmkit.specs.rotary import Llama3Scaling, YarnScaling
 
 
 class Settings:
@@ -80,6 +82,38 @@ class Settings:
     def refuse(self, name: str, reason: str) -> NoReturn:
         key = self._path + name
         raise InputError(f"{key}={self._values.get(name)} {reason}. To change it, set model.overrides.{key}")
+
+
+@dataclass(frozen=True)
+class SmallSizes:
+    """The least that a layout can divide, for `scale=tiny` and `verify`."""
+
+    layers: int
+    kv_heads: int
+    ffn: int
+    experts: int
+    tower_heads: int
+
+    @classmethod
+    def for_layout(cls, parallel: ParallelConfig) -> Self:
+        return cls(
+            layers=sum(parallel.pp_layers or []) or max(4, parallel.pp * parallel.vpp),
+            kv_heads=math.lcm(2, parallel.tp),
+            ffn=32 * math.lcm(2, parallel.tp, parallel.etp or 1),
+            experts=math.lcm(8, parallel.ep),
+            tower_heads=math.lcm(4, parallel.encoder_tp or parallel.tp),
+        )
+
+    def text_settings(self) -> dict[str, int]:
+        return {
+            "vocab_size": 256 * self.kv_heads,
+            "num_hidden_layers": self.layers,
+            "hidden_size": 64,
+            "num_attention_heads": 2 * self.kv_heads,
+            "num_key_value_heads": self.kv_heads,
+            "head_dim": 32,
+            "intermediate_size": self.ffn,
+        }
 
 
 def check_loading(settings: Settings) -> None:

@@ -1,19 +1,17 @@
 """The model that all families share: encode, project, merge, decode. One instance is one pipeline chunk."""
 
-from abc import abstractmethod
-from typing import Any
-
 import torch
 from megatron.core.enums import ModelType
 from megatron.core.transformer import MegatronModule, TransformerConfig
 
 from vlmkit.base.errors import RunError
 from vlmkit.data.batch import PackedBatch
+from vlmkit.models.architecture import Architecture
+from vlmkit.nn.backend import BuildOptions
 from vlmkit.nn.context import CrossView
 from vlmkit.nn.decoder import LanguageModel
 from vlmkit.nn.layers import trains
 from vlmkit.nn.loss import Head
-from vlmkit.nn.settings import BuildOptions
 from vlmkit.parallel.pipeline import Shape
 from vlmkit.parallel.replicas import place_in_tower
 from vlmkit.parallel.sequence import decoder_shards, gather_for_decoder
@@ -22,11 +20,14 @@ from vlmkit.parallel.sequence import decoder_shards, gather_for_decoder
 class VisionLanguageModel(MegatronModule):
     model_type = ModelType.encoder_or_decoder
 
-    def __init__(self, config: TransformerConfig, architecture: Any, options: BuildOptions, chunk: int) -> None:
+    def __init__(
+        self, config: TransformerConfig, architecture: Architecture, options: BuildOptions, chunk: int
+    ) -> None:
         super().__init__(config)
         self.grid = options.grid
         if chunk == 0:
-            self.vision_model, self.projector = self.build_vision(architecture, options)
+            self.vision_model = architecture.tower.build(options)
+            self.projector = architecture.projector.build(options)
             place_in_tower(self, self.grid)
         self.language_model = LanguageModel(config, architecture.decoder, options, chunk)
         self.received: torch.Tensor | None = None
@@ -35,13 +36,9 @@ class VisionLanguageModel(MegatronModule):
         self.vp_stage = self.language_model.vp_stage
         self.share_embeddings_and_output_weights = architecture.decoder.tied
 
-    @abstractmethod
-    def build_vision(self, architecture: Any, options: BuildOptions) -> tuple[torch.nn.Module, torch.nn.Module]:
-        """Return the tower and the projector."""
-
-    @abstractmethod
-    def image_features(self, images: Any) -> torch.Tensor:
+    def image_features(self, batch: PackedBatch) -> torch.Tensor:
         """Return this rank's equal share of the images' features, as [features, 1 + DeepStack levels, hidden]."""
+        return self.projector(self.vision_model(batch)).unflatten(1, (-1, self.language_model.shape.hidden))
 
     def forward(self, batch: PackedBatch) -> Head | torch.Tensor:
         """Return the head for an objective to score, or logits without labels. An earlier chunk returns its message."""
@@ -66,7 +63,7 @@ class VisionLanguageModel(MegatronModule):
         slots, shards = batch.image_slots, decoder_shards(self.grid)
         if not len(slots) and not (self.keeps_step() and (trains(self.vision_model) or trains(self.projector))):
             return self.language_model.embed(batch), None
-        features = gather_for_decoder(self.image_features(batch.images), self.grid)[slots.span(shards)]
+        features = gather_for_decoder(self.image_features(batch), self.grid)[slots.span(shards)]
         hidden = self.language_model.embed(batch).index_copy(0, slots.rows(shards), features[:, :1])
         return hidden, features[:, 1:] if features.shape[1] > 1 else None
 

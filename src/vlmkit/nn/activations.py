@@ -13,6 +13,14 @@ def activate(function: Callable[[torch.Tensor], torch.Tensor], inputs: torch.Ten
     return remade_by(function(inputs), function, inputs)
 
 
+def activate_gated(function: Callable[[torch.Tensor], torch.Tensor], gate_up: torch.Tensor) -> torch.Tensor:
+    """Return function(gate) x up of the two halves. Only SwiGLU has a backward pass that keeps nothing more."""
+    if function is F.silu:
+        return swiglu(gate_up)
+    gate, up = gate_up.chunk(2, dim=-1)
+    return function(gate) * up
+
+
 def swiglu(gate_up: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
     """Return silu(gate) x up of the two halves, times a weight for each row if there is one."""
     return remade_by(_SwiGLU.apply(gate_up, weights), _swiglu, gate_up, *([] if weights is None else [weights]))

@@ -1,12 +1,15 @@
-"""The seam between the two backends: which modules Megatron's layers are built from."""
+"""The seam between the two backends: which modules Megatron's layers are built from, and with what options."""
 
 from dataclasses import dataclass, replace
 from typing import Any
+
+import torch
 
 from vlmkit.nn.attention import KernelBuilder, torch_kernel
 from vlmkit.nn.experts import GroupedExperts
 from vlmkit.nn.linear import ColumnLinear, RowLinear
 from vlmkit.nn.norms import torch_norm
+from vlmkit.parallel.groups import Grid
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,20 @@ class Backend:
     norm_and_column_linear: Any | None  # The two fused, where the backend has that.
     attention_kernel: KernelBuilder
     experts: Any
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    """How a model is built, as against what it is."""
+
+    grid: Grid
+    backend: Backend
+    dtype: torch.dtype
+    fp8: bool = False
+    recompute: str = "none"
+    router_loss: float | None = None  # None takes the architecture's.
+    capacity_factor: float | None = None
+    pad_to_capacity: bool = False
 
 
 def load_backend(name: str, for_adapters: bool = False) -> Backend:

@@ -1,19 +1,14 @@
 """A decoder layer that attends to image features, behind tanh gates."""
 
-import functools
 from typing import Any
 
 import torch
 from megatron.core.transformer import MegatronModule, TransformerConfig
-from megatron.core.transformer.identity_op import IdentityOp
-from megatron.core.transformer.mlp import MLPSubmodules
-from megatron.core.transformer.spec_utils import ModuleSpec
-from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 
 from vlmkit.nn.attention import AttentionKind, PackedAttention
 from vlmkit.nn.backend import Backend
 from vlmkit.nn.context import DecoderContext
-from vlmkit.nn.layers import Layer, WholeMLP
+from vlmkit.nn.layers import RemakingLayer
 from vlmkit.parallel.replicas import sum_whole_parameters, tag
 
 
@@ -50,7 +45,7 @@ class GroupedCrossAttention(MegatronModule):
         return self.linear_proj(attended.reshape(len(query), 1, -1))[0]
 
 
-class CrossAttentionLayer(Layer):
+class CrossAttentionLayer(RemakingLayer):
     def __init__(self, config: TransformerConfig, **options: Any) -> None:
         super().__init__(config, **options)
         self.attention_gate = torch.nn.Parameter(torch.empty(1, dtype=config.params_dtype))
@@ -69,21 +64,3 @@ class CrossAttentionLayer(Layer):
         hidden = hidden + attended * (self.attention_gate.tanh() * view.attends)
         transformed = self._run_mlp(self.pre_mlp_layernorm(hidden), hidden, None, None)[0]
         return hidden + transformed * (self.mlp_gate.tanh() * view.transforms), context
-
-
-def cross_layer_spec(backend: Backend) -> ModuleSpec:
-    fused = backend.norm_and_column_linear
-    norm = IdentityOp if fused else backend.norm
-    submodules = TransformerLayerSubmodules(
-        pre_cross_attn_layernorm=norm,
-        cross_attention=ModuleSpec(GroupedCrossAttention, params={"backend": backend}),
-        pre_mlp_layernorm=norm,
-        mlp=functools.partial(
-            WholeMLP.as_mlp_submodule, submodules=MLPSubmodules(fused or backend.column_linear, backend.row_linear)
-        ),
-        sharded_state_dict_keys_map={
-            "pre_cross_attn_layernorm.": "cross_attention.linear_q.layer_norm_",
-            "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
-        },
-    )
-    return ModuleSpec(CrossAttentionLayer, submodules=submodules)

@@ -11,22 +11,20 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
 
 from vlmkit.data.batch import PackedBatch
-from vlmkit.nn.attention import AttentionKind
-from vlmkit.nn.backend import Backend
+from vlmkit.nn.backend import BuildOptions
+from vlmkit.nn.builders import layer_module
 from vlmkit.nn.context import CrossView, DecoderContext
-from vlmkit.nn.cross_attention import cross_layer_spec
-from vlmkit.nn.layers import DeepStackLayer, LastLayer, Layer, block_input, layer_spec
+from vlmkit.nn.layers import DeepStackLayer, LastLayer, block_input
 from vlmkit.nn.linear import look_up
 from vlmkit.nn.loss import Head, OutputLayer
 from vlmkit.nn.rotary import text_rotation
-from vlmkit.nn.settings import BuildOptions
 from vlmkit.parallel.replicas import tag
 from vlmkit.parallel.sequence import context_shards, decoder_shards, own_shard, select_for_output_layer, take
-from vlmkit.specs.shapes import DecoderShape
+from vlmkit.specs.decoder import Decoder
 
 
 class LanguageModel(MegatronModule):
-    def __init__(self, config: TransformerConfig, shape: DecoderShape, options: BuildOptions, chunk: int) -> None:
+    def __init__(self, config: TransformerConfig, shape: Decoder, options: BuildOptions, chunk: int) -> None:
         super().__init__(config)
         self.shape, self.grid = shape, options.grid
         layout, groups = self.grid.layout, self.grid.decoder
@@ -39,7 +37,7 @@ class LanguageModel(MegatronModule):
             _mark_padding(table.weight, shape.vocab, groups.tp.rank())
             if layout.tp == 1:
                 table.forward = functools.partial(look_up, table=table.weight)
-        specs = [_decoder_layer(shape, options.backend, layer) for layer in self.layers]
+        specs = [_decoder_layer(shape, options, layer) for layer in self.layers]
         self.decoder = TransformerBlock(
             config,
             TransformerBlockSubmodules(specs, options.backend.norm),
@@ -141,11 +139,8 @@ def _mark_padding(table: torch.Tensor, vocab: int, rank: int) -> None:
     table.detach()[max(0, vocab - rank * len(table)) :].zero_()
 
 
-def _decoder_layer(shape: DecoderShape, backend: Backend, layer: int) -> ModuleSpec:
-    if layer in shape.cross_layers:
-        return cross_layer_spec(backend)
-    rotary = layer not in shape.nope_layers
-    kind = AttentionKind(True, rotary, layer in shape.chunked_layers, rotary and shape.qk_norm == "weightless")
-    is_last = layer == shape.layers - 1 and not shape.is_moe(layer)  # A router's loss reads every row.
-    build = DeepStackLayer if layer < shape.deepstack_levels else LastLayer if is_last else Layer
-    return layer_spec(backend, kind, qk_norm=shape.qk_norm == "learned", moe=shape.is_moe(layer), layer=build)
+def _decoder_layer(shape: Decoder, options: BuildOptions, number: int) -> ModuleSpec:
+    layer = shape.stack[number]
+    if number < shape.deepstack_levels:
+        return layer_module(layer, options, DeepStackLayer)
+    return layer_module(layer, options, LastLayer) if shape.skips_unread_rows(number) else layer_module(layer, options)

@@ -1,30 +1,23 @@
-"""Layer specs for Megatron's TransformerBlock, under either backend."""
+"""Our changes to Megatron's layer and MLP, under either backend."""
 
 import contextlib
 import copy
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
-from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
-from megatron.core.transformer.moe.moe_layer import MoESubmodules
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
-from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlock
-from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from megatron.core.transformer.transformer_layer import TransformerLayer
 
-from vlmkit.nn.activations import activate, swiglu
-from vlmkit.nn.attention import AttentionKind, PackedAttention
-from vlmkit.nn.backend import Backend
+from vlmkit.nn.activations import activate, activate_gated
+from vlmkit.nn.backend import BuildOptions
 from vlmkit.nn.linear import remaking
-from vlmkit.nn.moe import RowBalancedRouter, ShardedMoELayer
 
 
-class Layer(TransformerLayer):
+class RemakingLayer(TransformerLayer):
     """A recomputed MLP starts from the norm's input, which is kept anyway."""
 
     def _run_mlp(self, hidden: torch.Tensor, *details: Any, **options: Any) -> tuple[torch.Tensor, None]:
@@ -32,7 +25,7 @@ class Layer(TransformerLayer):
             return super()._run_mlp(hidden, *details, **options)
 
 
-class DeepStackLayer(Layer):
+class DeepStackLayer(RemakingLayer):
     """Adds the first level of image features in `context` to its output, and passes on the other levels.
 
     They travel as `context` because Megatron's recompute keeps the gradient of that argument.
@@ -46,7 +39,7 @@ class DeepStackLayer(Layer):
         return hidden_states, levels[:, 1:] if levels.shape[1] > 1 else None
 
 
-class LastLayer(Layer):
+class LastLayer(RemakingLayer):
     """Its MLP passes over the rows that the loss does not read."""
 
     def _run_mlp(self, hidden: torch.Tensor, *details: Any, **options: Any) -> tuple[torch.Tensor, None]:
@@ -62,7 +55,7 @@ class WholeMLP(MLP):
 
     def forward(self, hidden_states: torch.Tensor, **_: Any) -> tuple[torch.Tensor, None]:
         inner = _with_bias(*self.linear_fc1(hidden_states))
-        inner = swiglu(inner) if self.config.gated_linear_unit else activate(self.activation_func, inner)
+        inner = (activate_gated if self.config.gated_linear_unit else activate)(self.activation_func, inner)
         return _with_bias(*self.linear_fc2(inner)), None
 
 
@@ -74,37 +67,19 @@ def _with_bias(output: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     return output if bias is None else output + bias
 
 
-def layer_spec(
-    backend: Backend, kind: AttentionKind, *, qk_norm: bool = False, moe: bool = False, layer: type = Layer
-) -> ModuleSpec:
-    fused = backend.norm_and_column_linear
-    attention = SelfAttentionSubmodules(
-        linear_qkv=fused or backend.column_linear,
-        core_attention=functools.partial(PackedAttention, kind, backend.attention_kernel),
-        linear_proj=backend.row_linear,
-        q_layernorm=backend.norm if qk_norm else None,
-        k_layernorm=backend.norm if qk_norm else None,
-    )
-    if moe:
-        shared = functools.partial(SharedExpert, submodules=MLPSubmodules(backend.column_linear, backend.row_linear))
-        mlp = functools.partial(ShardedMoELayer, submodules=MoESubmodules(backend.experts, shared, RowBalancedRouter))
-    else:
-        linears = MLPSubmodules(fused or backend.column_linear, backend.row_linear)
-        mlp = functools.partial(WholeMLP.as_mlp_submodule, submodules=linears)
-    # Checkpoints name a norm as Transformer Engine does, which fuses it with the next linear except before a router.
-    keys = {"input_layernorm.": "self_attention.linear_qkv.layer_norm_"}
-    if not moe:
-        keys["pre_mlp_layernorm."] = "mlp.linear_fc1.layer_norm_"
-    submodules = TransformerLayerSubmodules(
-        input_layernorm=IdentityOp if fused else backend.norm,
-        self_attention=ModuleSpec(SelfAttention, submodules=attention),
-        self_attn_bda=get_bias_dropout_add,
-        pre_mlp_layernorm=IdentityOp if fused and not moe else backend.norm,
-        mlp=mlp,
-        mlp_bda=get_bias_dropout_add,
-        sharded_state_dict_keys_map=keys,
-    )
-    return ModuleSpec(layer, submodules=submodules)
+class GatedResidual(torch.nn.Module):
+    """Stands where Megatron's layer has its bias-dropout-add."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.gate = torch.nn.Parameter(torch.empty(1, dtype=dtype))
+
+    def forward(self, training: bool, fused: bool) -> Callable[..., torch.Tensor]:
+        def add(output_and_bias: tuple[torch.Tensor, Any], residual: torch.Tensor, dropout: float) -> torch.Tensor:
+            output, bias = output_and_bias
+            return residual + self.gate.tanh() * (output if bias is None else output + bias)
+
+        return add
 
 
 def block_input(hidden: torch.Tensor, block: TransformerBlock) -> torch.Tensor:
@@ -121,10 +96,9 @@ def trains(module: torch.nn.Module) -> bool:
 class GeluMLP(WholeMLP):
     """Two linears with an exact GELU between, split like the tower that feeds it."""
 
-    def __init__(
-        self, tower: TransformerConfig, backend: Backend, groups: Any, widths: tuple[int, int, int], bias: bool
-    ) -> None:
-        config = copy.copy(tower)
+    def __init__(self, tower: TransformerConfig, options: BuildOptions, widths: tuple[int, ...], bias: bool) -> None:
+        """`widths` is of the input, the inner layer and the output."""
+        config, backend, groups = copy.copy(tower), options.backend, options.grid.tower
         inputs, config.ffn_hidden_size, config.hidden_size = widths
         config.activation_func, config.add_bias_linear = torch.nn.functional.gelu, bias
         linears = MLPSubmodules(backend.column_linear, backend.row_linear)

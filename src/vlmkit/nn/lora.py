@@ -15,7 +15,7 @@ from vlmkit.nn.linear import linear
 from vlmkit.parallel.replicas import place_in_tower, tag
 from vlmkit.weights.adapters import Adapter, pieces, splits_inputs
 from vlmkit.weights.merging import spread_outputs
-from vlmkit.weights.placement import Block, Placed, placed_parameters
+from vlmkit.weights.placement import Placed, Slab, placed_parameters
 from vlmkit.weights.table import Weight
 
 _KERNEL_MULTIPLE = 8  # Grouped products need rows of a multiple of 16 bytes.
@@ -68,7 +68,7 @@ class _Lora(torch.nn.Module):
         if splits:
             regions.set_tensor_model_parallel_attributes(parameter, True, max(splits), 1)
         self.register_parameter(f"matrix_{len(self.placed)}", parameter)
-        self.placed.append(Placed(weight.key, weight.shape, parameter, (Block(tuple(offset), tuple(shape), 0),)))
+        self.placed.append(Placed(weight.key, weight.shape, parameter, (Slab(tuple(offset), tuple(shape), 0),)))
         return parameter
 
     def _matrices(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from vlmkit.specs.shapes import Llama3Scaling, Rotary, YarnScaling
+from vlmkit.specs.rotary import Llama3Scaling, Rotary, YarnScaling
 
 
 @dataclass(frozen=True)

@@ -1,167 +1,92 @@
-"""The tensors that one micro-batch leaves on a rank, block by block. It mirrors what the layers in `nn/` keep."""
+"""The tensors that one micro-batch leaves on a rank, block by block. A layer's spec says what that layer keeps."""
 
-from typing import NamedTuple
+from dataclasses import replace
 
 from vlmkit.config.layout import Layout
 from vlmkit.job.job import Job
-from vlmkit.planning.blocks import Block, Linear, skips_unread_rows
+from vlmkit.planning.blocks import BlockUse, skips_unread_rows
 from vlmkit.planning.memory import weight_bytes
-from vlmkit.planning.work import Work
+from vlmkit.specs.costs import Held, TensorSizes, Work
+from vlmkit.specs.stack import Layer
 
 LOSS_CHUNK_ENTRIES = {"cuda": 1 << 28, "cpu": 1 << 23}
 LOSS_CHUNK_ROWS = 256  # At least.
-_ROUTER_BYTES = 24  # For each token and expert: scores, the choice, and the sort that orders the tokens.
-
-
-class Held(NamedTuple):
-    saved: float = 0  # From the forward pass until the backward pass.
-    working: float = 0  # On top of that, while the block runs.
 
 
 class Activations:
     def __init__(self, job: Job, work: Work, layout: Layout, recompute: str, on_cpu: bool) -> None:
         self.job, self.work, self.layout, self.recompute, self.on_cpu = job, work, layout, recompute, on_cpu
-        self._size, self._skips = weight_bytes(job), skips_unread_rows(job, layout)
+        architecture, model, self._size = job.architecture, job.config.model, weight_bytes(job)
+        self._decoder = TensorSizes(
+            work=work,
+            layout=layout,
+            entry=self._size,
+            skips=skips_unread_rows(job, layout),
+            adapter_dropout=job.config.peft.dropout > 0,
+            expert_padding=(model.capacity_factor or 1) if model.pad_to_capacity else 1,
+            rows="tokens",
+            width=architecture.decoder.hidden,
+            tp=layout.tp,
+            sp=layout.sp,
+        )
+        width = architecture.tower.encoder.hidden
+        self._tower = replace(self._decoder, rows="patches", width=width, tp=layout.encoder_tp, sp=True)
 
-    def of(self, block: Block) -> Held:
-        if block.kind == "head":
-            return self._head(block)
-        if block.kind == "embedding":
-            return self._embedding(block)
-        if not block.attention:
-            return self._plain(block)
-        stream = self._stream(block.kind == "tower")
-        attention, mlp = self._attention(block), self._mlp(block)
-        working = max(attention.working - mlp.saved, mlp.working) + self._weight_gradient(block)
-        if not block.backward:
-            return Held(0, 2 * stream + max(attention.working, mlp.working))
-        if self.recompute == "full":
-            return Held(stream, attention.saved + mlp.saved + stream + working)
-        if self.recompute == "selective":
-            return Held(attention.saved + stream, stream + mlp.saved + working)
-        return Held(attention.saved + stream + mlp.saved, working)
+    def of(self, use: BlockUse) -> Held:
+        if use.layer:
+            return self._layer(use, use.layer, self._tower if use.place == "tower" else self._decoder)
+        if use.place == "head":
+            return self._head(use)
+        if use.place == "embedding":
+            return self._embedding(use)
+        if use.place == "patches":
+            return Held(2 * self._tower.stream if use.backward else 0, 8 * self._tower.stream)
+        inputs = [(self._tower.shard(product.rows, product.inputs), product.backward) for product in use.products]
+        return Held(sum(size for size, is_kept in inputs if is_kept), sum(size for size, _ in inputs))
 
     def message(self) -> float:
         """What goes from one pipeline chunk to the next."""
-        decoder = self.job.architecture.decoder
-        features = self.work.images.features if decoder.cross_layers else 0
-        return self._stream(False) * (1 + features / self.work.tokens)
+        features = self.work.images.features if self.job.architecture.decoder.cross_layers else 0
+        return self._decoder.stream * (1 + features / self.work.tokens)
 
     def inputs(self) -> float:
         """A micro-batch's pixels and rotary tables, which each rank holds whole."""
-        tower, decoder, patches = self.job.architecture.tower, self.job.architecture.decoder, self.work.images.patches
-        pixels = self.job.weights["vision_model.patch_embedding.weight"].shape[1] * self._size
-        return patches * (pixels + 4 * tower.head_dim * bool(tower.rotary)) + 4 * self.work.tokens * decoder.head_dim
+        tower, decoder = self.job.architecture.tower, self.job.architecture.decoder
+        per_patch = tower.patch_values * self._size + (4 * tower.encoder.head_dim if tower.encoder.rotary else 0)
+        return self.work.images.patches * per_patch + 4 * self.work.tokens * decoder.head_dim
 
-    def _shard(self, rows: str, width: float) -> float:
-        """The bytes of a tensor that all ranks of a sequence split, by its rows or its channels."""
-        return self.work.count(rows, self._skips) * width * self._size / self.layout.sequence_shards
+    def _layer(self, use: BlockUse, layer: Layer, sizes: TensorSizes) -> Held:
+        mixer, mlp = (sublayer.held(products, sizes) for sublayer, products in layer.with_products(use.products))
+        stream, working = sizes.stream, max(mixer.working - mlp.saved, mlp.working) + self._weight_gradient(use, sizes)
+        if not use.backward:
+            return Held(0, 2 * stream + max(mixer.working, mlp.working))
+        if self.recompute == "full":
+            return Held(stream, mixer.saved + mlp.saved + stream + working)
+        if self.recompute == "selective":
+            return Held(mixer.saved + stream, stream + mlp.saved + working)
+        return Held(mixer.saved + stream + mlp.saved, working)
 
-    def _between(self, rows: str, width: float, in_tower: bool) -> float:
-        """The same for one that only sequence parallelism splits among the tensor ranks."""
-        return self._shard(rows, width) * (1 if in_tower or self.layout.sp else self.layout.tp)
-
-    def _stream(self, in_tower: bool) -> float:
-        architecture = self.job.architecture
-        if in_tower:
-            return self._shard("patches", architecture.tower.hidden)
-        return self._between("tokens", architecture.decoder.hidden, False)
-
-    def _tp(self, block: Block) -> int:
-        return self.layout.encoder_tp if block.kind in ("tower", "projector") else self.layout.tp
-
-    def _kept_by(self, linear: Linear, block: Block, input_bytes: float, is_remade: bool) -> float:
-        """A product keeps its input for a weight's gradient, unless it can make that again from what is kept."""
-        is_remade = is_remade and linear.passes
-        kept = input_bytes * (linear.trains and not is_remade)
-        if not linear.ranks:
-            return kept
-        narrow = self._shard(linear.rows, linear.ranks * max(1, linear.routes)) * self._tp(block)
-        if self.job.config.peft.dropout:
-            return narrow + input_bytes * (1 + linear.passes / self._size)
-        return narrow + input_bytes * (not is_remade)
-
-    def _attention(self, block: Block) -> Held:
-        assert block.attention
-        in_tower, decoder = block.kind == "tower", self.job.architecture.decoder
-        *firsts, output = (linear for linear in block.linears if not linear.in_mlp)
-        stream = self._stream(in_tower)
-        queries = self._shard(output.rows, block.attention.width)
-        projected = sum(self._shard(linear.rows, linear.outputs) for linear in firsts)
-        keys = (projected - queries) / 2
-        if block.kind == "cross":
-            core = projected + 2 * queries + 2 * self._shard("cross_keys", firsts[1].outputs / 2)
-        elif in_tower and self.work.images.tower_keys:
-            core = 2 * queries + 2 * self._shard("tower_keys", block.attention.width)
-        else:
-            core = projected + 2 * queries + keys
-            if not in_tower and decoder.qk_norm == "learned":
-                core += queries
-            elif not in_tower and decoder.qk_norm:
-                core += queries + keys
-        saved = core * block.attention.backward + stream * firsts[0].passes
-        saved += self._kept_by(firsts[0], block, stream, is_remade=True)
-        saved += self._kept_by(output, block, queries, is_remade=self.layout.cp == 1)
-        if block.kind == "cross":  # Each gate keeps what it scales, and these layers all keep the same features.
-            features = self._between("features", decoder.hidden, False)
-            saved += 2 * stream * output.trains + features * bool(firsts[1].trains or firsts[1].ranks) / len(
-                decoder.cross_layers
-            )
-        return Held(saved, projected + 3 * queries)
-
-    def _mlp(self, block: Block) -> Held:
-        """The norm's input is the caller's to count."""
-        stream = self._stream(block.kind == "tower")
-        saved, working, model = 0.0, 0.0, self.job.config.model
-        padding = (model.capacity_factor or 1) if model.pad_to_capacity else 1
-        for linear in (linear for linear in block.linears if linear.in_mlp):
-            copies = linear.routes * padding or 1
-            inputs, outputs = (self._shard(linear.rows, copies * width) for width in (linear.inputs, linear.outputs))
-            if linear.role == "router":
-                saved += inputs + self.work.tokens / self.layout.sequence_shards * linear.outputs * _ROUTER_BYTES
-            elif linear.role == "fc2":
-                saved += self._kept_by(linear, block, inputs, is_remade=True)
-            elif linear.routes:
-                experts, gathered = self.job.architecture.decoder.experts, inputs * self.layout.etp
-                assert experts
-                saved += outputs + self._kept_by(linear, block, gathered, False) + gathered * experts.scale_input
-                working = max(working, 1.5 * outputs + 3 * gathered)
-            else:
-                saved += outputs + self._kept_by(linear, block, stream, is_remade=True)
-                gathered = stream * self._tp(block) if self.layout.sp or block.kind == "tower" else stream
-                working = max(working, 1.5 * outputs + stream + gathered)
-        return Held(saved, working)
-
-    def _weight_gradient(self, block: Block) -> float:
+    def _weight_gradient(self, use: BlockUse, sizes: TensorSizes) -> float:
         """The largest that a product makes before it is added into the buffer."""
-        experts, layout = self.job.architecture.decoder.experts, self.layout
         largest = 0.0
-        for linear in (linear for linear in block.linears if linear.trains):
-            share = experts.count / (layout.ep * layout.etp) if experts and linear.routes else 1 / self._tp(block)
-            largest = max(largest, share * linear.inputs * linear.outputs)
+        for product in (product for product in use.products if product.trains):
+            slices = self.layout.ep * self.layout.etp if product.routes else sizes.tp
+            largest = max(largest, product.matrices * product.inputs * product.outputs / slices)
         return 0 if self._size == 4 and self.on_cpu else largest * self._size
 
-    def _plain(self, block: Block) -> Held:
-        """The patch embedding, or all between the tower and the decoder."""
-        widths = [self._shard(linear.rows, linear.inputs) for linear in block.linears]
-        if block.kind == "patches":
-            return Held(2 * self._stream(True) * block.backward, 8 * self._stream(True))
-        saved = sum(width for width, linear in zip(widths, block.linears, strict=True) if linear.backward)
-        return Held(saved, sum(widths))
-
-    def _embedding(self, block: Block) -> Held:
+    def _embedding(self, use: BlockUse) -> Held:
         """On a GPU, or split, its gradient is made whole before it is added into the buffer."""
         decoder = self.job.architecture.decoder
-        whole = any(each.trains for each in block.entries) and not (self.on_cpu and self.layout.tp == 1)
-        return Held(0, whole * decoder.vocab * decoder.hidden / self.layout.tp * self._size)
+        is_made = any(each.trains for each in use.entries) and not (self.on_cpu and self.layout.tp == 1)
+        return Held(0, decoder.vocab * decoder.hidden / self.layout.tp * self._size if is_made else 0)
 
-    def _head(self, block: Block) -> Held:
-        (output,), size, layout = block.linears, self._size, self.layout
+    def _head(self, use: BlockUse) -> Held:
+        (output,), size, layout, stream = use.products, self._size, self.layout, self._decoder.stream
         # One context rank may hold a whole answer.
         rows, vocabulary = min(self.work.supervised, self.work.tokens / layout.cp), output.outputs / layout.tp
         chunk = max(LOSS_CHUNK_ROWS * vocabulary, LOSS_CHUNK_ENTRIES["cpu" if self.on_cpu else "cuda"])
         chunk = min(rows * vocabulary, chunk)
-        logits = chunk * (4 + size * (size < 4))
+        logits = chunk * (4 + size if size < 4 else 4)
         of_weight = vocabulary * output.inputs if size < 4 or rows > output.inputs else rows * vocabulary - chunk
         gradients = (rows * (1 + output.passes) * output.inputs + of_weight * output.trains) * size
-        return Held(self._stream(False) * block.backward, self._stream(False) + logits + gradients)
+        return Held(stream if use.backward else 0, stream + logits + gradients)

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from vlmkit.config.layout import Layout
 from vlmkit.job.job import Job
-from vlmkit.planning.activations import Activations, Held
-from vlmkit.planning.blocks import Block, Entries, Holder, blocks_of
+from vlmkit.planning.activations import Activations
+from vlmkit.planning.blocks import BlockUse, Entries, Holder, block_uses
 from vlmkit.planning.devices import Device
 from vlmkit.planning.memory import GRADIENT_BYTES, State, block_state, exact_state, in_module_order, weight_bytes
 from vlmkit.planning.timing import Clock, Load, Traffic, added, block_load, gradient_traffic, traffic
-from vlmkit.planning.work import Work, assumed_work
+from vlmkit.planning.work import assumed_work
+from vlmkit.specs.costs import Held, Work
 
 _VISION = ("patches", "tower", "projector")
 
@@ -68,14 +69,12 @@ class Planner:
         self.job, self.device, self.per_node = job, device, per_node
         self.work = work or assumed_work(job.config, job.architecture)
         self.clock = Clock(device, per_node, job.config.train.precision)
-        blocks = blocks_of(job, self.work.image_tokens > 0)
-        numbers: dict[Block, int] = {}
-        self._front, self._layers, (self._head,) = (
-            [numbers.setdefault(block, len(numbers)) for block in part]
-            for part in (blocks.front, blocks.layers, [blocks.head])
-        )
+        uses, first_layer = block_uses(job, self.work.image_tokens > 0), -job.architecture.decoder.layers - 1
+        numbers: dict[BlockUse, int] = {}
+        kinds = [numbers.setdefault(use, len(numbers)) for use in uses]
+        self._front, self._layers, self._head = kinds[:first_layer], kinds[first_layer:-1], kinds[-1]
         self._kinds, self._ordered = list(numbers), in_module_order(job)
-        self._whole = Counter([*self._front, *self._layers, self._head])
+        self._whole = Counter(kinds)
         self._loads = functools.cache(self._block_loads)
         self._costs = functools.cache(self._block_costs)
         self._chunks = functools.cache(self._blocks_by_chunk)
@@ -84,7 +83,7 @@ class Planner:
         for kind, count in self._whole.items():
             for holder, learns, entries in self._kinds[kind].entries:
                 totals[holder, learns] += count * entries
-        self._all = replace(blocks.head, entries=tuple(Entries(*key, total) for key, total in totals.items()))
+        self._all = replace(uses[-1], entries=tuple(Entries(*key, total) for key, total in totals.items()))
 
     def estimate(self, layout: Layout, recompute: str, exact: bool = True) -> Estimate:
         """Unless `exact`, the padding of DDP's buffers is left out, which saves a pass over the weight table."""
@@ -183,7 +182,7 @@ class Planner:
         for chunk in chunks:
             decoder = tower = before = 0.0
             for kind, count in chunk.items():
-                name, held = self._kinds[kind].kind, costs.held[kind]
+                name, held = self._kinds[kind].place, costs.held[kind]
                 if name in _VISION:
                     tower += count * held.saved
                 else:

@@ -6,30 +6,12 @@ Padding, the masked half of causal attention, gradients that nothing needs and r
 import functools
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from vlmkit.job.job import Job
-from vlmkit.planning.blocks import Block, blocks_of, skips_unread_rows
-from vlmkit.planning.work import Work, batch_work
-
-
-class Term(NamedTuple):
-    """The FLOPs for each of one count of `Work`."""
-
-    per: str
-    forward: int
-    backward: int
-    in_mlp: bool = False
-
-
-def terms(block: Block) -> Iterable[Term]:
-    for linear in block.linears:
-        times = 2 * max(1, linear.routes)
-        base, down, up = linear.inputs * linear.outputs, linear.inputs * linear.ranks, linear.outputs * linear.ranks
-        backward = base * (linear.trains + linear.passes) + down * (1 + linear.passes) + 2 * up
-        yield Term(linear.rows, times * (base + down + up), times * backward, linear.in_mlp)
-    if attention := block.attention:
-        yield Term(attention.pairs, 4 * attention.width, 8 * attention.width * attention.backward)
+from vlmkit.planning.blocks import block_uses, skips_unread_rows
+from vlmkit.planning.work import batch_work
+from vlmkit.specs.costs import Work
 
 
 class FlopCount:
@@ -56,7 +38,7 @@ class FlopCount:
 
 def _rates(job: Job, images: bool) -> Counter[str]:
     rates: Counter[str] = Counter()
-    for block in blocks_of(job, images):
-        for term in terms(block):
-            rates[term.per] += term.forward + term.backward
+    for use in block_uses(job, images):
+        for flops in use.flops():
+            rates[flops.per] += flops.forward + flops.backward
     return rates

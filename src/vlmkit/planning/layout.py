@@ -6,7 +6,7 @@ from vlmkit.base.errors import InputError, alternatives
 from vlmkit.config.layout import Layout
 from vlmkit.config.sections.parallel import ParallelConfig
 from vlmkit.config.sections.training import TrainConfig
-from vlmkit.models.family import Architecture
+from vlmkit.models.architecture import Architecture
 
 _MOST_SUGGESTED = 128
 
@@ -15,35 +15,30 @@ def _divisors(number: int) -> list[int]:
     return [value for value in range(1, min(number, _MOST_SUGGESTED) + 1) if number % value == 0]
 
 
-def _check_divides(key: str, degree: int, sizes: dict[str, int], model: str, also: int = 0) -> None:
-    for what, size in sizes.items():
+def _check_divides(key: str, degree: int, sizes: list[tuple[str, int]], model: str, also: int = 0) -> None:
+    for what, size in sizes:
         if size % degree:
-            working = alternatives(_divisors(math.gcd(also, *sizes.values())))
+            working = alternatives(_divisors(math.gcd(also, *(size for _, size in sizes))))
             raise InputError(f"{key}={degree} does not divide the {size:,} {what} of {model}; use {working}")
 
 
 def check_degrees(parallel: ParallelConfig, architecture: Architecture, model: str, fp8: bool = False) -> None:
-    decoder, tower, experts = architecture.decoder, architecture.tower, architecture.decoder.experts
-    sizes = {"KV heads": decoder.kv_heads}
-    if not experts or len(experts.layers) < decoder.layers:
-        sizes["feed-forward channels"] = decoder.ffn
-    if experts and experts.shared_ffn:
-        sizes["shared expert channels"] = experts.shared_ffn
-    _check_divides("parallel.tp", parallel.tp, sizes, model)
+    decoder, experts = architecture.decoder, architecture.decoder.experts
+    _check_divides("parallel.tp", parallel.tp, decoder.split_sizes, model)
 
     encoder_tp = parallel.encoder_tp or parallel.tp
     if parallel.tp % encoder_tp:
         working = alternatives(_divisors(parallel.tp))
         raise InputError(f"parallel.encoder_tp={encoder_tp} does not divide parallel.tp={parallel.tp}; use {working}")
-    sizes = {"vision heads": tower.heads, "vision channels": tower.ffn, **architecture.tower_split_sizes()}
+    sizes = [*architecture.tower.split_sizes(), *architecture.projector.split_sizes()]
     _check_divides("parallel.encoder_tp", encoder_tp, sizes, model, also=parallel.tp)
 
     if experts:
-        _check_divides("parallel.ep", parallel.ep, {"experts": experts.count}, model)
+        _check_divides("parallel.ep", parallel.ep, [("experts", experts.count)], model)
         unit = 16 if fp8 else 8  # Grouped matrix products need rows of a multiple of 16 bytes.
         if experts.ffn % unit or decoder.hidden % unit:
             raise InputError(f"the experts of {model} are {decoder.hidden} x {experts.ffn}; use multiples of {unit}")
-        sizes = {f"groups of {unit} channels in each expert": experts.ffn // unit}
+        sizes = [(f"groups of {unit} channels in each expert", experts.ffn // unit)]
         _check_divides("parallel.etp", parallel.etp or parallel.tp, sizes, model)
     elif parallel.ep > 1 or (parallel.etp or 1) > 1:
         key, degree = ("ep", parallel.ep) if parallel.ep > 1 else ("etp", parallel.etp)
@@ -79,7 +74,8 @@ def settle_layout(parallel: ParallelConfig, architecture: Architecture, ranks: i
         degrees = {"tp": parallel.tp, "cp": parallel.cp, "pp": parallel.pp, "ep": parallel.ep}
         degrees["etp"] = etp if architecture.decoder.experts else 1
         words = [f"parallel.{key}={degree}" for key, degree in degrees.items() if degree > 1]
-        words += ["parallel.encoder_pp=1"] * parallel.encoder_pp
+        if parallel.encoder_pp:
+            words.append("parallel.encoder_pp=1")
         raise InputError(
             f"{' '.join(words)} needs a multiple of {fewest} ranks, and launcher.devices is {ranks}; use "
             f"launcher.devices={math.ceil(ranks / fewest) * fewest}, lower degrees, or parallel=single"
@@ -122,7 +118,7 @@ def micro_batch_multiple(layout: Layout) -> int:
 def check_batch(train: TrainConfig, layout: Layout) -> None:
     rows = layout.dp * train.micro_batch * micro_batch_multiple(layout)
     if train.global_batch % rows:
-        stages = f" x {layout.stages} interleaved stages" * (layout.vpp > 1)
+        stages = f" x {layout.stages} interleaved stages" if layout.vpp > 1 else ""
         nearest = sorted({max(1, rounded(train.global_batch / rows)) * rows for rounded in (math.floor, math.ceil)})
         raise InputError(
             f"train.global_batch={train.global_batch} is not a multiple of {layout.dp} data-parallel ranks x "

@@ -1,14 +1,14 @@
 """The bytes of parameters, gradients and optimizer state, laid out as Megatron's DDP and optimizer lay them out."""
 
+import itertools
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from vlmkit.config.layout import Layout
 from vlmkit.job.job import Job
-from vlmkit.planning.blocks import Block, Holder, holder_of, trains
+from vlmkit.planning.blocks import BlockUse, Holder, adapter_matrices, holder_of, trains
 from vlmkit.weights.table import EMBEDDING_KEY, OUTPUT_KEY, Weight
 
 GRADIENT_BYTES = 4
@@ -18,17 +18,6 @@ _PARAMETER_ALIGNMENT = 64  # Entries, as are the next three.
 _BUCKET_ALIGNMENT = 128
 _LEAST_BUCKET = 40_000_000
 _BUCKET_PER_RANK = 1_000_000
-
-_LAYER = re.compile(r".*\.layers\.\d+\.")
-# The order of a layer's parameters in its module, where that is not the table's.
-_WITHIN_LAYER = (
-    ("attention_gate", "mlp_gate", "self_attention.linear_qkv.layer_norm"),
-    ("self_attention.linear_proj",),
-    ("self_attention", "cross_attention"),
-    ("self_attn_bda",),
-    ("pre_mlp", "mlp.linear", "mlp.router", "mlp.experts", "mlp.shared_experts.gate"),
-)
-_TOWERS_OWN = ("vision_model.position_table", "vision_model.class_embedding")
 
 
 class State(NamedTuple):
@@ -63,10 +52,10 @@ def checkpoint_bytes(job: Job) -> int:
     return entries * weight_bytes(job) + job.trainable_parameters * (_MASTER_BYTES + _MOMENT_BYTES)
 
 
-def block_state(job: Job, block: Block, layout: Layout) -> State:
+def block_state(job: Job, use: BlockUse, layout: Layout) -> State:
     """Without the buffers' padding, which is a few kilobytes."""
     held = trained = updated = 0.0
-    for holder, learns, entries in block.entries:
+    for holder, learns, entries in use.entries:
         own = entries / slices(holder, layout)
         held += own
         if learns:
@@ -93,25 +82,13 @@ def weights_by_chunk(job: Job, layout: Layout, ordered: list[Weight]) -> list[li
 
 def in_module_order(job: Job) -> list[Weight]:
     """Return the weights in the order of the model's parameters, which decides where DDP's buckets end."""
-
-    def module(key: str) -> str:
-        return key.partition(".experts.")[0] if ".experts." in key else key.rpartition(".")[0]
-
-    places: dict[str, tuple[int, int, int]] = {}
-    starts: dict[str, int] = {}
-    for index, key in enumerate(job.architecture.weights):
-        if layer := _LAYER.match(key):
-            name = key[layer.end() :]
-            rank = next(
-                (rank for rank, names in enumerate(_WITHIN_LAYER) if name.startswith(names)), len(_WITHIN_LAYER)
-            )
-            places[key] = starts.setdefault(layer[0], index), rank, index
-        else:
-            places[key] = _TOWERS_OWN.index(key) - len(_TOWERS_OWN) if key in _TOWERS_OWN else index, 0, 0
-    ends = {module(key): place for key, place in places.items()}
-    for adapter in job.adapters:  # They follow their module's own parameters, as the sort is stable.
-        places[adapter.a.key] = places[adapter.b.key] = ends[module(adapter.base.key)]
-    return sorted(job.weights.values(), key=lambda weight: places[weight.key])
+    adapters, ordered = adapter_matrices(job), list[Weight]()
+    for block in job.architecture.blocks:
+        weights = sorted(block.weights, key=lambda weight: weight.order)
+        for _, module in itertools.groupby(weights, lambda weight: weight.module):
+            own = list(module)
+            ordered += [*own, *(matrix for weight in own for matrix in adapters[weight.key])]
+    return ordered
 
 
 def _stage_state(job: Job, layout: Layout, stage: int, chunks: list[list[Weight]]) -> State:

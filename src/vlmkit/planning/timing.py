@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from vlmkit.config.layout import Layout
 from vlmkit.job.job import Job
-from vlmkit.planning.blocks import Block, Entries
+from vlmkit.planning.blocks import BlockUse, Entries
 from vlmkit.planning.devices import Device
-from vlmkit.planning.flops import terms
 from vlmkit.planning.memory import GRADIENT_BYTES, replicas, slices, weight_bytes
-from vlmkit.planning.work import Work
+from vlmkit.specs.costs import Work
+from vlmkit.weights.table import INPUT_SPLIT_ROLES
 
 _OF_PEAK_FLOPS = 0.55
 _OF_PEAK_RATE = 0.7
@@ -46,29 +46,29 @@ def added[Row: tuple[float, ...]](rows: Iterable[Row], zero: Row) -> Row:
     return row(*map(sum, zip(zero, *rows, strict=True)))
 
 
-def block_load(job: Job, block: Block, work: Work, recompute: str) -> Load:
-    size, is_layer = weight_bytes(job), block.attention is not None
-    again = is_layer and block.backward and recompute == "full"
-    mlp_again = is_layer and block.backward and recompute != "none"
+def block_load(job: Job, use: BlockUse, work: Work, recompute: str) -> Load:
+    size, is_layer = weight_bytes(job), use.layer is not None
+    again = is_layer and use.backward and recompute == "full"
+    mlp_again = is_layer and use.backward and recompute != "none"
     flops = sum(
         work.count(term.per) * (term.forward * (1 + (mlp_again if term.in_mlp else again)) + term.backward)
-        for term in terms(block)
+        for term in use.flops()
     )
     reduced = attended = routed = 0.0
-    for linear in block.linears:
-        passes = 1 + linear.backward + (mlp_again if linear.in_mlp else again)
-        row_bytes = work.count(linear.rows) * size * passes
-        if linear.routes:
-            routed += row_bytes * linear.routes * (linear.inputs if linear.role == "fc1" else linear.outputs)
-        elif linear.role in ("proj", "fc2"):  # A gather before its pair of products, and a scatter after.
-            reduced += 2 * row_bytes * linear.outputs
-        if linear.role in ("qkv", "q", "kv", "proj"):
-            attended += row_bytes * (linear.inputs if linear.role == "proj" else linear.outputs)
-    passes = 1 + block.backward + again
+    for product in use.products:
+        passes = 1 + product.backward + (mlp_again if product.in_mlp else again)
+        row_bytes = work.count(product.rows) * size * passes
+        if product.routes:
+            routed += row_bytes * product.routes * (product.inputs if product.role == "fc1" else product.outputs)
+        elif product.role in INPUT_SPLIT_ROLES:  # A gather before its pair of products, and a scatter after.
+            reduced += 2 * row_bytes * product.outputs
+        if use.layer and not product.in_mlp:
+            attended += row_bytes * (product.inputs if product.role == "proj" else product.outputs)
+    passes = 1 + use.backward + again
     touched = [0.0, 0.0]
-    for holder, learns, entries in block.entries if block.linears else ():
+    for holder, learns, entries in use.entries if use.products else ():
         touched[holder == "expert"] += entries * (size * passes + learns * 2 * (size + GRADIENT_BYTES))
-    in_tower = block.kind in ("tower", "projector")
+    in_tower = use.place in ("tower", "projector")
     exchanges = (0, reduced, 0, attended) if in_tower else (reduced, 0, attended, 0)
     return Load._make([flops, passes * (3 if routed else 1), *exchanges, routed, *touched])
 

@@ -5,28 +5,10 @@ from typing import Any
 
 from vlmkit.base.errors import InputError
 from vlmkit.config.schema import Config
-from vlmkit.models.costs import ImageWork, image_costs, pairs_within
-from vlmkit.models.family import Architecture
+from vlmkit.models.architecture import Architecture
+from vlmkit.specs.costs import ImageWork, Work, pairs_within
 
 _PACKED_SAMPLE_TOKENS = 2048
-
-
-@dataclass(frozen=True)
-class Work:
-    """Padding counts in none of these."""
-
-    tokens: float
-    supervised: float
-    causal_pairs: float  # Of a query and a key, in one layer.
-    chunked_pairs: float  # The same, in a layer that attends within chunks.
-    image_tokens: float
-    images: ImageWork
-
-    def count(self, name: str, skips: bool = False) -> float:
-        """`read` is the rows of the last layer's MLP, which may skip those that the loss does not read."""
-        if name == "read":
-            return self.supervised if skips else self.tokens
-        return getattr(self.images if name in ImageWork._fields else self, name)
 
 
 @dataclass(frozen=True)
@@ -46,7 +28,7 @@ def assumed_rows(config: Config, architecture: Architecture) -> Rows:
             raise InputError(f"plan.{key}={share} must be a share of 1 or less, such as 0.5")
     row = plan.row_tokens or (not data.pack and plan.sample_tokens) or data.seq_length
     sample = min(row, plan.sample_tokens or (_PACKED_SAMPLE_TOKENS if data.pack else row))
-    share = image_costs(architecture).usual_share(sample) if plan.image_share is None else plan.image_share
+    share = architecture.tower.usual_share(sample) if plan.image_share is None else plan.image_share
     return Rows(row, sample, share, plan.supervised_share)
 
 
@@ -54,7 +36,7 @@ def assumed_work(config: Config, architecture: Architecture) -> Work:
     rows = assumed_rows(config, architecture)
     tokens, length = rows.row_tokens * config.train.micro_batch, rows.sample_tokens
     samples, chunk = tokens / length, architecture.decoder.chunk or length
-    images = image_costs(architecture).of_sample(length, length * rows.image_share, config.data)
+    images = architecture.tower.sample_work(length, length * rows.image_share, config.data)
     return Work(
         tokens=tokens,
         supervised=tokens * rows.supervised_share,
@@ -85,7 +67,7 @@ def batch_work(batch: Any, architecture: Architecture) -> Work:
         causal_pairs=causal_pairs(batch.samples.lengths),
         chunked_pairs=causal_pairs((batch.chunks or batch.samples).lengths),
         image_tokens=len(batch.image_slots),
-        images=image_costs(architecture).of_batch(batch),
+        images=architecture.tower.batch_work(batch),
     )
 
 

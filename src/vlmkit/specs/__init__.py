@@ -1,1 +1,1 @@
-"""Descriptions of layers. Nothing here imports torch."""
+"""Each kind of layer, described once: its weights, its work, what it keeps and how it splits. Imports no torch."""

@@ -57,7 +57,8 @@ def write_model(job: Job, folder: Path) -> None:
     encoder = architecture.task_encoder_class()
     processor = encoder.builtin_processor(architecture)
     processor.save_pretrained(folder)
-    ids = {key: processor.tokenizer.convert_tokens_to_ids(token) for key, token in architecture.token_settings.items()}
+    tokens = architecture.prompt_format.token_settings
+    ids = {key: processor.tokenizer.convert_tokens_to_ids(token) for key, token in tokens.items()}
     config: dict[str, Any] = {**(job.config.model.architecture or {}), **ids}
     config["text_config"] = config["text_config"] | {"pad_token_id": None}  # The real one is past the small vocabulary.
     (folder / "config.json").write_text(json.dumps(config))

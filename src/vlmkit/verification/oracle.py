@@ -18,7 +18,7 @@ from vlmkit.verification.measure import Measurement, moved_adapters, training_da
 from vlmkit.weights.adapters import Adapter
 from vlmkit.weights.fresh import fill_fresh
 from vlmkit.weights.mapping import to_published
-from vlmkit.weights.placement import Block, Placed
+from vlmkit.weights.placement import Placed, Slab
 from vlmkit.weights.table import StackedExperts, Weight
 
 
@@ -96,7 +96,7 @@ def _merge_adapters(model: Any, job: Job) -> dict[str, torch.Tensor]:
     for adapter in job.adapters:
         for weight in (adapter.a, adapter.b):
             whole = torch.empty(weight.shape, device=local_device(job.config.launcher.accelerator))
-            block = Block((0,) * whole.ndim, weight.shape, 0)
+            block = Slab((0,) * whole.ndim, weight.shape, 0)
             fill_fresh([Placed(weight.key, weight.shape, whole, (block,))], table, job.config.train.seed)
             (matrices[weight.key],) = to_published(weight, whole.cpu())
         _adapted(model, job, adapter).add_(

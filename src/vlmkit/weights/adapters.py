@@ -3,13 +3,12 @@
 Megatron holds q, k and v as one matrix, and gate and up as another. Each published piece still has its own adapter.
 """
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from vlmkit.weights.table import Plain, Qkv, StackedExperts, Weight
+from vlmkit.weights.table import INPUT_SPLIT_ROLES, Plain, Qkv, StackedExperts, Weight
 
-_LINEAR = re.compile(r"(\.linear_(qkv|q|kv|proj|fc1|fc2)|^projector)\.weight$")
+_ADAPTED_ROLES = ("qkv", "q", "kv", "proj", "fc1", "fc2", "projector")
 
 
 @dataclass(frozen=True)
@@ -25,12 +24,12 @@ class Adapter:
 
 def splits_inputs(linear: Weight) -> bool:
     """Whether tensor ranks divide this linear's inputs, rather than its outputs."""
-    return linear.key.endswith(("linear_proj.weight", "linear_fc2.weight"))
+    return linear.role in INPUT_SPLIT_ROLES
 
 
 def pieces(weight: Weight) -> dict[str, int]:
     """Return the modules that a linear's weight is made of, each with its outputs. Other weights have none."""
-    if not _LINEAR.search(weight.key):
+    if weight.role not in _ADAPTED_ROLES:
         return {}
     modules, outputs = [name.removesuffix(".weight") for name in weight.published], weight.shape[-2]
     shares = [1] * len(modules)

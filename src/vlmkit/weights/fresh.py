@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from vlmkit.weights.placement import Block, Placed
+from vlmkit.weights.placement import Placed, Slab
 from vlmkit.weights.stored import StoredWeights
 from vlmkit.weights.table import Weight
 
@@ -21,7 +21,7 @@ class FreshWeights(StoredWeights):
 
     def read(self, key: str) -> torch.Tensor:
         shape = self._table[key].shape
-        whole = Placed(key, shape, torch.empty(shape), (Block((0,) * len(shape), shape, 0),))
+        whole = Placed(key, shape, torch.empty(shape), (Slab((0,) * len(shape), shape, 0),))
         self.load_into([whole])
         return whole.local
 

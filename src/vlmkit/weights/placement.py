@@ -10,7 +10,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory
 
 
 @dataclass(frozen=True)
-class Block:
+class Slab:
     """A box of a global tensor, whose entries lie together in a local one from `start` on."""
 
     offset: tuple[int, ...]
@@ -24,7 +24,7 @@ class Block:
     def view(self, local: torch.Tensor) -> torch.Tensor:
         return local.detach().view(-1)[self.start : self.start + math.prod(self.shape)].view(self.shape)
 
-    def within(self, entries: range) -> Iterator["Block"]:
+    def within(self, entries: range) -> Iterator["Slab"]:
         """Yield the boxes that a stretch of the local tensor covers, with `start` counted from that stretch."""
         low, high = max(0, entries.start - self.start), min(math.prod(self.shape), entries.stop - self.start)
         while low < high:
@@ -34,7 +34,7 @@ class Block:
             corner = [low // stride % size for stride, size in zip(strides, self.shape, strict=True)]
             count = min((high - low) // strides[axis], self.shape[axis] - corner[axis])
             offset = tuple(base + step for base, step in zip(self.offset, corner, strict=True))
-            yield Block(offset, (1,) * axis + (count, *self.shape[axis + 1 :]), self.start + low - entries.start)
+            yield Slab(offset, (1,) * axis + (count, *self.shape[axis + 1 :]), self.start + low - entries.start)
             low += count * strides[axis]
 
 
@@ -45,7 +45,7 @@ class Placed:
     key: str
     global_shape: tuple[int, ...]
     local: torch.Tensor
-    blocks: tuple[Block, ...]
+    blocks: tuple[Slab, ...]
 
     def stretch(self, entries: range, values: torch.Tensor, key_prefix: str = "") -> "Placed":
         """Place `values`, which stand for a stretch of the local tensor, as an optimizer's shard does."""
@@ -74,6 +74,6 @@ def _without_padding(placed: Placed) -> Placed:
     return replace(placed, global_shape=(rows, width), blocks=(own,))
 
 
-def _block(shard: Any, parameter: torch.Tensor) -> Block:
+def _block(shard: Any, parameter: torch.Tensor) -> Slab:
     shape = (1,) * shard.prepend_axis_num + tuple(shard.local_shape)
-    return Block(tuple(shard.global_offset), shape, shard.data.storage_offset() - parameter.storage_offset())
+    return Slab(tuple(shard.global_offset), shape, shard.data.storage_offset() - parameter.storage_offset())

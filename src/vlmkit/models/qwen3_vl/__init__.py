@@ -1,1 +1,1 @@
-"""Qwen3-VL, dense and mixture-of-experts."""
+"""Holds the import path that docs/python.md gives."""

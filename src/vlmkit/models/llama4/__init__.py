@@ -1,1 +1,0 @@
-"""Llama 4 Omni: Scout, Maverick and shapes of our own."""

@@ -1,1 +1,0 @@
-"""Llama 3.2 Vision, which transformers calls mllama."""

@@ -1,0 +1,1 @@
+"""The specs of what turns a tower's output into image tokens."""

@@ -1,0 +1,95 @@
+"""Llama 4's task encoder: an image becomes a grid of tiles and, if there are several, one tile of the whole."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from transformers import Llama4ImageProcessor, Llama4Processor
+from transformers.image_utils import SizeDict
+from transformers.models.llama4.image_processing_llama4 import find_supported_resolutions, get_best_fit
+
+from vlmkit.base.errors import InputError
+from vlmkit.data.batch import Patches, Segments
+from vlmkit.data.encoding.byte_tokenizer import byte_tokenizer, chat_template
+from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, ImageGrid
+from vlmkit.models.towers.llama4 import Llama4Tower
+from vlmkit.models.towers.tower import WithTower
+
+_CHAT_TOKENS = ("begin_of_text", "end_of_text", "header_start", "header_end", "eot", "finetune_right_pad")
+IMAGE_TOKENS = ("image_start", "image_end", "tile_x_separator", "tile_y_separator", "image", "patch")
+
+
+class Llama4TaskEncoder(ChatTaskEncoder):
+    placeholder = "<|image|>"
+    feature_token = "<|patch|>"
+
+    @property
+    def tower(self) -> Llama4Tower:
+        return self.architecture.tower
+
+    @classmethod
+    def builtin_processor(cls, architecture: WithTower[Llama4Tower]) -> Any:
+        tokenizer = byte_tokenizer(
+            [f"<|{name}|>" for name in _CHAT_TOKENS + IMAGE_TOKENS],
+            bos_token="<|begin_of_text|>",
+            eos_token="<|eot|>",
+            pad_token="<|finetune_right_pad|>",
+        )
+        template = chat_template(
+            "<|begin_of_text|>", "<|header_start|>", "<|header_end|>\n\n", cls.placeholder, "<|eot|>"
+        )
+        images = Llama4ImageProcessor(size={"height": architecture.tower.tile, "width": architecture.tower.tile})
+        return Llama4Processor(images, tokenizer, patch_size=architecture.tower.patch, chat_template=template)
+
+    def configure_images(self, min_pixels: int | None, max_pixels: int | None) -> None:
+        images, tile = self.processor.image_processor, self.tower.tile
+        if not hasattr(images, "max_patches") or (images.size["height"], images.size["width"]) != (tile, tile):
+            raise InputError(f"the processor does not cut the model's {tile} px tiles; choose another model.processor")
+        if min_pixels:
+            raise InputError(
+                "data.min_pixels does not apply to Llama 4, which enlarges every image to a tile; unset it"
+            )
+        if max_pixels:
+            images.max_patches = max(1, max_pixels // tile**2)
+        self._canvases = torch.tensor(find_supported_resolutions(images.max_patches, SizeDict(height=tile, width=tile)))
+        self._ids = {name: self.token_id(f"<|{name}|>") for name in IMAGE_TOKENS}
+
+    def image_grid(self, height: int, width: int) -> ImageGrid:
+        canvas = get_best_fit((height, width), self._canvases, self.processor.image_processor.resize_to_max_canvas)
+        rows, columns = (canvas // self.tower.tile).tolist()
+        return rows, columns
+
+    def image_tokens(self, grid: ImageGrid) -> np.ndarray:
+        (rows, columns), ids = grid, self._ids
+        tile = [ids["patch"]] * self.tower.tokens_per_tile
+        row = [*tile, ids["tile_x_separator"]] * (columns - 1) + [*tile, ids["tile_y_separator"]]
+        tiles = row * rows if rows * columns > 1 else []
+        return np.array([ids["image_start"], *tiles, ids["image"], *tile, ids["image_end"]])
+
+    def encode_image(self, image: Image.Image) -> tuple[Patches, ImageGrid]:
+        processed = self.processor.image_processor(images=[image], return_tensors="pt")
+        tiles, side, patch = processed["pixel_values"], self.tower.grid, self.tower.patch
+        patches = tiles.view(-1, 3, side, patch, side, patch).permute(0, 2, 4, 1, 3, 5).reshape(len(tiles), side**2, -1)
+        table_rows = torch.arange(side**2 + 1).repeat(len(tiles)).unsqueeze(1)
+        rows, columns = processed["aspect_ratios"][0].tolist()
+        return Patches(
+            pixels=F.pad(patches, (0, 0, 0, 1)).flatten(0, 1),  # An empty patch holds the class token's place.
+            coordinates=_tile_coordinates(side).repeat(len(tiles), 1),
+            table_rows=table_rows,
+            table_weights=torch.ones(table_rows.shape),
+            segments=Segments.of([side**2 + 1] * len(tiles)),
+            features=len(tiles) * self.tower.tokens_per_tile,
+        ), (rows, columns)
+
+    def blank_image(self) -> Patches:
+        return Patches.blank(patches=1, values=self.tower.patch_values, taps=1)
+
+
+@functools.cache
+def _tile_coordinates(side: int) -> torch.Tensor:
+    """Column and row, counted from 1; the class token is at 0."""
+    patch = torch.arange(side**2)
+    return F.pad(torch.stack([patch % side, patch // side], dim=1) + 1, (0, 0, 0, 1))

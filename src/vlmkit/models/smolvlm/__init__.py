@@ -1,1 +1,0 @@
-"""SmolVLM, whose model types are idefics3 and smolvlm."""

@@ -1,0 +1,1 @@
+"""The specs of vision towers, each with its reader. Their modules are in `nn/towers/`."""

@@ -1,0 +1,137 @@
+"""One builder for each kind of spec. It says what Megatron is to make of it, under either backend."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.mlp import MLPSubmodules
+from megatron.core.transformer.moe.moe_layer import MoESubmodules
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
+
+from vlmkit.base.errors import InputError
+from vlmkit.nn.attention import AttentionKind, PackedAttention
+from vlmkit.nn.backend import BuildOptions
+from vlmkit.nn.cross_attention import CrossAttentionLayer, GroupedCrossAttention
+from vlmkit.nn.layers import GatedResidual, RemakingLayer, SharedExpert, WholeMLP
+from vlmkit.nn.moe import RowBalancedRouter, ShardedMoELayer
+from vlmkit.specs.attention import Attention, CrossAttention
+from vlmkit.specs.mlp import Activation, Experts, Mlp
+from vlmkit.specs.stack import Layer, Stack
+from vlmkit.specs.sublayer import Sublayer
+
+_ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_pytorch_tanh": functools.partial(F.gelu, approximate="tanh"),
+}
+
+
+class Built(NamedTuple):
+    submodules: dict[str, Any]  # Fields of Megatron's TransformerLayerSubmodules.
+    settings: dict[str, Any]  # Fields of its TransformerConfig, which a stack's layers share.
+    # The field of its norm, and the linear that Transformer Engine fuses that with. Checkpoints name a norm after it.
+    fused_norm: tuple[str, str] | None = None
+
+
+@functools.singledispatch
+def build(sublayer: Sublayer, options: BuildOptions) -> Built:
+    raise InputError(f"{type(sublayer).__name__} has no builder; add one with vlmkit.nn.builders.build.register")
+
+
+@build.register
+def _attention(spec: Attention, options: BuildOptions) -> Built:
+    backend, qk_norm = options.backend, spec.qk_norm == "learned"
+    weightless = spec.rotary and spec.qk_norm == "weightless"
+    kind = AttentionKind(spec.causal, spec.rotary, spec.chunked, weightless, spec.windowed)
+    parts = SelfAttentionSubmodules(
+        linear_qkv=backend.norm_and_column_linear or backend.column_linear,
+        core_attention=functools.partial(PackedAttention, kind, backend.attention_kernel),
+        linear_proj=backend.row_linear,
+        q_layernorm=backend.norm if qk_norm else None,
+        k_layernorm=backend.norm if qk_norm else None,
+    )
+    module, settings = ModuleSpec(SelfAttention, submodules=parts), _heads(spec) | {"qk_layernorm": qk_norm}
+    return Built({"self_attention": module}, settings, ("input_layernorm", "self_attention.linear_qkv"))
+
+
+@build.register
+def _cross_attention(spec: CrossAttention, options: BuildOptions) -> Built:
+    module = ModuleSpec(GroupedCrossAttention, params={"backend": options.backend})
+    return Built({"cross_attention": module}, _heads(spec), ("pre_cross_attn_layernorm", "cross_attention.linear_q"))
+
+
+def _heads(spec: Attention) -> dict[str, Any]:
+    heads = {"num_attention_heads": spec.heads, "num_query_groups": spec.kv_heads, "kv_channels": spec.head_dim}
+    return heads | {"add_bias_linear": spec.bias}
+
+
+@build.register
+def _mlp(spec: Mlp, options: BuildOptions) -> Built:
+    backend = options.backend
+    linears = MLPSubmodules(backend.norm_and_column_linear or backend.column_linear, backend.row_linear)
+
+    def module(config: TransformerConfig, **details: Any) -> WholeMLP:
+        own = copy.copy(config)  # The stack's has one switch for the biases of attention and MLP, and one width.
+        own.ffn_hidden_size, own.add_bias_linear = spec.ffn, spec.bias
+        own.activation_func, own.gated_linear_unit = _ACTIVATIONS[spec.activation], spec.gated
+        return WholeMLP.as_mlp_submodule(linears, own, **details)
+
+    return Built({"mlp": module}, {}, ("pre_mlp_layernorm", "mlp.linear_fc1"))
+
+
+@build.register
+def _experts(spec: Experts, options: BuildOptions) -> Built:
+    if spec.activation != "silu":
+        raise InputError(f"experts with the activation {spec.activation} are not implemented; only silu is")
+    backend = options.backend
+    shared = functools.partial(SharedExpert, submodules=MLPSubmodules(backend.column_linear, backend.row_linear))
+    module = functools.partial(ShardedMoELayer, submodules=MoESubmodules(backend.experts, shared, RowBalancedRouter))
+    settings = {
+        "activation_func": F.silu,
+        "gated_linear_unit": True,
+        "num_moe_experts": spec.count,
+        "moe_router_topk": spec.top_k,
+        "moe_ffn_hidden_size": spec.ffn,
+        "moe_router_score_function": spec.score,
+        "moe_router_pre_softmax": spec.top_k == 1,  # Only to pass Megatron's check; our router ignores it.
+        "moe_router_dtype": "fp32",
+        "moe_apply_probs_on_input": spec.scale_input,
+        "moe_shared_expert_intermediate_size": spec.shared_ffn,
+        "moe_shared_expert_gate": spec.shared_gate,
+        "moe_aux_loss_coeff": spec.router_loss if options.router_loss is None else options.router_loss,
+        "moe_expert_capacity_factor": options.capacity_factor,
+        "moe_pad_expert_input_to_capacity": options.pad_to_capacity,
+        "moe_grouped_gemm": True,
+        "expert_model_parallel_size": options.grid.layout.ep,
+    }
+    return Built({"pre_mlp_layernorm": backend.norm, "mlp": module}, settings)
+
+
+def layer_module(layer: Layer, options: BuildOptions, module: type[RemakingLayer] = RemakingLayer) -> ModuleSpec:
+    residual = ModuleSpec(GatedResidual, params={"dtype": options.dtype}) if layer.gates else get_bias_dropout_add
+    submodules, keys = {"self_attn_bda": residual, "mlp_bda": residual}, {}
+    for built in (build(layer.mixer, options), build(layer.mlp, options)):
+        submodules |= built.submodules
+        if built.fused_norm:
+            norm, linear = built.fused_norm
+            keys[f"{norm}."] = f"{linear}.layer_norm_"
+            if not options.backend.norm_and_column_linear:
+                submodules[norm] = options.backend.norm
+    parts = TransformerLayerSubmodules(**submodules, sharded_state_dict_keys_map=keys)
+    return ModuleSpec(CrossAttentionLayer if layer.reads_images else module, submodules=parts)
+
+
+def stack_settings(stack: Stack, options: BuildOptions) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for sublayer in stack.sublayers:
+        for name, value in build(sublayer, options).settings.items():
+            if settings.setdefault(name, value) != value:
+                raise InputError(f"layers that differ in Megatron's {name} are not implemented; make them alike")
+    return settings

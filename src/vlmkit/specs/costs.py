@@ -1,0 +1,125 @@
+"""The terms in which a spec states its work and its memory. The planner fills them in for a job and a layout."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from vlmkit.config.layout import Layout
+from vlmkit.weights.table import MLP_ROLES, Role
+
+
+class ImageWork(NamedTuple):
+    patches: float = 0  # Rows of the tower's layers.
+    features: float = 0  # Rows of the projector.
+    tower_pairs: float = 0  # Of a query and a key, in one layer.
+    tower_keys: float = 0  # Rows that one layer's attention copies, where its windows overlap.
+    cross_pairs: float = 0
+    cross_keys: float = 0
+
+
+@dataclass(frozen=True)
+class Work:
+    """What there is to do in a micro-batch. Padding counts in none of these."""
+
+    tokens: float
+    supervised: float
+    causal_pairs: float  # Of a query and a key, in one layer.
+    chunked_pairs: float  # The same, in a layer that attends within chunks.
+    image_tokens: float
+    images: ImageWork
+
+    def count(self, name: str, skips: bool = False) -> float:
+        """`read` is the rows of the last layer's MLP, which may skip those that the loss does not read."""
+        if name == "read":
+            return self.supervised if skips else self.tokens
+        return getattr(self.images if name in ImageWork._fields else self, name)
+
+
+def pairs_within(rows: int, queries: Sequence[int], keys: Sequence[int]) -> int:
+    """Return the pairs of a query and a key in those segments that lie in the first `rows`."""
+    segments = zip(itertools.accumulate(queries), queries, keys, strict=True)
+    return sum(length * seen for end, length, seen in segments if end <= rows)
+
+
+class Flops(NamedTuple):
+    """For each of one count of `Work`."""
+
+    per: str
+    forward: int
+    backward: int
+    in_mlp: bool = False
+
+
+class Product(NamedTuple):
+    """The matrix product of a weight that has a role, as one job runs it."""
+
+    role: Role
+    rows: str  # The count of `Work` that it multiplies.
+    inputs: int
+    outputs: int
+    trains: bool
+    passes: bool  # Whether its input needs a gradient.
+    ranks: int  # Of its adapters, which run as one.
+    routes: int  # For routed experts: how many each row goes to.
+    matrices: int  # One, or one for each expert.
+
+    @property
+    def in_mlp(self) -> bool:
+        return self.role in MLP_ROLES
+
+    @property
+    def backward(self) -> bool:
+        return self.trains or self.passes or self.ranks > 0
+
+    @property
+    def flops(self) -> Flops:
+        times = 2 * max(1, self.routes)
+        base, down, up = self.inputs * self.outputs, self.inputs * self.ranks, self.outputs * self.ranks
+        backward = base * (self.trains + self.passes) + down * (1 + self.passes) + 2 * up
+        return Flops(self.rows, times * (base + down + up), times * backward, self.in_mlp)
+
+
+class Held(NamedTuple):
+    """Bytes on one rank."""
+
+    saved: float = 0  # From the forward pass until the backward pass.
+    working: float = 0  # On top of that, while the layer runs.
+
+
+@dataclass(frozen=True)
+class TensorSizes:
+    """The bytes of one micro-batch's tensors on one rank, in the tower or in the decoder."""
+
+    work: Work
+    layout: Layout
+    entry: int  # The bytes of one number.
+    skips: bool  # As for `Work.count`.
+    adapter_dropout: bool
+    expert_padding: float  # How many times its even share of rows an expert is given.
+    rows: str  # The count of `Work` in the residual stream.
+    width: int  # Of the residual stream.
+    tp: int
+    sp: bool
+
+    def shard(self, rows: str, width: float) -> float:
+        """A tensor that all ranks of a sequence split, by its rows or its channels."""
+        return self.work.count(rows, self.skips) * width * self.entry / self.layout.sequence_shards
+
+    def between_layers(self, rows: str) -> float:
+        """One of the stream's width, which only sequence parallelism splits among the tensor ranks."""
+        return self.shard(rows, self.width) * (1 if self.sp else self.tp)
+
+    @property
+    def stream(self) -> float:
+        return self.between_layers(self.rows)
+
+    def kept_by(self, product: Product, input_bytes: float, is_remade: bool) -> float:
+        """A product keeps its input for a weight's gradient, unless it can make that again from what is kept."""
+        is_remade = is_remade and product.passes
+        if not product.ranks:
+            return input_bytes if product.trains and not is_remade else 0
+        narrow = self.shard(product.rows, product.ranks * max(1, product.routes)) * self.tp
+        if self.adapter_dropout:  # The dropped input, and a mask of one byte for each entry.
+            return narrow + input_bytes * (1 + product.passes / self.entry)
+        return narrow if is_remade else narrow + input_bytes
