@@ -5,12 +5,13 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import yaml
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 import vlmkit
 from tests.support.commands import make_job, metrics
@@ -91,16 +92,20 @@ def test_under_torchrun_each_rank_gets_the_hooks_and_only_the_first_logs(data):
         line.get("loss", line.get("val_loss")) for line in metrics("run")
     ]
     settings = yaml.safe_load((logged / "hparams.yaml").read_text())
-    assert settings["train"]["steps"] == 9 and not {"launcher", "loggers"} & set(settings)
+    assert settings["train"]["steps"] == 9 and not {"launcher", "loggers", "callbacks"} & set(settings)
 
 
 def test_hooks_are_refused_where_they_would_not_reach_the_ranks():
+    class KeepsASet(Callback):
+        def state_dict(self):
+            return {"seen": {1}}
+
     config = vlmkit.compose("recipe=demo", *TWO_RANKS)
     with pytest.raises(vlmkit.InputError, match=r"callbacks and data_step would not reach.*--nproc-per-node 2"):
         vlmkit.train(config, callbacks=[Callback()], data_step=print)
     for callback, reason in (
-        (EarlyStopping("val_loss"), "JSON"),
-        (ModelCheckpoint(), "itself"),
+        (KeepsASet(), "KeepsASet.state_dict.*JSON.*holds a set"),
+        (ModelCheckpoint(), "itself; set checkpoint.every"),
         (Callback, "instance"),
     ):
         with pytest.raises(vlmkit.InputError, match=reason):
@@ -154,9 +159,9 @@ def test_an_installed_family_serves_the_commands(data, tmp_path, monkeypatch):
 )
 def test_a_bad_logger_is_refused_by_its_key(entry, phrase, demo_job, monkeypatch):
     monkeypatch.setattr("lightning.pytorch.loggers.wandb._WANDB_AVAILABLE", False)
-    monkeypatch.setattr(demo_job.config, "loggers", {"dropped": None, "mine": entry})
+    config = replace(demo_job.config, loggers={"dropped": None, "mine": entry})
     with pytest.raises(vlmkit.InputError, match=f"^loggers.mine.*{re.escape(phrase)}"):
-        recipe_loggers(demo_job)
+        recipe_loggers(replace(demo_job, config=config))
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,6 @@
 """The public Python API. docs/python.md describes it, and `vlmkit` exports it."""
 
 import dataclasses
-import json
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -19,6 +18,7 @@ from vlmkit.launch.sizing import sample_sizes
 from vlmkit.launch.start import is_queued, prepare, start, with_allocation
 from vlmkit.models.family import is_only_registered_here
 from vlmkit.resolve.settle import settle_with_data
+from vlmkit.training.added_callbacks import check_callback
 from vlmkit.training.hooks import Hooks
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from vlmkit.inference.model import Model
 
 
-class Config:
+class ComposedConfig:
     """A checked config, whose keys read as attributes. It cannot be changed, as many keys follow from others."""
 
     _words: tuple[str, ...]
@@ -49,13 +49,13 @@ class Config:
         return f"vlmkit.compose({', '.join(map(repr, self._words))})"
 
 
-def compose(*overrides: str) -> Config:
+def compose(*overrides: str) -> ComposedConfig:
     """Compose and check a config from the words that `vlmkit train` takes."""
-    return Config(_checked_words(overrides))
+    return ComposedConfig(_checked_words(overrides))
 
 
 def train(
-    config: Config,
+    config: ComposedConfig,
     *,
     callbacks: "Sequence[Callback]" = (),
     data_step: Callable[..., Any] | None = None,
@@ -63,7 +63,7 @@ def train(
     model_transform: Callable[..., None] | None = None,
 ) -> dict[str, Any]:
     """Do what `vlmkit train` does. Return the `step` that was saved last, and `stopped` if a signal ended the run."""
-    if not isinstance(config, Config):
+    if not isinstance(config, ComposedConfig):
         raise InputError('train takes a config, such as vlmkit.compose("recipe=demo")')
     given = {"data_step": data_step, "forward_step": forward_step, "model_transform": model_transform}
     hooks = Hooks(list(callbacks), {name: function for name, function in given.items() if function is not None})
@@ -94,26 +94,18 @@ def _check_hooks(hooks: Hooks) -> None:
         if not callable(function):
             raise InputError(f"{name} is {function!r}; give a function")
     for callback in hooks.callbacks:
-        from lightning.pytorch import callbacks
-
-        if not isinstance(callback, callbacks.Callback):
-            raise InputError(f"{callback!r} is not an instance of lightning.pytorch.Callback; give one")
-        name = type(callback).__name__
-        if isinstance(callback, callbacks.Checkpoint | callbacks.ProgressBar | callbacks.ModelSummary):
-            raise InputError(f"vlmkit saves checkpoints and shows progress itself; leave {name} out")
-        try:
-            json.dumps(callback.state_dict())
-        except (TypeError, ValueError) as error:
-            raise InputError(f"checkpoints keep {name}.state_dict() as JSON: {error}; return plain values") from None
+        check_callback("callbacks", callback)
 
 
 def _check_reach(job: Job, hooks: Hooks) -> None:
     """Ranks that vlmkit starts get the config and nothing else of this process."""
-    local = ["callbacks"] * bool(hooks.callbacks) + list(hooks.functions)
-    local += ["the registered family"] * is_only_registered_here(type(job.architecture))
+    local = ["callbacks", *hooks.functions] if hooks.callbacks else list(hooks.functions)
+    if is_only_registered_here(type(job.architecture)):
+        local.append("the registered family")
     if local and (is_queued(job) or (job.layout.world > 1 and not allocation())):
         raise InputError(
             f"{' and '.join(local)} would not reach ranks in other processes. Start this script once for each rank, "
             f"with `torchrun --nproc-per-node {job.config.launcher.devices} SCRIPT` or under srun, "
-            "or train on one with launcher=local parallel=single launcher.devices=1"
+            "or train on one with launcher=local parallel=single launcher.devices=1. "
+            "What the config names under callbacks and objective reaches every rank"
         )

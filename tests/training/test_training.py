@@ -155,7 +155,11 @@ def test_data_step_forward_step_and_model_transform_are_replaceable(checkpoint, 
     assert doubled[0]["loss"] == pytest.approx(2 * train_on_ranks(*words, "run.dir=plain")[0]["loss"], rel=1e-6)
     train_on_ranks(*words, "train.steps=2", functions=functions)  # The added parameter trains, and resumes.
     assert column(train_on_ranks(*words, functions=functions), "loss") == column(doubled, "loss")
-    vlmkit("export", "doubled", "out").refused("holds gain, which a model_transform added")
+    without = (*words, "run.dir=doubled", f"data.val={chats}", "train.steps=4")
+    for command in (("export", "doubled", "out"), ("eval", *without), ("train", *without)):
+        vlmkit(*command).refused("holds gain, which a model_transform added")
+    with pytest.raises(pytest.fail.Exception, match="lacks gain, which the model_transform adds"):
+        train_on_ranks(*words, "run.dir=plain", "train.steps=4", functions=functions)
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def data_lines(split: str, corpus: Corpus, data: DataConfig) -> list[tuple[str, 
         if held_out:  # The rest is said of the training split.
             break
         if len(names) > 1:
-            in_epoch = f", {draw.per_epoch:,} in each epoch" * (split == "train")
+            in_epoch = f", {draw.per_epoch:,} in each epoch" if split == "train" else ""
             lines.append(f"{name}: {draw.size:,} samples{in_epoch}")
         if not is_demo(data, split):
             unread = f"; keys not read: {', '.join(index.unread_keys)}" if index.unread_keys else ""

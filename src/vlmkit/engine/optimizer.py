@@ -59,7 +59,7 @@ class ShardedAdamW(torch.optim.Optimizer):
         self._shards = [each for each in self.megatron.chained_optimizers if not each.is_stub_optimizer]
         self.megatron.chained_optimizers = self._shards
         self.param_groups = [group for shard in self._shards for group in shard.optimizer.param_groups]
-        self.defaults, self.grad_norm = {}, 0.0
+        self.defaults, self.grad_norm = {"betas": (optim.beta1, optim.beta2)}, 0.0
         self.loss = 0.0  # Of the coming step. There is no update unless both it and the gradient are finite.
         self.updates = 0
         self.state = {}  # type: ignore[assignment]

@@ -34,12 +34,21 @@ def saved_weights(job: Job, checkpoint: Path) -> StoredWeights:
     """Return every key of `job.weights` as it was at a checkpoint, whose own damage is the caller's to rule out."""
     check_same_model(job, checkpoint)
     saved = SavedWeights(checkpoint)
-    if added := sorted(key for key in saved.keys - job.weights.keys() if not key.startswith("optimizer.")):
-        raise InputError(
-            f"{checkpoint} holds {added[0]}, which a model_transform added, and the model would differ without it; "
-            "only vlmkit.train with that transform opens this run"
-        )
+    check_added_parameters(job, checkpoint, saved, ())
     return JoinedWeights(dict.fromkeys(job.weights, saved) | BaseWeights(job, checkpoint).homes)
+
+
+def check_added_parameters(job: Job, checkpoint: Path, saved: SavedWeights, built: Collection[str]) -> None:
+    """Whatever reads a checkpoint calls this. `built` has the keys of the model that is to take it, from all ranks."""
+    then = {key for key in saved.keys - job.weights.keys() if not key.startswith("optimizer.")}
+    now = set(built) - job.weights.keys()
+    if then - now:
+        raise InputError(
+            f"{checkpoint} holds {min(then - now)}, which a model_transform added, and the model would differ without "
+            "it; only vlmkit.train with that transform opens this run"
+        )
+    if now - then:
+        raise InputError(f"{checkpoint} lacks {min(now - then)}, which the model_transform adds; set another run.dir")
 
 
 def merged_weights(job: Job, checkpoint: Path) -> StoredWeights:

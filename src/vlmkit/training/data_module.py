@@ -1,73 +1,24 @@
-"""Lightning's view of the data: one batch is one optimizer step's micro-batches."""
+"""Lightning's view of the data: its place in a checkpoint, and what becomes of samples that fail to load."""
 
 import logging
-import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
-from megatron.core import parallel_state
 
 from vlmkit.base.errors import InputError
-from vlmkit.data.corpus import Corpus, too_many_skipped
-from vlmkit.data.loader import Share, StepBatch, StepLoader
-from vlmkit.data.order.packing import Cursor, RowPlan
-from vlmkit.engine.inputs import data_lines, open_split, skipped_lines, task_encoder, training_plan
-from vlmkit.job.job import Job
-from vlmkit.planning.layout import micro_batch_multiple
-from vlmkit.planning.sample_costs import sample_costs
+from vlmkit.data.corpus import too_many_skipped
+from vlmkit.data.loader import StepBatch
+from vlmkit.data.order.packing import Cursor
+from vlmkit.engine.chat_data import ChatData
 
 log = logging.getLogger(__name__)
 
 _SAMPLES_TO_JUDGE_BY = 1000  # So that a few bad samples at the start do not look like a large share.
 
 
-class ChatDataModule(LightningDataModule):
-    def __init__(self, job: Job, splits: Sequence[str], say: Callable[[str], None]) -> None:
-        """Opens and checks the splits, of "train" and "val", that the task reads."""
-        super().__init__()
-        self.job, self.encoder = job, task_encoder(job)
-        indexes = {split: open_split(split, self.encoder, say) for split in splits}
-        train = self.train_index = indexes.get("train")
-        self.val_index = indexes.get("val")
-        if not (train or self.val_index):
-            raise InputError("there is nothing to evaluate on; add data.val=FILE or data.val_fraction=0.05")
-        for corpus in [train or self.val_index] if job.config.data.val_fraction else indexes.values():
-            for problem in corpus.problems() if corpus else ():
-                log.warning("skipped %s", problem)
-        self.cursor, self.steps_taken = Cursor(), 0
-        self._tried = self._failed = 0  # Training samples on all ranks, counted under data.on_error=skip.
-        self.total_steps = job.config.train.steps or 0
-        if train and not self.total_steps:
-            rows = train.count_rows(self._train_plan(train))
-            self.total_steps = math.ceil(rows / job.config.train.global_batch)
-
-    @property
-    def validates(self) -> bool:
-        return self.val_index is not None
-
-    @property
-    def unreadable_validation_samples(self) -> int:
-        return self.val_index.bad_samples if self.val_index and not self.job.config.data.val_fraction else 0
-
-    def summary(self) -> list[tuple[str, str]]:
-        data, lines = self.job.config.data, []
-        for split, corpus in (("train", self.train_index), ("val", self.val_index)):
-            if corpus:
-                said_already = split == "val" and data.val_fraction and self.train_index
-                lines += data_lines(split, corpus, data) + ([] if said_already else skipped_lines(corpus))
-        return lines
-
-    def identity(self) -> dict[str, Any]:
-        """All that the order depends on. A checkpoint's cursor means nothing under another."""
-        assert self.train_index
-        config = self.job.config
-        return {f"data.{key}": getattr(config.data, key) for key in ("seq_length", "pack", "shuffle")} | {
-            "data.train (samples)": len(self.train_index.lengths),
-            "data.train (digest)": self.train_index.digest[:16],
-            "train.seed": config.train.seed,
-        }
+class ChatDataModule(ChatData, LightningDataModule):
+    _tried = _failed = 0  # Training samples on all ranks, counted under data.on_error=skip.
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self.steps_taken, "cursor": self.cursor._asdict(), "skips": [self._tried, self._failed]}
@@ -76,19 +27,7 @@ class ChatDataModule(LightningDataModule):
         self.steps_taken, self.cursor = state["step"], Cursor(**state["cursor"])
         self._tried, self._failed = state.get("skips", (0, 0))
 
-    def train_dataloader(self) -> StepLoader:
-        assert self.train_index
-        loader = self._loader(self.train_index, self._train_plan(self.train_index))
-        loader.start, loader.steps = self.cursor, self.total_steps - self.steps_taken
-        return loader
-
-    def val_dataloader(self) -> StepLoader | list[Any]:
-        data, corpus = self.job.config.data, self.val_index
-        if not corpus:
-            return []
-        return self._loader(corpus, RowPlan(corpus.lengths, data.seq_length if data.pack else None, None, epochs=1))
-
-    def transfer_batch_to_device(self, batch: StepBatch, device: Any, dataloader_idx: int) -> StepBatch:
+    def transfer_batch_to_device(self, batch: StepBatch, device: torch.device, dataloader_idx: int) -> StepBatch:
         """Moves nothing, as the data step does that. It is the last stop before the model, so problems end here."""
         for problem in batch.problems:
             if self.job.config.data.on_error == "fail":
@@ -111,17 +50,3 @@ class ChatDataModule(LightningDataModule):
         share = known + (1 - known) * self._failed / max(self._tried, at_least)
         if failed and share > data.max_skipped:
             raise InputError(f"{too_many_skipped(share, data)}. `vlmkit data check` lists them")
-
-    def _train_plan(self, index: Corpus) -> RowPlan:
-        return training_plan(self.job.config, index, self.job.config.train.epochs)
-
-    def _loader(self, index: Corpus, plan: RowPlan) -> StepLoader:
-        config, layout = self.job.config, self.job.layout
-        rank = parallel_state.get_data_parallel_rank()
-        costs = sample_costs(self.job, index.lengths, index.image_tokens()) if layout.dp > 1 else None
-        share = Share(
-            config.train.global_batch, config.train.micro_batch, rank, layout.dp, micro_batch_multiple(layout), costs
-        )
-        return StepLoader(
-            index, self.encoder, plan, share, config.data.workers or 0, config.launcher.accelerator == "cuda"
-        )

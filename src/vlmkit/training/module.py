@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
+import torch
 from lightning.pytorch import LightningModule, seed_everything
 from megatron.core import parallel_state, tensor_parallel
 
@@ -18,13 +19,15 @@ from vlmkit.engine.optimizer import ShardedAdamW
 from vlmkit.engine.schedule import rate_factor
 from vlmkit.engine.starting_weights import Fill
 from vlmkit.engine.steps import StepFunctions
+from vlmkit.engine.throughput import Throughput
 from vlmkit.inference.answers import Examiner
 from vlmkit.job.job import Job
+from vlmkit.parallel.groups import Grid
 from vlmkit.training.data_module import ChatDataModule
-from vlmkit.training.strategy import MegatronStrategy
 
 
 class VisionLanguageModule(LightningModule):
+    grid: Grid  # From the strategy.
     engine: Engine
     optimizer: ShardedAdamW
     examiner: Examiner
@@ -37,13 +40,23 @@ class VisionLanguageModule(LightningModule):
         self._validation_rows: Iterator[tuple[list[Row], Cursor]] = iter(())
         self._validating = contextlib.ExitStack()
         self._step_began = 0.0
+        self.metrics: dict[str, float] = {}  # The last step's line of metrics.jsonl.
 
     def configure_model(self) -> None:
-        self.engine = Engine(self.job, cast(MegatronStrategy, self.trainer.strategy).grid, self.fill, self.functions)
+        self.to(self.grid.device)  # It is still empty. This is where Lightning makes what a callback logs.
+        self.engine = Engine(self.job, self.grid, self.fill, self.functions)
         for number, chunk in enumerate(self.engine.chunks):
             self.add_module(f"chunk_{number}", chunk)
         if self.data.val_index:
             self.examiner = Examiner(self.engine, self.data.encoder, self.data.val_index)
+
+    @property
+    def steps_trained(self) -> int:
+        """Also where a finished run is validated with no training loop."""
+        return self.global_step or self.data.steps_taken
+
+    def rate_factor(self, step: int) -> float:
+        return rate_factor(self.job.config.optim, step, self.data.total_steps)
 
     def sources_of_bad_loss(self, batch: StepBatch) -> list[str]:
         """Return this rank's samples whose micro-batch had a loss that is not finite."""
@@ -54,7 +67,7 @@ class VisionLanguageModule(LightningModule):
 
     def _seed_step(self, step: int) -> None:
         """Random numbers depend on the step and the rank's place alone, so a resume has no state to restore."""
-        place = [self.job.config.train.seed, step, self.engine.grid.stage, parallel_state.get_data_parallel_rank(True)]
+        place = [self.job.config.train.seed, step, self.grid.stage, parallel_state.get_data_parallel_rank(True)]
         seed = int(np.random.SeedSequence(place).generate_state(1)[0])
         seed_everything(seed, verbose=False)
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
@@ -64,6 +77,7 @@ class VisionLanguageModule(LightningModule):
         return self.optimizer
 
     def on_train_start(self) -> None:
+        self._throughput = Throughput(self.job, self.grid)
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -71,9 +85,7 @@ class VisionLanguageModule(LightningModule):
         self._step_began = time.perf_counter()
 
     def training_step(self, batch: StepBatch, batch_idx: int) -> dict[str, Any]:
-        step, optim = self.global_step + 1, self.job.config.optim
-        factor = rate_factor(optim, step, self.data.total_steps)
-        self.optimizer.scale_rates(factor)
+        step = self.global_step + 1
         self.optimizer.zero_grad()
         self._seed_step(step)
         totals = self.engine.accumulate_gradients(batch.micro_batches, len(batch.problems))
@@ -82,13 +94,18 @@ class VisionLanguageModule(LightningModule):
         self.data.cursor, self.data.steps_taken = batch.cursor, step
         self.trainer.should_stop |= step == self.data.total_steps  # Which makes Lightning validate once more.
 
+        self.metrics = self._step_metrics(batch, totals, is_applied=self.optimizer.updates > updates)
+        self._log_figures({"skipped_samples": 0.0, "skipped_update": 0.0} | self.metrics)  # Or old ones would stay.
+        return {"metrics": self.metrics}
+
+    def _step_metrics(self, batch: StepBatch, totals: Totals, is_applied: bool) -> dict[str, float]:
         seconds = time.perf_counter() - self._step_began
         self.restart_clock()
         metrics = {
-            "step": step,
+            "step": self.global_step,
             "loss": totals.loss,
             "grad_norm": self.optimizer.grad_norm,
-            "lr": optim.lr * factor,
+            "lr": self.job.config.optim.lr * self.rate_factor(self.global_step),
             "samples": totals.samples,
             "tokens": totals.tokens,
             "supervised_tokens": totals.supervised_tokens,
@@ -99,9 +116,18 @@ class VisionLanguageModule(LightningModule):
             metrics["aux_loss"] = totals.router_loss / len(layers)
         if totals.skipped:
             metrics["skipped_samples"] = totals.skipped
-        if self.optimizer.updates == updates:
+        if not is_applied:
             metrics["skipped_update"] = True
-        return {"metrics": metrics}
+        if loads := self.engine.expert_tokens.values():
+            metrics["expert_load"] = sum(max(each) * len(each) / max(1, sum(each)) for each in loads) / len(loads)
+        return metrics | self._throughput.of_step(batch.micro_batches, seconds)
+
+    def _log_figures(self, figures: dict[str, float]) -> None:
+        """Fill `trainer.callback_metrics`. The figures are on the host, and already summed over the ranks."""
+        for name, value in figures.items():
+            exact = torch.tensor(value, dtype=torch.float64, device="cpu")
+            # Together, the last two mean that there is nothing to reduce, and nothing to warn of.
+            self.log(name, exact, logger=False, batch_size=1, sync_dist=True, rank_zero_only=True)
 
     def on_validation_start(self) -> None:
         self.validation, self._exact, self._asked = Totals(), 0, 0
@@ -117,9 +143,15 @@ class VisionLanguageModule(LightningModule):
             exact, asked = self.examiner.judge([number for row in rows for number in row])
             self._exact, self._asked = self._exact + exact, self._asked + asked
 
+    def on_validation_epoch_end(self) -> None:
+        self._log_figures({"val_skipped_samples": 0.0} | self.validation_metrics())
+
     def on_validation_end(self) -> None:
         self._validating.close()
         self.restart_clock()
+
+    def validation_metrics(self) -> dict[str, float]:
+        return {f"val_{name}": value for name, value in self.validation_results().items()}
 
     def validation_results(self) -> dict[str, float]:
         totals = self.validation

@@ -15,6 +15,7 @@ from vlmkit.base.interrupts import handling, shielded_workers, stop_request
 from vlmkit.base.text import shown, table
 from vlmkit.config.files import to_yaml
 from vlmkit.data.splits import is_demo
+from vlmkit.engine import summary
 from vlmkit.engine.objective import build_objective
 from vlmkit.engine.processor import store_processor
 from vlmkit.engine.ranks import check_same_data, check_shared, connected
@@ -25,16 +26,14 @@ from vlmkit.job.identity import check_same, check_same_model, model_identity, tr
 from vlmkit.job.job import Job
 from vlmkit.job.sources import part_sources
 from vlmkit.runs.checkpoint_files import clear_partial, set_aside
-from vlmkit.training import summary
-from vlmkit.training.callbacks.checkpointer import Checkpointer, Stopped
-from vlmkit.training.callbacks.progress import (
-    append_metrics,
-    describe_results,
-    validation_line,
-)
+from vlmkit.training.added_callbacks import check_need_no_validation, recipe_callbacks
+from vlmkit.training.callbacks.checkpointer import Stopped
+from vlmkit.training.callbacks.metrics import MetricsWriter
+from vlmkit.training.callbacks.progress import Progress, describe_results
 from vlmkit.training.data_module import ChatDataModule
 from vlmkit.training.module import VisionLanguageModule
 from vlmkit.training.outlook import outlook
+from vlmkit.training.strategy import MegatronStrategy
 from vlmkit.training.trainer import fitting_trainer, validating_trainer
 
 
@@ -47,13 +46,15 @@ def train(
 ) -> dict[str, Any]:
     """Return the `step` that was saved last, and as `stopped` the name of the signal if one ended the run early."""
     build_objective(job.config)  # To refuse a bad one before data and weights are read.
+    callbacks = [*recipe_callbacks(job.config), *callbacks]
     with handling((signal.SIGUSR1,), stop_request.note), contextlib.ExitStack() as handlers:
         data = ChatDataModule(job, ("train",) if _spares_validation(job) else ("train", "val"), console.say)
         if job.config.checkpoint.keep_best and not data.validates:
             raise InputError("checkpoint.keep_best=true goes by the validation loss; add data.val=FILE")
+        if not data.validates:
+            check_need_no_validation(callbacks)
         with connected(job):
-            checkpointer = Checkpointer(job, data.validates, handlers)
-            return _train(job, data, console, backend_reason, functions or StepFunctions(), [*callbacks, checkpointer])
+            return _train(data, console, backend_reason, functions or StepFunctions(), callbacks, handlers)
 
 
 def _spares_validation(job: Job) -> bool:
@@ -64,32 +65,29 @@ def _spares_validation(job: Job) -> bool:
 
 
 def _train(
-    job: Job,
     data: ChatDataModule,
     console: Console,
     backend_reason: str,
     functions: StepFunctions,
     callbacks: Sequence[Callback],
+    handlers: contextlib.ExitStack,
 ) -> dict[str, Any]:
-    config, run = job.config, job.run
+    job, config, run = data.job, data.job.config, data.job.run
     identity, step = training_identity(job) | data.identity(), newest_sound_step(run, console.say)
     check_same_data(data.identity())
     checkpoint = run.checkpoint(step) if step else None
     if checkpoint:
         check_same(checkpoint, identity, prefix=("model.", "peft.", "data.", *identity))
     base = BaseWeights(job, checkpoint)
-    identity, fill = identity | base.identity(), base.fill()
+    identity, module = identity | base.identity(), VisionLanguageModule(job, data, base.fill(), functions)
     if console.is_first_rank:
         for damaged in (later for later in run.saved_steps() if later > step):
             console.say(f"The damaged checkpoint is kept as {shown(set_aside(run.checkpoint(damaged)))}")
         clear_partial(run)
     if step >= data.total_steps:
         if data.validates and not was_validated(run, step):  # The last step is saved before it is validated.
-            module = VisionLanguageModule(job, data, fill, functions)
-            validating_trainer(job).validate(module, datamodule=data, ckpt_path=checkpoint, verbose=False)
-            console.say(f"step {step}: validation {describe_results(module.validation_results())}")
-            if console.is_first_rank:
-                append_metrics(run, validation_line(step, module))
+            trainer = validating_trainer(module, [MetricsWriter(module), Progress(module, console)])
+            trainer.validate(module, datamodule=data, ckpt_path=checkpoint, verbose=False)
         console.say(
             f"{shown(run.path)} is finished, at step {step}. "
             "Raise train.steps or train.epochs to go on, or set another run.dir."
@@ -111,16 +109,20 @@ def _train(
             store_processor(job, data.encoder.processor)
     check_shared(run.path)
 
-    trainer = fitting_trainer(job, identity, data, console, step, callbacks)
+    trainer = fitting_trainer(MegatronStrategy(module, identity), console, step, callbacks, handlers)
     try:
         with shielded_workers():
-            trainer.fit(VisionLanguageModule(job, data, fill, functions), datamodule=data, ckpt_path=checkpoint)
+            trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
     except Stopped as stop:
         console.say(f"Stopped by {stop.signal.name}. Saved {shown(run.checkpoint(trainer.global_step))}")
         return {"step": trainer.global_step, "stopped": stop.signal.name}
+    if trainer.global_step < data.total_steps:
+        console.say(f"A callback ended the run at step {trainer.global_step:,} of {data.total_steps:,}.")
+    if not trainer.global_step:
+        return {"step": 0}
     console.say(f"Saved {shown(run.checkpoint(trainer.global_step))}")
     next_command = ["vlmkit", "eval", f"recipe={shown(run.config)}", "eval.generate=true"]
-    console.say(f"Next: {shlex.join(next_command)}{' data.val=FILE' * (not data.validates)}")
+    console.say(f"Next: {shlex.join(next_command)}{'' if data.validates else ' data.val=FILE'}")
     return {"step": trainer.global_step}
 
 
@@ -140,7 +142,7 @@ def evaluate(job: Job, console: Console, backend_reason: str, functions: StepFun
         data = ChatDataModule(job, ("val",), console.say)
         module = VisionLanguageModule(job, data, BaseWeights(job, checkpoint).fill(), functions or StepFunctions())
         console.say(table(summary.model_lines(job, checkpoint, backend_reason) + data.summary()))
-        validating_trainer(job).validate(module, datamodule=data, ckpt_path=checkpoint, verbose=False)
+        validating_trainer(module).validate(module, datamodule=data, ckpt_path=checkpoint, verbose=False)
     results = module.validation_results()
     console.say(table([("Result", describe_results(results))]))
     if skipped := data.unreadable_validation_samples + results.get("skipped_samples", 0):

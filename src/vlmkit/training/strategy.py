@@ -1,5 +1,6 @@
 """A thin Lightning strategy: Megatron owns the process groups, the wrapping and the checkpoint's tensors."""
 
+import json
 import logging
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -17,13 +18,15 @@ from megatron.core import parallel_state
 from vlmkit.base.errors import RunError
 from vlmkit.base.files import flush_to_disk
 from vlmkit.base.hardware import host_memory, resident_memory
-from vlmkit.engine.ranks import patience
-from vlmkit.job.job import Job
+from vlmkit.engine.ranks import from_all, patience
+from vlmkit.engine.starting_weights import check_added_parameters
 from vlmkit.parallel import groups
 from vlmkit.parallel.heap import return_freed_memory
 from vlmkit.parallel.replicas import is_first_copy
 from vlmkit.runs.checkpoint_files import prune, read_state
-from vlmkit.weights.checkpoint import host_copy, load_tensors, save_checkpoint, weights_to_write
+from vlmkit.training import callback_states
+from vlmkit.training.module import VisionLanguageModule
+from vlmkit.weights.checkpoint import SavedWeights, host_copy, load_tensors, save_checkpoint, weights_to_write
 from vlmkit.weights.placement import Placed
 
 log = logging.getLogger(__name__)
@@ -46,12 +49,10 @@ class _AlreadyConnected(LightningEnvironment):
 
 
 class MegatronStrategy(DDPStrategy):
-    grid: groups.Grid
-
-    def __init__(self, job: Job, identity: dict[str, Any]) -> None:
+    def __init__(self, module: VisionLanguageModule, identity: dict[str, Any]) -> None:
         """`identity` goes into each checkpoint, for a resume to compare."""
         super().__init__(cluster_environment=_AlreadyConnected())
-        self.job, self.identity = job, identity
+        self.module, self.job, self.identity = module, module.job, identity
         self._saving: Future[None] | None = None
 
     @property
@@ -60,7 +61,7 @@ class MegatronStrategy(DDPStrategy):
 
     def setup_distributed(self) -> None:
         self.set_world_ranks()
-        self.grid = grid = groups.join(self.job.layout, self.root_device, self.job.config.train.seed)
+        self.module.grid = grid = groups.join(self.job.layout, self.root_device, self.job.config.train.seed)
         if self.world_size > 1:
             for group in (None, grid.tower.tp, grid.tower.cp, grid.tower_copies):
                 parallel_state.update_pg_timeout(patience(self.job), group)
@@ -106,15 +107,15 @@ class MegatronStrategy(DDPStrategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         """With `storage_options={"background": True}`, return once this rank has a copy of what it writes."""
         self.finish_saving()
-        module: Any = self.lightning_module
+        module = self.module
         state = module.data.state_dict() | {
             "updates": module.optimizer.updates,
             "identity": self.identity,
-            "callbacks": checkpoint["callbacks"],
+            "callbacks": json.loads(self.states_of_callbacks()),
         }
-        moments = module.optimizer.state_tensors(of=lambda parameter: is_first_copy(parameter, self.grid))
+        moments = module.optimizer.state_tensors(of=lambda parameter: is_first_copy(parameter, module.grid))
         with module.engine.whole_parameters():
-            tensors = [*weights_to_write(self._stored_parameters(), self.grid), *moments]
+            tensors = [*weights_to_write(self._stored_parameters(), module.grid), *moments]
             if (storage_options or {}).get("background") and self._has_room_for(tensors):
                 thread = ThreadPoolExecutor(1, "checkpoint")
                 self._saving = thread.submit(self._write, Path(filepath), host_copy(tensors), state)
@@ -123,6 +124,9 @@ class MegatronStrategy(DDPStrategy):
                 return_freed_memory()  # Memory may be short, and writing copies each tensor.
                 self._write(Path(filepath), tensors, state)
 
+    def states_of_callbacks(self) -> str:
+        return callback_states.to_json(self.module.trainer.callbacks)  # type: ignore[attr-defined]
+
     def finish_saving(self, wait: bool = True) -> None:
         """Raise the error of a save in the background, if it had one."""
         if self._saving and (wait or self._saving.done()):
@@ -130,9 +134,7 @@ class MegatronStrategy(DDPStrategy):
             saving.result()
 
     def _stored_parameters(self) -> list[Placed]:
-        module: Any = self.lightning_module
-        borrowed = self.job.borrowed
-        return [placed for placed in module.engine.parameters if placed.key not in borrowed]
+        return [placed for placed in self.module.engine.parameters if placed.key not in self.job.borrowed]
 
     def _write(self, folder: Path, tensors: list[Placed], state: dict[str, Any]) -> None:
         if self.is_global_zero:
@@ -150,15 +152,17 @@ class MegatronStrategy(DDPStrategy):
         return True
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        module: Any = self.lightning_module
-        folder, trainer = Path(checkpoint_path), module.trainer
+        module, folder, trainer = self.module, Path(checkpoint_path), self.module.trainer
         state, fitting = read_state(folder), trainer.state.fn == TrainerFn.FITTING
+        built = set().union(*from_all({placed.key for placed in module.engine.parameters} - self.job.weights.keys()))
+        check_added_parameters(self.job, folder, SavedWeights(folder), built)
         load_tensors(folder, self._stored_parameters() + (module.optimizer.state_tensors() if fitting else []))
-        restored = {"pytorch-lightning_version": lightning.__version__, "callbacks": state["callbacks"]}
+        module.data.load_state_dict(state)
+        callbacks = callback_states.restored(folder, state["callbacks"])
+        restored = {"pytorch-lightning_version": lightning.__version__, "callbacks": callbacks}
         if not fitting:
             return restored
         module.optimizer.set_steps_taken(state["updates"])
-        module.data.load_state_dict(state)
         loops = {"fit_loop": _fit_loop_after(trainer, state["step"])}
         return restored | {"loops": loops, "optimizer_states": [], "lr_schedulers": []}
 

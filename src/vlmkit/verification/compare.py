@@ -30,7 +30,8 @@ class Comparison:
 
 
 def _relative(values: list[float], references: list[float]) -> float:
-    return _worst([abs(value - wanted) / abs(wanted) for value, wanted in zip(values, references, strict=False)])
+    """An objective's loss may be zero, and the difference then stands as it is."""
+    return _worst([abs(value - wanted) / (abs(wanted) or 1) for value, wanted in zip(values, references, strict=False)])
 
 
 def _worst(values: list[float]) -> float:
@@ -88,8 +89,10 @@ def _verdict(
 ) -> Comparison:
     loss_difference = _relative(measured.losses, reference.losses)
     mismatches = [name for name, share in shares.items() if share > 1]
-    mismatches += ["the gradient norm"] * (_relative(measured.grad_norms[:1], reference.grad_norms) > norm_limit)
-    mismatches += ["the loss"] * (loss_difference > loss_limit)
+    if _relative(measured.grad_norms[:1], reference.grad_norms) > norm_limit:
+        mismatches.append("the gradient norm")
+    if loss_difference > loss_limit:
+        mismatches.append("the loss")
     worst = max(shares, key=shares.__getitem__)
     first = mismatches[0] if mismatches else None
     return Comparison(

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from vlmkit.engine.chat_data import ChatData
 from vlmkit.engine.engine import Engine
 from vlmkit.engine.starting_weights import starting_weights
 from vlmkit.engine.steps import StepFunctions
@@ -15,7 +16,6 @@ from vlmkit.job.job import Job
 from vlmkit.nn.lora import adapter_parameters
 from vlmkit.nn.moe import RowBalancedRouter
 from vlmkit.parallel.groups import Grid
-from vlmkit.training.data_module import ChatDataModule
 from vlmkit.weights.fresh import fill_fresh
 from vlmkit.weights.mapping import to_published
 from vlmkit.weights.placement import Placed
@@ -32,8 +32,8 @@ class Measurement:
     gradients: dict[str, torch.Tensor]
 
 
-def training_data(job: Job) -> ChatDataModule:
-    return ChatDataModule(job, ("train",), print)
+def training_data(job: Job) -> ChatData:
+    return ChatData(job, ("train",), print)
 
 
 def measure(job: Job, grid: Grid, steps: int, pin_routing: bool = False) -> Measurement:

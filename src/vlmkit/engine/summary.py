@@ -1,0 +1,65 @@
+"""The few lines that a run prints before its first step."""
+
+from pathlib import Path
+
+from vlmkit.base.text import shown
+from vlmkit.job.job import Job
+from vlmkit.job.sources import PARTS, named_parts, part_sources
+from vlmkit.resolve.parts import TOKENIZER_NOTE
+
+
+def model_lines(job: Job, checkpoint: Path | None, backend_reason: str) -> list[tuple[str, str]]:
+    config, model, layout = job.config, job.config.model, job.layout
+    scale = " (scale=tiny)" if config.scale == "tiny" else ""
+    device = "GPU" if config.launcher.accelerator == "cuda" else "CPU rank"
+    return [
+        ("Model", f"{config.name}{scale}: {job.architecture.title}, {job.architecture.parameters:,} parameters"),
+        *_weight_lines(job, checkpoint),
+        *([("LoRA", _adapters(job))] if job.adapters else []),
+        *_left_random(job),
+        ("Processor", _processor(job)),
+        ("Layout", f"{layout.world} {device}{'s' if layout.world > 1 else ''}, {layout}, {config.train.precision}"),
+        ("Backend", f"{model.backend} ({backend_reason})"),
+    ]
+
+
+def _weight_lines(job: Job, checkpoint: Path | None) -> list[tuple[str, str]]:
+    model, fresh = job.config.model, f"fresh, from seed {job.config.train.seed}"
+    lines = [("Weights", shown(checkpoint))] if checkpoint else []
+    if named_parts(model):
+        sources = part_sources(model)
+        return lines + [
+            (
+                part.title(),
+                f"from {shown(sources[part].name)}" if part in sources else f"began {fresh}" if lines else fresh,
+            )
+            for part in PARTS
+        ]
+    if checkpoint:
+        return lines + ([("Base", shown(model.pretrained))] if job.adapters and model.pretrained else [])
+    return [("Weights", shown(model.pretrained) if model.pretrained else fresh)]
+
+
+def _adapters(job: Job) -> str:
+    peft, names = job.config.peft, dict.fromkeys(adapter.module.rsplit(".", 1)[-1] for adapter in job.adapters)
+    whole = f"; trained whole: {', '.join(peft.modules_to_save)}" if peft.modules_to_save else ""
+    return f"{len(job.adapters):,} adapters of rank {peft.rank}, alpha {peft.alpha:g}, on {', '.join(names)}{whole}"
+
+
+def _left_random(job: Job) -> list[tuple[str, str]]:
+    sources, table = part_sources(job.config.model), job.architecture.weights
+    learning = {weight.part for key, weight in table.items() if key not in job.frozen}
+    if not (job.adapters and sources and (parts := [part for part in PARTS if part not in {*sources, *learning}])):
+        return []
+    return [("Warning", f"LoRA leaves the fresh {' and '.join(parts)} weights as drawn; see peft.modules_to_save")]
+
+
+def _processor(job: Job) -> str:
+    model = job.config.model
+    names = {part: shown(source.name) for part, source in part_sources(model).items()}
+    text, images = shown(model.processor) if model.processor else names.get("language"), names.get("vision")
+    if change := (model.architecture or {}).get(TOKENIZER_NOTE):
+        return f"the tokenizer of {text}, with {change}"
+    if model.processor or text == images:
+        return text or "built in, with a byte-level tokenizer"
+    return f"{f'the tokenizer of {text}' if text else 'a byte-level tokenizer'}; images as in {images or 'the recipe'}"
