@@ -20,7 +20,7 @@ from vlmkit.engine.build import build_chunks
 from vlmkit.engine.inputs import task_encoder
 from vlmkit.engine.starting_weights import starting_weights
 from vlmkit.inference import cache
-from vlmkit.inference.generator import Generator, Request
+from vlmkit.inference.generator import Completion, Generator
 from vlmkit.inference.options import Options
 from vlmkit.inference.sampling import probabilities, sampler
 
@@ -149,7 +149,7 @@ def test_each_layout_generates_the_same_while_ranks_finish_early_or_have_no_prom
         encoder, own, requests = task_encoder(job), shares[grid.decoder.dp.rank()], []
         for number in own:
             sample = parse(JsonRecord("", 1, 0, 0, json.dumps(prompts[number])), "", job.config.data, False).sample
-            requests.append(Request(encoder.encode_prompt(sample, len(sample.turns)), limits[number]))
+            requests.append(Completion(encoder.encode_prompt(sample, len(sample.turns)), limits[number]))
         chunks = build_chunks(job, grid, starting_weights(job))
         Generator(chunks, encoder, encoder.end_ids).answer(requests)
         assert [request.tokens for request in requests] == [expected[number][: limits[number]] for number in own]

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from tests.nn.test_fast_path import Calls
@@ -12,8 +13,9 @@ from tests.support.commands import make_job
 from tests.support.measuring import CPU, fine_tune
 from tests.support.ranks import run_alone
 from vlmkit.engine.build import build_chunks
+from vlmkit.nn.attention import PackedAttention
 from vlmkit.nn.moe import ShardedMoELayer
-from vlmkit.parallel import groups
+from vlmkit.parallel import cpu, groups
 from vlmkit.verification.measure import training_data
 
 CUDA = torch.device("cuda", 0)
@@ -24,7 +26,7 @@ def on_fake_gpu(job, function):
         driver = mock.patch.multiple(torch.cuda, current_device=lambda: 0, Stream=mock.Mock(), manual_seed=mock.Mock())
         with (
             driver,
-            mock.patch.object(groups, "adapt_megatron"),
+            mock.patch.object(cpu, "adapted_megatron"),
             mock.patch.object(groups.tensor_parallel, "model_parallel_cuda_manual_seed"),
             mock.patch("torch.nn.attention.varlen._should_use_cudnn", return_value=False),
         ):
@@ -65,8 +67,20 @@ def test_a_dense_forward_pass_stays_on_the_device_and_uses_flash_attention(recip
 
 
 def test_fp32_takes_sdpa_as_flash_attention_has_none(checkpoint, chats):
-    calls = on_fake_gpu(make_job(*fine_tune(checkpoint("qwen3_vl"), chats)), lambda model, batch: model(batch))
-    assert not [name for name in calls if "varlen_attn" in name]
+    job = make_job(*fine_tune(checkpoint("qwen3_vl"), chats))
+
+    def forward(model, batch):
+        layers = [module for module in model.modules() if isinstance(module, PackedAttention)]
+        with mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as sdpa:
+            calls_by_layer = []
+            for layer in layers:
+                layer.register_forward_hook(lambda *_: calls_by_layer.append(sdpa.call_count))
+            assert model(batch).total.device == CUDA
+        assert len(set(calls_by_layer) - {0}) == len(layers) > 0  # Each layer added a call.
+        for query, key, _ in (call.args for call in sdpa.call_args_list):
+            assert (query.device, query.dtype, query.shape[1]) == (CUDA, torch.float32, key.shape[1])
+
+    assert not [name for name in on_fake_gpu(job, forward) if "varlen_attn" in name]
 
 
 @pytest.mark.parametrize("recipe", ["qwen3_vl_30b_a3b", "llama4_omni_8b"])

@@ -61,7 +61,7 @@ def test_no_padding_mask_spare_logits_or_spare_expert_work(kind, top_k, checkpoi
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "llama4"])
 def test_a_larger_image_takes_no_more_operations(kind, checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr("vlmkit.nn.attention.WORTHWHILE_LENGTHS", ())  # The CPU's way with text, in up to 8 blocks.
+    monkeypatch.setattr("vlmkit.parallel.cpu_kernels.WORTHWHILE_LENGTHS", ())  # Text, in up to 8 blocks.
 
     def operations(side):
         image = noise_image(tmp_path / f"{side}.png", side, side)

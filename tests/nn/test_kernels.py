@@ -10,10 +10,10 @@ from vlmkit.engine.engine import Engine
 from vlmkit.engine.starting_weights import starting_weights
 from vlmkit.engine.steps import StepFunctions
 from vlmkit.nn.activations import swiglu
-from vlmkit.nn.cpu_attention import BlockedCausalAttention
 from vlmkit.nn.linear import linear
 from vlmkit.nn.loss_sum import Loss
 from vlmkit.nn.norms import RMSNorm, rms_norm
+from vlmkit.parallel.cpu_kernels import BlockedCausalAttention
 from vlmkit.verification.measure import training_data
 
 

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+# Logits held at a time. Each chunk adds into the whole weight gradient, so GPUs want few chunks.
+LOSS_CHUNK_ENTRIES = {"cuda": 1 << 28, "cpu": 1 << 23}
+
 _CGROUP_LIMITS = {"/sys/fs/cgroup": "memory.max", "/sys/fs/cgroup/memory": "memory.limit_in_bytes"}
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 

@@ -8,6 +8,7 @@ import sys
 import torch
 
 from vlmkit.base.errors import InputError
+from vlmkit.base.hardware import visible_gpus
 from vlmkit.config.schema import Config
 
 _FP8_CAPABILITY = (8, 9)
@@ -17,6 +18,8 @@ def transformer_engine_fault() -> str | None:
     """Return why Transformer Engine cannot be imported, if it cannot."""
     if importlib.util.find_spec("transformer_engine") is None:
         return "Transformer Engine is not installed (it comes with the extra `te`)"
+    if _megatron_has_it() is False:
+        return "an earlier call in this process loaded Megatron without Transformer Engine"
     try:
         importlib.import_module("transformer_engine.pytorch")
     except Exception as error:  # Its loader raises whatever the linker or its own checks do.
@@ -26,27 +29,37 @@ def transformer_engine_fault() -> str | None:
     return None
 
 
-def choose_backend(config: Config) -> str:
-    """Settle `model.backend`, and return the reason. Under `torch`, Transformer Engine is hidden from Megatron."""
-    asked, fp8 = config.model.backend, config.train.precision == "fp8"
+def choose_backend(config: Config, in_script: bool = False) -> str:
+    """Settle `model.backend`, and return the reason. Under `torch`, Transformer Engine is hidden from Megatron.
+
+    A script may use a GPU after the CPU, and Megatron loads only once, so there it is left in sight if it works.
+    """
+    asked, fp8, gpu = config.model.backend, config.train.precision == "fp8", int(os.environ.get("LOCAL_RANK", 0))
     if config.launcher.accelerator == "cpu":
         fault = "the run is on CPU"
+        hides = not (in_script and visible_gpus()) or bool(transformer_engine_fault())
     elif not torch.cuda.is_available():
         raise InputError(
             f"torch {torch.__version__} cannot use the GPUs; see `vlmkit doctor`, or set launcher.accelerator=cpu"
         )
     else:
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-        fault = "asked for" if asked == "torch" else transformer_engine_fault() or ""
+        with torch.cuda.device(gpu):
+            fault = "asked for" if asked == "torch" else transformer_engine_fault() or ""
+        hides = bool(fault)
     if fault and (asked == "te" or fp8):
         key = "model.backend=te" if asked == "te" else "train.precision=fp8"
         raise InputError(f"{key} cannot run: {fault}. Mend that, or use model.backend=torch with bf16")
-    if fp8 and torch.cuda.get_device_capability() < _FP8_CAPABILITY:
+    if fp8 and torch.cuda.get_device_capability(gpu) < _FP8_CAPABILITY:
         raise InputError(
-            f"train.precision=fp8 needs an Ada, Hopper or later GPU, not {torch.cuda.get_device_name()}; use bf16"
+            f"train.precision=fp8 needs an Ada, Hopper or later GPU, not {torch.cuda.get_device_name(gpu)}; use bf16"
         )
     config.model.backend = "torch" if fault else "te"
-    if fault and "megatron.core" not in sys.modules:
+    if hides and not _megatron_has_it():
         for name in ("transformer_engine", "transformer_engine.pytorch", "apex"):
-            sys.modules[name] = None  # type: ignore[assignment]
+            sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     return "asked for" if asked != "auto" else fault or "Transformer Engine is installed"
+
+
+def _megatron_has_it() -> bool | None:
+    """None until Megatron is loaded."""
+    return getattr(sys.modules.get("megatron.core.extensions.transformer_engine"), "HAVE_TE", None)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from vlmkit.data.batch import PackedBatch
 from vlmkit.engine.inputs import parameter_dtype
 from vlmkit.job.job import Job
-from vlmkit.parallel.cpu_bf16 import fast_products
+from vlmkit.parallel.accelerator import accelerator_of
 from vlmkit.parallel.groups import Grid, local_device
 from vlmkit.planning.devices import known_gpu
 from vlmkit.planning.flops import FlopCount
@@ -42,7 +42,7 @@ def expected_seconds(job: Job, flops: float) -> float:
 
 
 def _peak_flops(job: Job, device: torch.device) -> tuple[float, str]:
-    if gpu := device.type == "cuda" and known_gpu(torch.cuda.get_device_name(device)):
+    if gpu := known_gpu(accelerator_of(device).model_name(device)):
         return gpu.peak_flops(job.config.train.precision), f"the nominal peak of an {gpu.name}"
     return _measured_flops(device, parameter_dtype(job)), "the measured rate of a matrix product"
 
@@ -55,7 +55,7 @@ def _measured_flops(device: torch.device, dtype: torch.dtype) -> float:
         (matrix @ matrix)[0, 0].item()  # Which waits for a GPU.
         return time.perf_counter() - began
 
-    with fast_products(device, dtype):
+    with accelerator_of(device).fast_products(dtype):
         for side in _SIDES:
             matrix = torch.ones(side, side, device=device, dtype=dtype)
             if (best := min(seconds(matrix) for _ in range(3))) > _LONG_ENOUGH:

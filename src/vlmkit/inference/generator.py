@@ -16,12 +16,11 @@ from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.inference.cache import caching
 from vlmkit.inference.sampling import TokenChooser
 from vlmkit.models.vision_language import VisionLanguageModel
-from vlmkit.parallel.cpu_bf16 import fast_products
 from vlmkit.parallel.sequence import context_shards
 
 
 @dataclass(eq=False)
-class Request:
+class Completion:
     """A prompt, and its answer so far."""
 
     prompt: EncodedSample
@@ -33,6 +32,9 @@ class Request:
     @property
     def is_live(self) -> bool:
         return not self.ended and len(self.tokens) < self.limit
+
+
+Request = Completion
 
 
 class Generator:
@@ -49,7 +51,7 @@ class Generator:
         self.grid, self._dtype = chunks[0].grid, chunks[0].config.params_dtype
         self._blank, self._step_form = encoder.blank_sample(), replace(encoder.form, min_length=1)
 
-    def answer(self, requests: Sequence[Request], after_step: Callable[[], None] = lambda: None) -> None:
+    def answer(self, requests: Sequence[Completion], after_step: Callable[[], None] = lambda: None) -> None:
         """Go on until no rank has a live request. One without any runs padding, as others may need its experts."""
         ends = np.cumsum([len(request.prompt.tokens) for request in requests], dtype=np.int64) - 1
         prompts = self._data_step(self.encoder.batch([[request.prompt for request in requests]]), self.grid.device)
@@ -79,10 +81,10 @@ class Generator:
     def evaluating(self) -> Iterator[None]:
         for chunk in self.chunks:
             chunk.eval()
-        with torch.no_grad(), fast_products(self.grid.device, self._dtype), _keeping_all_tokens(self.chunks):
+        with torch.no_grad(), self.grid.accelerator.fast_products(self._dtype), _keeping_all_tokens(self.chunks):
             yield
 
-    def _newest_tokens(self, requests: Sequence[Request]) -> PackedBatch:
+    def _newest_tokens(self, requests: Sequence[Completion]) -> PackedBatch:
         """No token counts as an image slot here, though a model may well write that token."""
         samples = [
             EncodedSample(
@@ -103,7 +105,7 @@ class Generator:
         picks = Picks.where(wanted, self.grid.layout.sequence_shards).to(self.grid.device)
         return replace(batch, supervised=picks, labels=None)
 
-    def _next_tokens(self, batch: PackedBatch, requests: Sequence[Request]) -> list[int]:
+    def _next_tokens(self, batch: PackedBatch, requests: Sequence[Completion]) -> list[int]:
         """The last stage's context ranks each choose some, and all ranks get all."""
         grid, hidden = self.grid, self._through_pipeline(batch)
         tokens = torch.zeros(len(batch.tokens), dtype=torch.int64, device=grid.device)

@@ -19,13 +19,13 @@ def load_model(
     source: str, step: int | str | None = None, dtype: str | None = None, words: Sequence[str] = ()
 ) -> "Model":
     with warnings.catch_warnings(action="ignore"):  # Megatron's, about its own defaults.
-        return load_job(*loading_job(source, step, dtype, words))
+        return load_job(*loading_job(source, step, dtype, words), in_script=True)
 
 
-def load_job(job: Job, checkpoint: Path | None) -> "Model":
+def load_job(job: Job, checkpoint: Path | None, in_script: bool = False) -> "Model":
     from vlmkit.engine.backend_choice import choose_backend
 
-    choose_backend(job.config)
+    choose_backend(job.config, in_script)
     from vlmkit.engine.build import build_chunks, lora_transform
     from vlmkit.engine.inputs import task_encoder
     from vlmkit.engine.starting_weights import saved_weights, starting_weights

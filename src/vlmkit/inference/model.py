@@ -13,7 +13,7 @@ from vlmkit.data.batch import EncodedSample, PackedBatch
 from vlmkit.data.conversation import Problem, SampleError
 from vlmkit.data.readers.formats import parse
 from vlmkit.data.readers.record import Content, Record
-from vlmkit.inference.generator import Generator, Request
+from vlmkit.inference.generator import Completion, Generator
 from vlmkit.inference.options import Options
 from vlmkit.inference.sampling import sampler
 from vlmkit.parallel.alone import alone
@@ -88,7 +88,7 @@ class Model:
         """Yield each in order. A problem has no answer. `on_text` gets a batch's first answer as it grows."""
         for batch in itertools.batched(enumerate(questions), options.batch_size):
             requests = {
-                number: Request(each.prompt, self._limit(each.prompt, options), sampler(options, number))
+                number: Completion(each.prompt, self._limit(each.prompt, options), sampler(options, number))
                 for number, each in batch
                 if isinstance(each, Question)
             }
@@ -104,7 +104,7 @@ class Model:
         with alone(grid.layout, grid.device), self._generator.evaluating():
             return self._generator.chunks[0](replace(batch, labels=None).to(grid.device))
 
-    def _answer(self, requests: Sequence[Request], options: Options, on_text: Callable[[str], None] | None) -> None:
+    def _answer(self, requests: Sequence[Completion], options: Options, on_text: Callable[[str], None] | None) -> None:
         shown, first, grid = 0, requests[0], self._generator.grid
 
         def stream() -> None:
@@ -128,5 +128,5 @@ class Model:
     def _limit(self, prompt: EncodedSample, options: Options) -> int:
         return min(options.max_new_tokens, self.encoder.max_length - len(prompt.tokens))
 
-    def _text(self, request: Request, options: Options) -> str:
+    def _text(self, request: Completion, options: Options) -> str:
         return self.encoder.text_of(request.tokens, options.special_tokens)

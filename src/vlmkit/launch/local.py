@@ -12,12 +12,12 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any, TextIO
-from unittest import mock
 
 from vlmkit.base.errors import InputError, RunError
 from vlmkit.base.files import write_whole
 from vlmkit.base.hardware import usable_cores
 from vlmkit.base.interrupts import STOP_SIGNALS, StopRequest, handling
+from vlmkit.base.process import changed
 from vlmkit.config.files import to_yaml
 from vlmkit.job.job import Job
 from vlmkit.launch.exchange import Exchange
@@ -67,7 +67,7 @@ def launch_local(job: Job, exchange: Exchange, out: TextIO) -> dict[str, Any]:
         launcher.config.write_text(to_yaml(job.config), encoding="utf-8")
         if out.isatty():
             launcher.interactive.touch()
-        with launcher.lifeline.open("w") as lifeline, mock.patch.dict(os.environ, _torchrun_variables(job)):
+        with launcher.lifeline.open("w") as lifeline, changed(os.environ, _torchrun_variables(job)):
             fcntl.flock(lifeline, fcntl.LOCK_EX)
             try:
                 succeeded = _Supervisor(job, exchange, launcher, out).run()

@@ -5,12 +5,12 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from vlmkit.base.errors import InputError
+from vlmkit.base.process import changed
 
 try:
-    with mock.patch.dict(os.environ, NEMORUN_HOME=tempfile.gettempdir()):
+    with changed(os.environ, {"NEMORUN_HOME": tempfile.gettempdir()}):
         import nemo_run as run
     from nemo_run.core.execution.slurm import SlurmJobDetails
     from nemo_run.run.torchx_backend.schedulers import local, slurm

@@ -11,6 +11,7 @@ import signal
 import sys
 import time
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -38,7 +39,7 @@ def run_rank(watch: Watch, out: TextIO | None, interactive: bool, hooks: Hooks |
     job, exchange, first = watch.job, watch.exchange, watch.rank == 0
     said = tee(exchange.console, out) if first else tee(Path(os.devnull), None)
     log = exchange.logs(job) / f"rank_{watch.rank}.log"
-    with output_to(log), watch.watching():
+    with output_to(log), watch.watching(), _sharing_cores(job):
         try:
             with writing(job.run) if first and job.task == Task.TRAIN else contextlib.nullcontext():
                 result = _import_and_run(job, Console(said, interactive, first), hooks)
@@ -63,28 +64,46 @@ def run_rank(watch: Watch, out: TextIO | None, interactive: bool, hooks: Hooks |
             watch.end(failure)
 
 
+@contextlib.contextmanager
+def _sharing_cores(job: Job) -> Iterator[None]:
+    """Short of cores, gloo's threads spin whenever they preempt a lock's holder. Batch threads preempt none."""
+    with contextlib.ExitStack() as undo:
+        if job.config.launcher.accelerator != "cuda" and job.layout.world > 1 and sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                earlier = os.sched_getscheduler(0), os.sched_getparam(0)
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, *earlier)
+        yield
+
+
 def _explained(error: Exception, watch: Watch, log: Path) -> RunError:
     reason = f"{type(error).__name__}: {str(error).strip()[:600]}"
     if "out of memory" in reason.lower() or "can't allocate memory" in reason:
         reason += "\nTry train.recompute=full, or a lower data.seq_length, data.max_pixels or train.micro_batch."
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         reason += "\nThe disk is full. Make room, and the same command goes on from the last checkpoint."
-    who = f"rank {watch.rank} failed: " * (watch.job.layout.world > 1)
+    who = f"rank {watch.rank} failed: " if watch.job.layout.world > 1 else ""
     return RunError(f"{who}{reason}\nThe traceback is in {log}")
 
 
 def _import_and_run(job: Job, console: Console, hooks: Hooks | None) -> dict[str, Any]:
+    """Only a script passes `hooks`, and its process goes on afterwards."""
+    collects = gc.isenabled()
     gc.disable()  # Imports create millions of objects and no garbage, and collecting takes a fifth of their time.
-    _set_environment(job)
-    from vlmkit.engine.backend_choice import choose_backend
+    try:
+        _set_environment(job)
+        from vlmkit.engine.backend_choice import choose_backend
 
-    backend_reason = choose_backend(job.config)
-    from vlmkit.training.run import evaluate, train
-    from vlmkit.verification.run import verify
+        backend_reason = choose_backend(job.config, in_script=hooks is not None)
+        from vlmkit.training.run import evaluate, train
+        from vlmkit.verification.run import verify
 
-    gc.freeze()
-    atexit.register(gc.unfreeze)  # Or Triton reports its frozen objects as leaks.
-    gc.enable()
+        if hooks is None:
+            gc.freeze()
+            atexit.register(gc.unfreeze)  # Or Triton reports its frozen objects as leaks.
+    finally:
+        if collects:
+            gc.enable()
     if hooks:
         return train(job, console, backend_reason, hooks.step_functions(), hooks.callbacks)
     return {Task.TRAIN: train, Task.EVAL: evaluate, Task.VERIFY: verify}[job.task](job, console, backend_reason)
@@ -97,9 +116,6 @@ def _set_environment(job: Job) -> None:
     settle_accelerator(job.config)
     if launcher.accelerator == "cuda" and job.layout.sequence_shards > 1:
         env.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's overlap relies on kernels starting in order.
-    if launcher.accelerator == "cpu" and job.layout.world > 1 and sys.platform == "linux":
-        with contextlib.suppress(OSError):  # Short of cores, gloo's threads spin whenever they preempt a lock's holder.
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if job.task == Task.VERIFY or job.config.train.precision == "fp32":
         env["NVIDIA_TF32_OVERRIDE"] = "0"  # Or Transformer Engine's fp32 would be TF32.
     if job.layout.world == 1:

@@ -5,15 +5,16 @@ import io
 import os
 import shlex
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
-from unittest import mock
 
 from vlmkit.base.errors import InputError, RunError
 from vlmkit.base.files import write_whole
+from vlmkit.base.process import changed
 from vlmkit.config.files import to_yaml
 from vlmkit.job.job import Job
 from vlmkit.launch import sbatch, scheduler
@@ -33,7 +34,7 @@ def _experiment(job: Job, exchange: Exchange, files: Path, log: Path) -> Iterato
     setup, script = sbatch.setup_lines(job, exchange), sbatch.slurm_rank_script(job, exchange)
     if _REWRITTEN in f"{setup}{script}{folder}{options}{launcher.srun}" and not launcher.container:
         raise InputError(f"a path or a launcher key holds {_REWRITTEN}, which NeMo-Run would rewrite; rename it")
-    with output_to(log), mock.patch("sys.stdin", io.StringIO()):  # Or it would pass the user's input on to sbatch.
+    with output_to(log), changed(vars(sys), {"stdin": io.StringIO()}):  # Or sbatch would get the user's input.
         from vlmkit.launch.nemo import OneLog, experiment, run
 
         executor = run.SlurmExecutor(

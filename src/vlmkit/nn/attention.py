@@ -1,25 +1,19 @@
 """Attention over a packed sequence, as the `core_attention` of Megatron's SelfAttention. No mask is ever built."""
 
 import functools
-import inspect
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
-from torch.nn.attention import varlen
 
 from vlmkit.data.batch import Segments
 from vlmkit.nn.context import DecoderContext, SequenceContext
-from vlmkit.nn.cpu_attention import WORTHWHILE_LENGTHS, BlockedCausalAttention
 from vlmkit.nn.linear import remade_by
 from vlmkit.nn.norms import rms_norm
+from vlmkit.parallel.accelerator import accelerator_of
 from vlmkit.parallel.sequence import exchanged_heads, heads_to_tokens, tokens_to_heads
-
-_VARLEN_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
 
 
 @dataclass(frozen=True)
@@ -106,30 +100,5 @@ def torch_kernel(config: TransformerConfig, heads: int, kv_heads: int, kind: Att
 def attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, queries: Segments, keys: Segments, causal: bool
 ) -> torch.Tensor:
-    flash = query.is_cuda and query.dtype != torch.float32 and query.shape[-1] % 8 == 0
-    groups = query.shape[1] // key.shape[1]
-    # CUDA's fp32 kernel takes no grouped heads, and SDPA would fall back to a dense matrix.
-    if groups > 1 and query.is_cuda and not (flash and _VARLEN_TAKES_GROUPS):
-        key, value, groups = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1), 1
-    options: dict[str, Any] = {"enable_gqa": True} if groups > 1 else {}
-    if flash:
-        bounds = (queries.boundaries, keys.boundaries, max(queries.lengths), max(keys.lengths))
-        # With no window at all, torch picks cuDNN, which plans anew for each mix of lengths.
-        options["window_size"] = (-1, 0) if causal else (max(bounds[2:]),) * 2
-        output: Any = varlen.varlen_attn(query.contiguous(), key.contiguous(), value.contiguous(), *bounds, **options)
-        return output
-
-    # Neighbours of one size, such as tiles, go through as a batch.
-    runs = [
-        (len(list(run)), *sizes) for sizes, run in itertools.groupby(zip(queries.lengths, keys.lengths, strict=True))
-    ]
-    query_sizes, key_sizes = ([run[0] * run[side] for run in runs] for side in (1, 2))
-    outputs = []
-    for run, *parts in zip(runs, query.split(query_sizes), key.split(key_sizes), value.split(key_sizes), strict=True):
-        q, k, v = (part.unflatten(0, (run[0], -1)).transpose(1, 2) for part in parts)
-        if causal and not q.is_cuda and run[1] in WORTHWHILE_LENGTHS:
-            attended = BlockedCausalAttention.apply(q, k, v)
-        else:
-            attended = F.scaled_dot_product_attention(q, k, v, is_causal=causal, **options)
-        outputs.append(attended.transpose(1, 2).flatten(0, 1))
+    outputs = accelerator_of(query.device).attention(query, key, value, queries, keys, causal)
     return remade_by(torch.cat(outputs), lambda *parts: torch.cat(parts), *outputs) if len(outputs) > 1 else outputs[0]

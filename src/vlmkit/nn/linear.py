@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+
+from vlmkit.parallel.accelerator import accelerator_of
 
 Remake = Callable[[], torch.Tensor]
 
@@ -69,11 +70,7 @@ def linear(
 
 
 def _times(rows: torch.Tensor, matrices: torch.Tensor, ends: torch.Tensor | None) -> torch.Tensor:
-    if ends is None:
-        return rows @ matrices
-    if len(rows) == 0:  # The kernel refuses an empty input, and the other ranks still wait for our backward pass.
-        return rows @ matrices[0]
-    return F.grouped_mm(rows, matrices, offs=ends)
+    return rows @ matrices if ends is None else accelerator_of(rows.device).grouped_product(rows, matrices, ends)
 
 
 class _Product(torch.autograd.Function):
@@ -102,18 +99,11 @@ def _weight_gradient(
     gradient: torch.Tensor, rows: torch.Tensor, ends: torch.Tensor | None, buffer: torch.Tensor | None
 ) -> torch.Tensor | None:
     """Return None where it went into the buffer."""
-    if ends is None:
-        if buffer is None:
-            return gradient.T @ rows
-        buffer.addmm_(gradient.T, rows)
-    elif buffer is not None and not rows.is_cuda:  # On CPU, the grouped product is such a loop too.
-        sizes = ends.diff(prepend=ends.new_zeros(1)).tolist()
-        for matrix, own_gradient, own_rows in zip(buffer, gradient.split(sizes), rows.split(sizes), strict=True):
-            matrix.addmm_(own_gradient.T, own_rows)
-    elif len(rows):
-        return F.grouped_mm(gradient.T, rows, offs=ends)
-    else:
-        return rows.new_zeros(len(ends), gradient.shape[1], rows.shape[1])
+    if ends is not None:
+        return accelerator_of(rows.device).grouped_gradient(gradient, rows, ends, buffer)
+    if buffer is None:
+        return gradient.T @ rows
+    buffer.addmm_(gradient.T, rows)
     return None
 
 
@@ -137,19 +127,5 @@ class RowLinear(RowParallelLinear):
         return linear(input, weight)
 
 
-class _Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, ids: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-        ctx.ids, ctx.buffer = ids, vars(table)["main_grad"]
-        return F.embedding(ids, table)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None]:
-        ctx.buffer.index_add_(0, ctx.ids.flatten(), gradient.flatten(0, -2).to(ctx.buffer.dtype))
-        return None, None
-
-
 def look_up(ids: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-    """An embedding whose gradient touches only the rows that were used. CUDA's would add them in any order."""
-    in_place = "main_grad" in vars(table) and not table.is_cuda
-    return _Lookup.apply(ids, table) if in_place else F.embedding(ids, table)
+    return accelerator_of(table.device).look_up(ids, table)

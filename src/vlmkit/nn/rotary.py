@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from vlmkit.parallel.accelerator import accelerator_of
 from vlmkit.specs.rotary import Llama3Scaling, Rotary, YarnScaling
 
 
@@ -21,7 +22,7 @@ class Rotation:
         return _Rotate.apply(heads, self)
 
     def turn(self, heads: torch.Tensor, direction: int) -> torch.Tensor:
-        if self.adjacent_pairs and not heads.is_cuda:  # The CPU's kernels are slow on every other channel.
+        if self.adjacent_pairs and accelerator_of(heads.device).rotates_as_complex:
             pairs = torch.view_as_complex(heads.float().unflatten(-1, (-1, 2)))
             return torch.view_as_real(pairs * torch.complex(self.cos, direction * self.sin)).flatten(-2).to(heads.dtype)
         shape, axis = ((-1, 2), -1) if self.adjacent_pairs else ((2, -1), -2)

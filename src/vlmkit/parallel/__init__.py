@@ -1,1 +1,1 @@
-"""Process groups, sequence splits and the CPU adapter."""
+"""Process groups, sequence splits and the device that they run on."""

@@ -14,11 +14,10 @@ from vlmkit.parallel import groups
 
 @contextlib.contextmanager
 def alone(layout: Layout, device: torch.device) -> Iterator[groups.Grid]:
-    """The caller's random numbers are left as they were, and so the process is free to train afterwards."""
+    """The process is left as it was, and so is free to train afterwards."""
     if dist.is_initialized() or parallel_state.is_initialized():
         raise InputError("this process is in a process group, as during training; load and use a model outside it")
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            yield groups.join(layout, device, seed=0)
+        yield groups.join(layout, device, seed=0)
     finally:
         groups.leave()

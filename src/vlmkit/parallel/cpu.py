@@ -10,10 +10,11 @@ import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
+
+from vlmkit.base.process import changed
 
 _CPU = torch.device("cpu")
 # Megatron imports these on first use, which would be too late to adapt them.
@@ -72,8 +73,9 @@ def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
     return exchange
 
 
-@functools.cache
-def adapt_megatron() -> None:
+@contextlib.contextmanager
+def adapted_megatron() -> Iterator[contextlib.ExitStack]:
+    """Yield what undoes the patches, to which more can be added."""
     for name in _LATE_IMPORTS:
         importlib.import_module(f"megatron.core.{name}")
     # The CUDA generator gets a CPU generator of its own, as Megatron takes the two to be independent.
@@ -101,17 +103,23 @@ def adapt_megatron() -> None:
         "maybe_move_tensor_to_cpu": lambda value, as_numpy=False, **_: (
             value.numpy() if as_numpy and torch.is_tensor(value) else value
         ),
+        # Megatron has Transformer Engine's in a process that may also use a GPU.
+        "USING_PYTORCH_OPTIMIZER": True,
+        "get_cpu_offload_context": None,
+        "te_general_gemm": None,
     }
-    for name, module in list(sys.modules.items()):
-        if name.startswith("megatron.core") and module is not None:
-            names = vars(module)
-            names.update({key: value for key, value in replacements.items() if key in names})
-            if names.get("torch") is torch:
-                names["torch"] = stand_in
-    buffers = vars(sys.modules["megatron.core.distributed.param_and_grad_buffer"])
-    buffers.update(
-        {name: _unless_alone(buffers[name]) for name in ("dist_reduce_scatter_func", "dist_all_gather_func")}
-    )
+    with contextlib.ExitStack() as undo:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("megatron.core") and module is not None:
+                names = vars(module)
+                changes = {key: value for key, value in replacements.items() if key in names}
+                if names.get("torch") is torch:
+                    changes["torch"] = stand_in
+                undo.enter_context(changed(names, changes))
+        buffers = vars(sys.modules["megatron.core.distributed.param_and_grad_buffer"])
+        exchanges = ("dist_reduce_scatter_func", "dist_all_gather_func")
+        undo.enter_context(changed(buffers, {name: _unless_alone(buffers[name]) for name in exchanges}))
+        yield undo
 
 
 @contextlib.contextmanager
@@ -123,5 +131,10 @@ def tensors_pass_as_cuda() -> Iterator[None]:
         result = real(tensor, *args, **kwargs)
         return f"torch.cuda.{result.rsplit('.', 1)[1]}" if isinstance(result, str) else result
 
-    with mock.patch.object(torch.Tensor, "type", cuda_name):
+    torch.Tensor.type = cuda_name  # type: ignore[assignment]
+    try:
         yield
+    finally:
+        del torch.Tensor.type  # torch's own is inherited.
+        if torch.Tensor.type is not real:
+            torch.Tensor.type = real  # type: ignore[method-assign]

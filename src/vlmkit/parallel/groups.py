@@ -1,8 +1,10 @@
 """Start and end this process's part in a job, and name the groups that it belongs to."""
 
+import contextlib
 import copy
 import os
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -11,7 +13,9 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from vlmkit.config.layout import Layout
-from vlmkit.parallel.cpu import adapt_megatron
+from vlmkit.parallel.accelerator import Accelerator, accelerator_of
+
+_until_leaving = contextlib.ExitStack()  # Lightning joins and leaves in different calls, so no `with` can hold it.
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,10 @@ class Grid:
     # Its `tp` has encoder_tp ranks, and its `cp` all other ranks that see the same rows, so the tower uses them all.
     tower: ProcessGroupCollection
     tower_copies: dist.ProcessGroup  # The decoder's tensor-parallel ranks that hold the same slice of the tower.
+
+    @property
+    def accelerator(self) -> Accelerator:
+        return accelerator_of(self.device)
 
     @property
     def stage(self) -> int:
@@ -39,18 +47,19 @@ def local_device(accelerator: str) -> torch.device:
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if accelerator == "cuda" else torch.device("cpu")
 
 
-def join(layout: Layout, device: torch.device, seed: int) -> Grid:
-    """Join the ranks that the launcher started. A lone rank opens no port."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    else:
-        adapt_megatron()
+def connect(device: torch.device, world: int, timeout: timedelta | None = None) -> None:
+    """Meet the ranks that the launcher started, unless the caller has. A lone rank opens no port."""
+    accelerator = accelerator_of(device)
+    _until_leaving.enter_context(accelerator.selected(device))
     if not dist.is_initialized():
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        if layout.world == 1:
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        else:
-            dist.init_process_group(backend)
+        alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if world == 1 else {}
+        dist.init_process_group(accelerator.collectives, timeout=timeout, **alone)
+
+
+def join(layout: Layout, device: torch.device, seed: int) -> Grid:
+    """Make the layout's groups. Megatron runs on the device from here until `leave`."""
+    connect(device, layout.world)
+    _until_leaving.enter_context(accelerator_of(device).running_megatron())
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout.tp,
         pipeline_model_parallel_size=layout.stages,
@@ -81,6 +90,7 @@ def _strided_group(world: int, span: int, stride: int) -> dist.ProcessGroup:
 
 
 def leave() -> None:
-    parallel_state.destroy_model_parallel()
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    with _until_leaving:
+        parallel_state.destroy_model_parallel()
+        if dist.is_initialized():
+            dist.destroy_process_group()

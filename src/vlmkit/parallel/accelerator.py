@@ -1,0 +1,173 @@
+"""All that differs between the CPU and a GPU. `launcher.accelerator` chooses one, and layers ask it for kernels."""
+
+import contextlib
+import inspect
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import varlen
+
+from vlmkit.base.hardware import LOSS_CHUNK_ENTRIES
+from vlmkit.data.batch import Segments
+from vlmkit.parallel import cpu, cpu_kernels, heap
+from vlmkit.parallel.cpu_bf16 import MultiplyInFp32
+
+_VARLEN_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+_NORM_PIECE = 1 << 20
+
+
+class Accelerator:
+    """Plain torch. Each kind of device overrides what it does better, or cannot do."""
+
+    name: str
+    collectives: str  # torch.distributed's backend.
+    is_host = False
+    rotates_as_complex = False  # Whether a complex product beats working on every other channel.
+
+    @property
+    def loss_chunk_entries(self) -> int:
+        return LOSS_CHUNK_ENTRIES[self.name]
+
+    def model_name(self, device: torch.device) -> str:
+        return self.name
+
+    def selected(self, device: torch.device) -> AbstractContextManager[Any]:
+        """Within this, `device` is the current one. Leaving puts torch's random numbers back as they were."""
+        return torch.random.fork_rng([])
+
+    def running_megatron(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def building_optimizer(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def fast_products(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def keep_freed_memory(self) -> None:
+        """Have the steps to come reuse their memory, until `running_megatron` is left."""
+
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, queries: Segments, keys: Segments, causal: bool
+    ) -> list[Tensor]:
+        """Takes [length, heads, size], and returns it in stretches. Neighbours of one size go through as a batch."""
+        pairs = itertools.groupby(zip(queries.lengths, keys.lengths, strict=True))
+        runs = [(len(list(run)), *sizes) for sizes, run in pairs]
+        query_sizes, key_sizes = ([run[0] * run[side] for run in runs] for side in (1, 2))
+        split = query.split(query_sizes), key.split(key_sizes), value.split(key_sizes)
+        outputs = []
+        for run, *parts in zip(runs, *split, strict=True):
+            q, k, v = (part.unflatten(0, (run[0], -1)).transpose(1, 2) for part in parts)
+            outputs.append(self._batched_attention(q, k, v, causal).transpose(1, 2).flatten(0, 1))
+        return outputs
+
+    def _batched_attention(self, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
+        grouped = query.shape[1] > key.shape[1]
+        return F.scaled_dot_product_attention(query, key, value, is_causal=causal, enable_gqa=grouped)
+
+    def grouped_product(self, rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+        """Each matrix takes its own stretch of the rows."""
+        if len(rows) == 0:  # The kernel refuses an empty input, and the other ranks still wait for our backward pass.
+            return rows @ matrices[0]
+        return F.grouped_mm(rows, matrices, offs=ends)
+
+    def grouped_gradient(self, gradient: Tensor, rows: Tensor, ends: Tensor, buffer: Tensor | None) -> Tensor | None:
+        """Return the gradient of a grouped product's matrices, or None where it was added into `buffer`."""
+        if len(rows) == 0:
+            return rows.new_zeros(len(ends), gradient.shape[1], rows.shape[1])
+        return F.grouped_mm(gradient.T, rows, offs=ends)
+
+    def rms_norm(self, hidden: Tensor, weight: Tensor | None, eps: float | None) -> Tensor:
+        return F.rms_norm(hidden, hidden.shape[-1:], weight, eps)
+
+    def look_up(self, ids: Tensor, table: Tensor) -> Tensor:
+        return F.embedding(ids, table)
+
+    def squares(self, vectors: Sequence[Tensor]) -> list[Tensor]:
+        """Return tensors of one shape, which add up to the squared length of all the vectors together."""
+        return [torch.stack(torch._foreach_norm(list(vectors))).square()] if vectors else []
+
+
+class Cuda(Accelerator):
+    name, collectives = "cuda", "nccl"
+
+    def model_name(self, device: torch.device) -> str:
+        return torch.cuda.get_device_name(device)
+
+    @contextlib.contextmanager
+    def selected(self, device: torch.device) -> Iterator[None]:
+        with torch.cuda.device(device), torch.random.fork_rng(range(torch.cuda.device_count())):  # A seed reaches all.
+            yield
+
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, queries: Segments, keys: Segments, causal: bool
+    ) -> list[Tensor]:
+        flash = query.dtype != torch.float32 and query.shape[-1] % 8 == 0
+        groups = query.shape[1] // key.shape[1]
+        # The fp32 kernel takes no grouped heads, and SDPA would fall back to a dense matrix.
+        if groups > 1 and not (flash and _VARLEN_TAKES_GROUPS):
+            key, value, groups = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1), 1
+        if not flash:
+            return super().attention(query, key, value, queries, keys, causal)
+        bounds = (queries.boundaries, keys.boundaries, max(queries.lengths), max(keys.lengths))
+        options: dict[str, Any] = {"enable_gqa": True} if groups > 1 else {}
+        # With no window at all, torch picks cuDNN, which plans anew for each mix of lengths.
+        options["window_size"] = (-1, 0) if causal else (max(bounds[2:]),) * 2
+        output: Any = varlen.varlen_attn(query.contiguous(), key.contiguous(), value.contiguous(), *bounds, **options)
+        return [output]
+
+
+class Cpu(Accelerator):
+    name, collectives = "cpu", "gloo"
+    is_host = rotates_as_complex = True
+
+    @contextlib.contextmanager
+    def running_megatron(self) -> Iterator[None]:
+        with cpu.adapted_megatron() as self._undo:
+            yield
+
+    def building_optimizer(self) -> AbstractContextManager[Any]:
+        return cpu.tensors_pass_as_cuda()
+
+    def fast_products(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
+        is_slow = dtype == torch.bfloat16 and not torch.cpu._is_avx512_bf16_supported()
+        return MultiplyInFp32() if is_slow else nullcontext()
+
+    def keep_freed_memory(self) -> None:
+        self._undo.enter_context(heap.keeping_freed_memory())
+
+    def _batched_attention(self, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
+        if causal and query.shape[2] in cpu_kernels.WORTHWHILE_LENGTHS:
+            return cpu_kernels.BlockedCausalAttention.apply(query, key, value)
+        return super()._batched_attention(query, key, value, causal)
+
+    def grouped_gradient(self, gradient: Tensor, rows: Tensor, ends: Tensor, buffer: Tensor | None) -> Tensor | None:
+        if buffer is None:
+            return super().grouped_gradient(gradient, rows, ends, buffer)
+        sizes = ends.diff(prepend=ends.new_zeros(1)).tolist()  # The grouped product is such a loop too.
+        for matrix, own_gradient, own_rows in zip(buffer, gradient.split(sizes), rows.split(sizes), strict=True):
+            matrix.addmm_(own_gradient.T, own_rows)
+        return None
+
+    def rms_norm(self, hidden: Tensor, weight: Tensor | None, eps: float | None) -> Tensor:
+        return cpu_kernels.FusedRMSNorm.apply(hidden, weight, eps)
+
+    def look_up(self, ids: Tensor, table: Tensor) -> Tensor:
+        return cpu_kernels.LookupIntoBuffer.apply(ids, table) if "main_grad" in vars(table) else F.embedding(ids, table)
+
+    def squares(self, vectors: Sequence[Tensor]) -> list[Tensor]:
+        """In pieces, as one long fp32 sum drifts by more than two layouts may differ."""
+        return [piece.dot(piece) for vector in vectors for piece in vector.split(_NORM_PIECE)]
+
+
+_CPU, _CUDA = Cpu(), Cuda()
+
+
+def accelerator_of(device: torch.device) -> Accelerator:
+    """A model on the meta device, which holds no values, is built as on the CPU."""
+    return _CUDA if device.type == "cuda" else _CPU
