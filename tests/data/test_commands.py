@@ -50,7 +50,8 @@ def test_show_marks_supervised_text_and_counts_image_tokens(qwen, grounded):
     assert "seconds><|vision_start|><|video_pad|>(x6)" in outcome.out
     assert "data.jsonl:3: has no assistant turn" in outcome.out
     assert "\x1b" not in outcome.out and "\\x1b[2J" in outcome.out
-    assert "image_pad" not in vlmkit("data", "show", *qwen, f"data.train={grounded}", "--line", "2").out
+    second = vlmkit("data", "show", *qwen, f"data.train={grounded}", "--line", "2").out
+    assert "video_pad" in second and "image_pad" not in second
     vlmkit("data", "show", *qwen, f"data.train={grounded}", "--line", "9").refused("no sample at line 9")
 
 
@@ -107,6 +108,20 @@ def test_prepare_keeps_the_held_out_split_in_shards_that_energon_loads(qwen):
     settings = Path("shards/.nv-meta/dataset.yaml")
     settings.write_text(settings.read_text().replace("vlmkit_format: 1", "vlmkit_format: 2"))
     vlmkit("train", *qwen, "data.train=shards").refused("newer vlmkit")
+
+
+def test_prepare_holds_out_the_sample_that_training_would_where_chance_holds_out_none(qwen):
+    path = write_jsonl(Path("data.jsonl"), [chat("q", str(number)) for number in range(5)])
+    words = [f"data.train={path}", "data.val_fraction=0.000001"]
+    assert "1 val" in vlmkit("data", "prepare", *words, "--out", "shards").out
+    direct, sharded = (
+        open_data(*qwen, *each, split="val")[1] for each in (words, ["data.train=shards", "data.val=shards"])
+    )
+    assert len(sharded.lengths) == 1
+    assert [each.turns for each in conversations(sharded)] == [each.turns for each in conversations(direct)]
+
+    write_jsonl(path, [chat("q", "a")])
+    vlmkit("data", "prepare", *words, "--out", "one").refused("leaves nothing to train on")
 
 
 def test_a_shard_that_was_cut_short_is_reported_by_sample(qwen):

@@ -17,7 +17,7 @@ from vlmkit.base.errors import InputError
 from vlmkit.data.loader import Share, StepLoader
 from vlmkit.data.order import packing
 from vlmkit.data.order.dealing import deal
-from vlmkit.data.order.packing import Cursor, Draw, RowPlan
+from vlmkit.data.order.packing import Cursor, Quota, RowPlan
 
 
 def numbered(name, count, start=0):
@@ -102,7 +102,7 @@ def test_the_held_out_split_survives_a_new_seed_model_order_and_more_samples(qwe
 
 @pytest.mark.parametrize("seed", [None, 3])
 def test_a_blend_draws_its_shares_and_repeats_no_sample_early(seed):
-    plan = RowPlan(np.full(50, 5), None, seed, epochs=4, draws=(Draw(40, 30), Draw(10, 25)))
+    plan = RowPlan(np.full(50, 5), None, seed, epochs=4, draws=(Quota(40, 30), Quota(10, 25)))
     seen = Counter()
     for epoch in range(4):
         seen.update(drawn := epoch_of(plan, epoch))

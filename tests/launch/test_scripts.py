@@ -78,4 +78,4 @@ def test_submitting_where_there_is_no_slurm_names_the_way_out(monkeypatch):
 def test_the_docs_name_each_key_of_launching_and_of_runs():
     docs = "".join((Path(__file__).parents[2] / "docs" / name).read_text() for name in ("launching.md", "runs.md"))
     keys = [key for key in FIELDS if key.startswith(("launcher.", "sized_for.", "checkpoint.", "run."))]
-    assert [key for key in keys if f"`{key}`" not in docs] == []
+    assert "launcher.nodes" in keys and [key for key in keys if f"`{key}`" not in docs] == []

@@ -41,7 +41,7 @@ class Page(HTMLParser):
 
     def chart(self, metric):
         """Return the line's and the band's points in steps and values, as a reader takes them from the axes' labels."""
-        svg = re.search(f'<figure id="{metric}">.*?</figure>', self.source)[0]
+        svg = re.search(f'<figure id="{metric}">.*?</figure>', self.source, re.DOTALL)[0]
         heights = [float(y) for y in re.findall(r'class="grid" d="M\d+ ([\d.]+)', svg)]
         values = [spelled(label) for label in re.findall(r'"end">([^<]+)', svg)]
         steps = [(float(x), spelled(label)) for x, label in re.findall(r'x="([\d.]+)"[^>]+"middle">([^<]+)', svg)]
@@ -188,3 +188,4 @@ def test_a_wrong_path_is_refused_and_nothing_is_replaced(run):
 def test_it_loads_no_torch(run):
     script = "import sys; from vlmkit.cli.main import main; sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", script, "report", run], check=True)
+    assert "No step has ended yet" in Page(run / "report.html").text

@@ -1,18 +1,14 @@
-"""The frame of a self-contained HTML page. Its policy lets it run no script and fetch nothing. Imports no torch."""
+"""Self-contained HTML pages, from the templates that lie beside their code. Imports no torch."""
 
-from html import escape
+from pathlib import Path
 
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_STYLE = """
-:root { color-scheme: light dark }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
-"""
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 
-def document(title: str, style: str, body: str) -> str:
-    """`title` is text; `style` and `body` are markup."""
-    return (
-        '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">\n'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
-        f"<title>{escape(title)}</title>\n<style>{_STYLE}{style}</style>\n{body}\n</html>\n"
-    )
+def render(template: str, **values: object) -> str:
+    """`template` is a path within the package. Every value is escaped."""
+    loader = FileSystemLoader(Path(__file__).parents[1])
+    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment.filters["spelled"] = format
+    page = environment.get_template(template).render(values)
+    return page.encode(errors="backslashreplace").decode()  # A path or an answer can hold half a character.

@@ -13,7 +13,7 @@ from vlmkit.base.errors import InputError
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} cannot be read: {error}; restore it from its source") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object; restore it from its source")

@@ -1,5 +1,7 @@
-"""Paths and labelled lines, as the terminal shows them."""
+"""Paths, counts and tables, as the terminal shows them."""
 
+import io
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 
@@ -8,5 +10,19 @@ def shown(path: Path | str) -> str:
     return str(Path(path).relative_to(Path.cwd())) if Path(path).is_relative_to(Path.cwd()) else str(path)
 
 
-def table(lines: list[tuple[str, str]]) -> str:
-    return "\n".join(f"{label:<11}{text}" for label, text in lines)
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def table(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> str:
+    """Plain text, never wrapped. `right` numbers the columns of figures. Labels line up from one table to the next."""
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    columns = [Column(justify="right" if place in right else "left") for place in range(max(map(len, rows), default=1))]
+    grid, columns[0].min_width = Table.grid(*columns, padding=(0, 1)), 10
+    for row in rows:
+        grid.add_row(*row)
+    out = io.StringIO()
+    Console(file=out, width=1 << 20, color_system=None, force_jupyter=False, markup=False, emoji=False).print(grid)
+    return "\n".join(line.rstrip() for line in out.getvalue().splitlines())

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from vlmkit.base.console import Console
 from vlmkit.base.errors import InputError
-from vlmkit.base.text import shown, table
+from vlmkit.base.text import counted, shown, table
 from vlmkit.config.sections.data import DataConfig
 from vlmkit.data.conversation import Problem, printable
 from vlmkit.data.corpus import Corpus
@@ -49,8 +49,10 @@ def check_data(job: Job, console: Console) -> dict[str, Any]:
     lines = []
     for split, corpus in corpora.items():
         lines += data_lines(split, corpus, data) + _description_lines(job, split, corpus, splits[split])
-    count = f"{len(problems):,} problem{'s' * (len(problems) > 1)}" if problems else "no problems"
-    console.say("\n" * bool(problems) + table([*lines, ("Result", f"{count} in {samples:,} samples")]))
+    count = counted(len(problems), "problem") if problems else "no problems"
+    if problems:
+        console.say("")
+    console.say(table([*lines, ("Result", f"{count} in {samples:,} samples")]))
     return {"samples": samples, "problems": [dataclasses.asdict(problem) for problem in problems], "splits": splits}
 
 
@@ -79,9 +81,11 @@ def _description_lines(job: Job, split: str, corpus: Corpus, description: dict[s
     lines = [("", "lengths: " + ", ".join(f"{name} {length:,}" for name, length in description["lengths"].items()))]
     if split == "train":
         counts = np.bincount(np.ceil(np.log2(corpus.lengths)).astype(int))
-        for power in range(np.flatnonzero(counts)[0], len(counts)):
-            bar = "#" * math.ceil(_BAR_WIDTH * counts[power] / counts.max())
-            lines.append(("", f"  up to {2**power:>7,} {counts[power]:>10,} {bar}".rstrip()))
+        bars = [
+            (f"up to {2**power:,}", f"{counts[power]:,}", "#" * math.ceil(_BAR_WIDTH * counts[power] / counts.max()))
+            for power in range(np.flatnonzero(counts)[0], len(counts))
+        ]
+        lines.append(("", table(bars, right={0, 1})))
         data, batch = job.config.data, job.config.train.global_batch
         rows = (
             f"{description['rows']:,} rows of {data.seq_length:,} tokens, {description['packing_efficiency']:.1%} full"
@@ -111,7 +115,7 @@ def show_data(job: Job, console: Console, count: int, lines: Sequence[int], page
         page.write_text(as_page(found), encoding="utf-8")
     except OSError as error:
         raise InputError(f"--html {page} cannot be written ({error.strerror}); choose another file") from None
-    console.say(f"Wrote {len(found)} sample{'s' * (len(found) > 1)} to {page}")
+    console.say(f"Wrote {counted(len(found), 'sample')} to {page}")
 
 
 def prepare_data(data: DataConfig, console: Console, out: Path) -> None:
@@ -125,11 +129,11 @@ def prepare_data(data: DataConfig, console: Console, out: Path) -> None:
     if written.unread_keys:
         console.say(printable(f"Keys not read, and so not written: {', '.join(sorted(written.unread_keys))}"))
     counts = " and ".join(f"{count:,} {split}" for split, count in written.samples.items())
-    skipped = f", and skipped {len(written.skipped):,}" * bool(written.skipped)
-    shards = f"{len(written.shards):,} shard{'s' * (len(written.shards) > 1)}"
-    console.say(f"Wrote {counts} samples to {shards} in {out}{skipped}")
+    skipped = f", and skipped {len(written.skipped):,}" if written.skipped else ""
+    console.say(f"Wrote {counts} samples to {counted(len(written.shards), 'shard')} in {out}{skipped}")
     key = "train" if "train" in written.samples else "val"
-    console.say(f"Use them with {shlex.quote(f'data.{key}={out}')}{' data.pixel_boxes=true' * data.pixel_boxes}")
+    boxes = " data.pixel_boxes=true" if data.pixel_boxes else ""
+    console.say(f"Use them with {shlex.quote(f'data.{key}={out}')}{boxes}")
 
 
 def _bar(console: Console, verb: str, total: int, always: bool) -> "tqdm[Any]":

@@ -15,7 +15,7 @@ def cache_root() -> Path:
     return Path(os.environ.get("VLMKIT_CACHE") or default).absolute()
 
 
-def cached_folder(name: str, build: Callable[[Path], None]) -> Path:
+def cached_folder(name: str, build: Callable[[Path], object]) -> Path:
     """Return the folder, which appears whole and then never changes. One process builds it while the others wait."""
     folder = cache_root() / name
     partial = folder.with_name(f"{name}.partial")

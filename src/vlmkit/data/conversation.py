@@ -119,7 +119,7 @@ class Conversation(Sample):
 
     @property
     def source(self) -> str:
-        return f"{self.file}:{self.line}" + f" (entry {self.entry})" * bool(self.entry)
+        return f"{self.file}:{self.line} (entry {self.entry})" if self.entry else f"{self.file}:{self.line}"
 
     def problem(self, error: SampleError) -> Problem:
         return Problem.at(self.file, self.line, self.entry, error)

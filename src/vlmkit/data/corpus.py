@@ -5,7 +5,7 @@ import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -16,13 +16,23 @@ from vlmkit.config.sections.data import DataConfig
 from vlmkit.data.cache import cached_folder
 from vlmkit.data.conversation import Problem
 from vlmkit.data.index import SampleIndex
-from vlmkit.data.order.packing import WINDOW, Cursor, Draw, RowPlan
+from vlmkit.data.order.packing import WINDOW, Cursor, Quota, RowPlan
 
 _PROBLEMS_SHOWN = 5
 
 
-def is_held_out(lots: Any, fraction: float) -> Any:
-    return lots < int(fraction * 2**32)
+def held_out_bound(lots: Iterable[int], fraction: float) -> int:
+    """Samples whose lot is below this are held out. If chance holds out none, the nearest one is."""
+    bound, nearest = int(fraction * 2**32), 2**32
+    for lot in lots:
+        if lot < bound:
+            return bound
+        nearest = min(nearest, lot)
+    return nearest + 1
+
+
+def nothing_to_train_on(fraction: float) -> InputError:
+    return InputError(f"data.val_fraction={fraction} leaves nothing to train on; lower it, or add samples")
 
 
 @dataclass(frozen=True)
@@ -44,26 +54,25 @@ class Corpus:
 
     @classmethod
     def part_of(cls, indexes: Sequence[SampleIndex], fraction: float, held_out: bool) -> Self:
-        """A sample's side depends on its content alone. If chance holds out none, the nearest one is."""
+        """A sample's side depends on its content alone."""
         lots = [index.lots() for index in indexes]
-        nearest = min((int(each.min()) for each in lots if len(each)), default=0)
-        held = [is_held_out(each, fraction) | (each == nearest) for each in lots]
+        bound = held_out_bound((int(each.min()) for each in lots if len(each)), fraction)
+        held = [each < bound for each in lots]
         if all(each.all() for each in held) and any(map(len, held)):
-            raise InputError(f"data.val_fraction={fraction} leaves nothing to train on; lower it, or add samples")
+            raise nothing_to_train_on(fraction)
         sides = [np.flatnonzero(each == held_out).astype(np.int32) for each in held]
         return cls([Member(index, numbers) for index, numbers in zip(indexes, sides, strict=True)])
 
     @functools.cached_property
-    def draws(self) -> tuple[Draw, ...]:
+    def draws(self) -> tuple[Quota, ...]:
         """An epoch of a blend has as many samples as its sources together, shared out by weight."""
         sources = [member.index.source for member in self.members]
         counts = [
             source.weight * len(self.lengths) if source.weight else source.repeats * size
             for source, size in zip(sources, self.sizes, strict=True)
         ]
-        return tuple(
-            Draw(size, max(1, round(count)) * bool(size)) for size, count in zip(self.sizes, counts, strict=True)
-        )
+        pairs = zip(self.sizes, counts, strict=True)
+        return tuple(Quota(size, max(1, round(count)) if size else 0) for size, count in pairs)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -97,11 +106,8 @@ class Corpus:
             return count()
         identity = json.dumps([self.digest, WINDOW, plan.capacity, plan.seed, plan.epochs, plan.draws])
         name = f"rows-{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
-
-        def write(folder: Any) -> None:
-            (folder / "count").write_text(str(count()))
-
-        return int((cached_folder(name, write) / "count").read_text())
+        folder = cached_folder(name, lambda new: (new / "count").write_text(str(count())))
+        return int((folder / "count").read_text())
 
     def check(self, data: DataConfig) -> None:
         """Raise unless `data.on_error` lets the run go on without the bad samples."""
@@ -120,7 +126,7 @@ class Corpus:
         if empty:
             lines.append(f"No sample of {empty[0].source} can be used.")
         elif data.on_error == "fail":
-            more = f" data.max_skipped={min(1, self.bad_share + 0.01):.2f}" * too_many
+            more = f" data.max_skipped={min(1, self.bad_share + 0.01):.2f}" if too_many else ""
             lines.append(f"Mend the file, or go on without such samples with data.on_error=skip{more}")
         else:
             lines.append(too_many_skipped(self.bad_share, data))

@@ -5,7 +5,9 @@ import functools
 import hashlib
 import itertools
 import json
+import sys
 import time
+import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -14,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import transformers
+from megatron.energon import TaskEncoder
 from megatron.energon.epathlib import EPath
 from megatron.energon.flavors.jsonl.ijsonl_reader import IJsonlReader
 from megatron.energon.flavors.jsonl.jsonl_prepare import JsonlPreparator
@@ -66,7 +69,7 @@ class SampleIndex:
 def load_index(source: DataSource, encoder: ChatTaskEncoder, say: Callable[[str], None]) -> SampleIndex:
     data = encoder.data
     identity = [
-        [_code_digest(), str(cache_root()), encoder.fingerprint()],
+        [_code_digests(encoder), str(cache_root()), encoder.fingerprint()],
         [str(source), str(source.media_root), data.question_key, data.answer_key, data.caption_prompt],
         [[str(file), _stamp(str(file))] for file in source.files()],
     ]
@@ -96,12 +99,20 @@ def lot_of(content: bytes) -> int:
     return int.from_bytes(content[:4], "little")
 
 
+def _code_digests(encoder: ChatTaskEncoder) -> list[str]:
+    """An upgrade, or an edit to a registered family, can change how a sample is read or counted."""
+    parts = filter(None, (encoder, encoder.video, encoder.architecture))
+    classes = {each for part in parts for each in type(part).__mro__} - set(TaskEncoder.__mro__)
+    return [transformers.__version__, *sorted({_package_digest(each.__module__.split(".")[0]) for each in classes})]
+
+
 @functools.cache
-def _code_digest() -> str:
-    """An upgrade can change how a sample is read or counted."""
-    package = Path(__file__).parents[1]
-    files = sorted([*package.glob("data/**/*.py"), *package.glob("models/*/inputs.py")])
-    return hashlib.sha256(b"".join([transformers.__version__.encode(), *map(Path.read_bytes, files)])).hexdigest()
+def _package_digest(name: str) -> str:
+    """Code with no file, such as a notebook's, cannot be known again in another process."""
+    module = sys.modules.get(name)
+    files = [file for folder in getattr(module, "__path__", []) for file in sorted(Path(folder).rglob("*.py"))]
+    files = [file for file in files or [Path(getattr(module, "__file__", None) or "")] if file.is_file()]
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest() if files else uuid.uuid4().hex
 
 
 def _stamp(path: str) -> list[int] | None:

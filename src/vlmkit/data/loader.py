@@ -18,7 +18,7 @@ from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.data.order.dealing import deal
 from vlmkit.data.order.packing import Cursor, Row, RowPlan
 
-_Request = tuple[list[list[Row]], Cursor]  # A rank's rows by micro-batch, and the cursor after the step.
+_Hand = tuple[list[list[Row]], Cursor]  # A rank's rows by micro-batch, and the cursor after the step.
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ class _Steps(Dataset[StepBatch]):
         self._index, self._encoder = index, encoder
         self._readers: dict[int, Any] = {}  # By process, since forked workers would share a file position.
 
-    def __getitem__(self, request: _Request) -> StepBatch:
-        micro_batches, cursor = request
+    def __getitem__(self, hand: _Hand) -> StepBatch:
+        micro_batches, cursor = hand
         problems: list[Problem] = []
         sources: list[str] = []
         batches = [self._encoder.batch([self._row(row, problems, sources) for row in rows]) for rows in micro_batches]

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from vlmkit.base.errors import RunError
+from vlmkit.base.hardware import usable_cores
 
 _MOST_WORKERS = 32
 _CHUNK_BYTES = 8 * 2**20
@@ -36,9 +37,8 @@ def in_chunks[T](items: Iterable[T], most: int = 512) -> Iterator[list[T]]:
 
 
 def map_on_cores[T, R](job: Callable[[T], R], tasks: Iterable[T]) -> Iterator[R]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     tasks = iter(tasks)
-    first = list(itertools.islice(tasks, min(cores, _MOST_WORKERS)))
+    first = list(itertools.islice(tasks, min(usable_cores(), _MOST_WORKERS)))
     if len(first) < 2:
         yield from map(job, itertools.chain(first, tasks))
         return

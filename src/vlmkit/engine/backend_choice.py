@@ -4,12 +4,14 @@ import importlib
 import importlib.util
 import os
 import sys
+from dataclasses import replace
 
 import torch
 
 from vlmkit.base.errors import InputError
 from vlmkit.base.hardware import visible_gpus
-from vlmkit.config.schema import Config
+from vlmkit.config.compose import with_keys
+from vlmkit.job.job import Job
 
 _FP8_CAPABILITY = (8, 9)
 
@@ -29,12 +31,13 @@ def transformer_engine_fault() -> str | None:
     return None
 
 
-def choose_backend(config: Config, in_script: bool = False) -> str:
-    """Settle `model.backend`, and return the reason. Under `torch`, Transformer Engine is hidden from Megatron.
+def choose_backend(job: Job, in_script: bool = False) -> tuple[Job, str]:
+    """Return the job with `model.backend` settled, and the reason. Under `torch`, Transformer Engine is hidden.
 
     A script may use a GPU after the CPU, and Megatron loads only once, so there it is left in sight if it works.
     """
-    asked, fp8, gpu = config.model.backend, config.train.precision == "fp8", int(os.environ.get("LOCAL_RANK", 0))
+    config, gpu = job.config, int(os.environ.get("LOCAL_RANK", 0))
+    asked, fp8 = config.model.backend, config.train.precision == "fp8"
     if config.launcher.accelerator == "cpu":
         fault = "the run is on CPU"
         hides = not (in_script and visible_gpus()) or bool(transformer_engine_fault())
@@ -53,11 +56,17 @@ def choose_backend(config: Config, in_script: bool = False) -> str:
         raise InputError(
             f"train.precision=fp8 needs an Ada, Hopper or later GPU, not {torch.cuda.get_device_name(gpu)}; use bf16"
         )
-    config.model.backend = "torch" if fault else "te"
-    if hides and not _megatron_has_it():
+    if hides:
+        hide_transformer_engine()
+    settled = replace(job, config=with_keys(config, {"model.backend": "torch" if fault else "te"}))
+    return settled, "asked for" if asked != "auto" else fault or "Transformer Engine is installed"
+
+
+def hide_transformer_engine() -> None:
+    """Until the command or the library call ends."""
+    if not _megatron_has_it():
         for name in ("transformer_engine", "transformer_engine.pytorch", "apex"):
             sys.modules.setdefault(name, None)  # type: ignore[arg-type]
-    return "asked for" if asked != "auto" else fault or "Transformer Engine is installed"
 
 
 def _megatron_has_it() -> bool | None:

@@ -42,7 +42,7 @@ def expected_seconds(job: Job, flops: float) -> float:
 
 
 def _peak_flops(job: Job, device: torch.device) -> tuple[float, str]:
-    if gpu := known_gpu(accelerator_of(device).model_name(device)):
+    if gpu := not accelerator_of(device).is_host and known_gpu(torch.cuda.get_device_name(device)):
         return gpu.peak_flops(job.config.train.precision), f"the nominal peak of an {gpu.name}"
     return _measured_flops(device, parameter_dtype(job)), "the measured rate of a matrix product"
 

@@ -53,7 +53,7 @@ class _Reach:
         return torch.from_numpy(np.concatenate([np.empty(0, np.int64), *slots])).to(self._device)
 
 
-class _Layer:
+class _LayerStore:
     def __init__(self, reach: _Reach) -> None:
         self._reach = reach
         self._store: torch.Tensor | None = None  # [2, slots, heads, size]: keys, and values.
@@ -103,7 +103,7 @@ def caching(chunks: Sequence[VisionLanguageModel], ends: np.ndarray) -> Iterator
     }
     try:
         for layer in layers:
-            layer.cache = _Layer(reaches[layer.kind])
+            layer.cache = _LayerStore(reaches[layer.kind])
         yield Cache(list(reaches.values()))
     finally:
         for layer in layers:

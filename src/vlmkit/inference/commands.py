@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from vlmkit.base.errors import InputError
+from vlmkit.base.text import counted
 from vlmkit.data.conversation import Problem, SampleError, printable
 from vlmkit.data.readers.sources import DataSource
 from vlmkit.inference.model import Model, Question
@@ -38,7 +39,8 @@ def answer_file(model: Model, path: Path, options: Options, out: TextIO, notes: 
             for remark in (remark for remark in _remarks(question, model) if remark not in said):
                 said.add(remark)
                 print(printable(f"From {question.source}: {remark}"), file=notes, flush=True)
-            cut += [len(answer.tokens)] * answer.cut
+            if answer.cut:
+                cut.append(len(answer.tokens))
             expected = {} if question.expected is None else {"expected": question.expected}
             line = {"source": question.source, "answer": answer.text, **expected}
             line |= {"cut": answer.cut, "tokens": answer.tokens}
@@ -75,4 +77,4 @@ def _questions(model: Model, path: Path) -> Iterator[Question | Problem]:
 def _limit(tokens: int, options: Options) -> str:
     if tokens < options.max_new_tokens:
         return "the end of the model's context"
-    return f"{tokens:,} token{'s' * (tokens > 1)}; raise --max-new-tokens for more"
+    return f"{counted(tokens, 'token')}; raise --max-new-tokens for more"

@@ -25,7 +25,7 @@ class Completion:
 
     prompt: EncodedSample
     limit: int  # Of new tokens, the one that ends the answer among them. It may be lowered between steps.
-    draw: TokenChooser | None = None  # None is greedy.
+    choose: TokenChooser | None = None  # None is greedy.
     tokens: list[int] = field(default_factory=list)  # Without the one that ends the answer.
     ended: bool = False  # By the model, and not by the limit.
 
@@ -38,7 +38,7 @@ Request = Completion
 
 
 class Generator:
-    """All ranks call each method together. Those that share a data-parallel rank bring the same requests."""
+    """All ranks call each method together. Those that share a data-parallel rank bring the same completions."""
 
     def __init__(
         self,
@@ -51,22 +51,24 @@ class Generator:
         self.grid, self._dtype = chunks[0].grid, chunks[0].config.params_dtype
         self._blank, self._step_form = encoder.blank_sample(), replace(encoder.form, min_length=1)
 
-    def answer(self, requests: Sequence[Completion], after_step: Callable[[], None] = lambda: None) -> None:
-        """Go on until no rank has a live request. One without any runs padding, as others may need its experts."""
-        ends = np.cumsum([len(request.prompt.tokens) for request in requests], dtype=np.int64) - 1
-        prompts = self._data_step(self.encoder.batch([[request.prompt for request in requests]]), self.grid.device)
-        batch, live = self._asking_at(prompts, ends), list(range(len(requests)))
+    def answer(self, completions: Sequence[Completion], after_step: Callable[[], None] = lambda: None) -> None:
+        """Go on until no rank has a live completion. One without any runs padding, as others may need its experts."""
+        ends = np.cumsum([len(each.prompt.tokens) for each in completions], dtype=np.int64) - 1
+        prompts = self._data_step(self.encoder.batch([[each.prompt for each in completions]]), self.grid.device)
+        batch, live = self._asking_at(prompts, ends), list(range(len(completions)))
         with self.evaluating(), caching(self.chunks, ends) as cache:
             while True:
-                for number, token in zip(live, self._next_tokens(batch, [requests[n] for n in live]), strict=True):
-                    requests[number].ended = token in self._end_ids
-                    requests[number].tokens += [] if requests[number].ended else [token]
+                writing = [completions[number] for number in live]
+                for completion, token in zip(writing, self._next_tokens(batch, writing), strict=True):
+                    completion.ended = token in self._end_ids
+                    if not completion.ended:
+                        completion.tokens.append(token)
                 after_step()
-                live = [number for number in live if requests[number].is_live]
+                live = [number for number in live if completions[number].is_live]
                 if not self.sum_over_ranks(len(live)):
                     return
                 cache.advance(live)
-                step = self._newest_tokens([requests[number] for number in live])
+                step = self._newest_tokens([completions[number] for number in live])
                 batch = self.chunks[0].continuing(prompts, torch.from_numpy(ends[live]), step)
 
     def sum_over_ranks(self, count: int) -> int:
@@ -84,16 +86,16 @@ class Generator:
         with torch.no_grad(), self.grid.accelerator.fast_products(self._dtype), _keeping_all_tokens(self.chunks):
             yield
 
-    def _newest_tokens(self, requests: Sequence[Completion]) -> PackedBatch:
+    def _newest_tokens(self, completions: Sequence[Completion]) -> PackedBatch:
         """No token counts as an image slot here, though a model may well write that token."""
         samples = [
             EncodedSample(
-                tokens=np.array(request.tokens[-1:]),
+                tokens=np.array(completion.tokens[-1:]),
                 labels=np.array([UNSUPERVISED]),
-                positions=request.prompt.positions[-1:] + len(request.tokens),  # A prompt ends in text.
+                positions=completion.prompt.positions[-1:] + len(completion.tokens),  # A prompt ends in text.
                 images=(),
             )
-            for request in requests
+            for completion in completions
         ]
         batch = collate([samples], self._blank, [], self._step_form).to(self.grid.device)
         return self._asking_at(batch, np.arange(len(samples)))
@@ -105,21 +107,21 @@ class Generator:
         picks = Picks.where(wanted, self.grid.layout.sequence_shards).to(self.grid.device)
         return replace(batch, supervised=picks, labels=None)
 
-    def _next_tokens(self, batch: PackedBatch, requests: Sequence[Completion]) -> list[int]:
+    def _next_tokens(self, batch: PackedBatch, completions: Sequence[Completion]) -> list[int]:
         """The last stage's context ranks each choose some, and all ranks get all."""
         grid, hidden = self.grid, self._through_pipeline(batch)
         tokens = torch.zeros(len(batch.tokens), dtype=torch.int64, device=grid.device)
         own = batch.supervised.span(context_shards(grid))
-        if self.chunks[-1].post_process and requests[own]:
+        if self.chunks[-1].post_process and completions[own]:
             logits = self.chunks[-1].language_model.output(hidden, batch.supervised.rows(context_shards(grid)), None)
             tokens[own] = logits.argmax(dim=1)
-            for place, request in enumerate(requests[own]):
-                if request.draw:
-                    tokens[own.start + place] = request.draw(logits[place])
+            for place, completion in enumerate(completions[own]):
+                if completion.choose:
+                    tokens[own.start + place] = completion.choose(logits[place])
         for group in (grid.decoder.cp, grid.decoder.pp):
             if group.size() > 1:
                 dist.all_reduce(tokens, group=group)
-        return tokens[: len(requests)].tolist()
+        return tokens[: len(completions)].tolist()
 
     def _through_pipeline(self, batch: PackedBatch) -> torch.Tensor:
         """Return what this rank's last chunk gives. Each token needs the one before, so the stages take turns."""

@@ -25,7 +25,7 @@ def load_model(
 def load_job(job: Job, checkpoint: Path | None, in_script: bool = False) -> "Model":
     from vlmkit.engine.backend_choice import choose_backend
 
-    choose_backend(job.config, in_script)
+    job, _ = choose_backend(job, in_script)
     from vlmkit.engine.build import build_chunks, lora_transform
     from vlmkit.engine.inputs import task_encoder
     from vlmkit.engine.starting_weights import saved_weights, starting_weights

@@ -1,5 +1,6 @@
 """A loaded model, which answers prompts that are written like training samples."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,18 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers.decoders import DecodeStream
 
 from vlmkit.base.errors import InputError, RunError, suggestion
 from vlmkit.data.batch import EncodedSample, PackedBatch
 from vlmkit.data.conversation import Problem, SampleError
 from vlmkit.data.readers.formats import parse
-from vlmkit.data.readers.record import Content, Record
+from vlmkit.data.readers.record import RawSample, Record
 from vlmkit.inference.generator import Completion, Generator
 from vlmkit.inference.options import Options
 from vlmkit.inference.sampling import sampler
 from vlmkit.parallel.alone import alone
 
-_BROKEN_CHARACTER = "\ufffd"
+_Show = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,8 @@ class Question:
 class _Given(Record):
     fields: Any
 
-    def read(self) -> Content:
-        return Content(dict(self.fields) if isinstance(self.fields, Mapping) else self.fields, {})
+    def read(self) -> RawSample:
+        return RawSample(dict(self.fields) if isinstance(self.fields, Mapping) else self.fields, {})
 
 
 class Model:
@@ -83,20 +85,20 @@ class Model:
         )
 
     def answers[T: Question | Problem](
-        self, questions: Iterable[T], options: Options, on_text: Callable[[str], None] | None = None
+        self, questions: Iterable[T], options: Options, on_text: _Show | None = None
     ) -> Iterator[tuple[T, Answer | None]]:
         """Yield each in order. A problem has no answer. `on_text` gets a batch's first answer as it grows."""
         for batch in itertools.batched(enumerate(questions), options.batch_size):
-            requests = {
+            completions = {
                 number: Completion(each.prompt, self._limit(each.prompt, options), sampler(options, number))
                 for number, each in batch
                 if isinstance(each, Question)
             }
-            if requests:
-                self._answer(list(requests.values()), options, on_text)
+            if completions:
+                self._answer(list(completions.values()), options, on_text)
             for number, each in batch:
-                request = requests.get(number)
-                yield each, Answer(self._text(request, options), request.tokens, not request.ended) if request else None
+                done = completions.get(number)
+                yield each, Answer(self._text(done, options), done.tokens, not done.ended) if done else None
 
     def logits(self, batch: PackedBatch) -> torch.Tensor:
         """Return [tokens, vocabulary]."""
@@ -104,23 +106,28 @@ class Model:
         with alone(grid.layout, grid.device), self._generator.evaluating():
             return self._generator.chunks[0](replace(batch, labels=None).to(grid.device))
 
-    def _answer(self, requests: Sequence[Completion], options: Options, on_text: Callable[[str], None] | None) -> None:
-        shown, first, grid = 0, requests[0], self._generator.grid
+    def _answer(self, completions: Sequence[Completion], options: Options, on_text: _Show | None) -> None:
+        first, grid, tokenizer = completions[0], self._generator.grid, self.encoder.processor.tokenizer
+        decoder, decoded, shown = DecodeStream(skip_special_tokens=not options.special_tokens), "", 0
 
         def stream() -> None:
-            nonlocal shown
-            if on_text:  # A character can span tokens, so the end is held back until it is whole.
-                text = self._text(first, options).rstrip(_BROKEN_CHARACTER * first.is_live)
-                on_text(text[shown:])
-                shown = max(shown, len(text))
+            nonlocal decoded, shown
+            if not on_text:
+                return
+            if first.is_live:
+                with contextlib.suppress(Exception):  # Bytes that are no UTF-8 can stop it. The rest comes at the end.
+                    decoded += decoder.step(tokenizer.backend_tokenizer, first.tokens[-1]) or ""
+            text = decoded.removeprefix(self.encoder.chat.gap) if first.is_live else self._text(first, options)
+            on_text(text[shown:])
+            shown = len(text)
 
         try:
             with alone(grid.layout, grid.device):
-                self._generator.answer(requests, stream)
+                self._generator.answer(completions, stream)
         except RuntimeError as error:
             if not (isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
                 raise
-            tokens = sum(len(request.prompt.tokens) for request in requests)
+            tokens = sum(len(each.prompt.tokens) for each in completions)
             raise RunError(
                 f"out of memory on {tokens:,} tokens of prompts; lower the batch size, or data.max_image_tokens"
             ) from None
@@ -128,5 +135,5 @@ class Model:
     def _limit(self, prompt: EncodedSample, options: Options) -> int:
         return min(options.max_new_tokens, self.encoder.max_length - len(prompt.tokens))
 
-    def _text(self, request: Completion, options: Options) -> str:
-        return self.encoder.text_of(request.tokens, options.special_tokens)
+    def _text(self, completion: Completion, options: Options) -> str:
+        return self.encoder.text_of(completion.tokens, options.special_tokens)

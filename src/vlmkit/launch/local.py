@@ -171,7 +171,7 @@ def _cause(exchange: Exchange, report: str, log: Path) -> RunError:
     signals = dict(re.findall(r"rank\s+: (\d+) \(local_rank: \d+\)\s+exitcode\s+: -(?!15\b)(\d+)", report))
     if signals and (not failure or _VANISHED in str(failure)):
         rank = next((rank for rank in signals if str(failure).startswith(f"rank {rank} ")), min(signals))
-        hint = ", as happens when memory runs out" * (int(signals[rank]) == signal.SIGKILL)
+        hint = ", as happens when memory runs out" if int(signals[rank]) == signal.SIGKILL else ""
         rank_log = log.with_name(f"rank_{rank}.log")
         return RunError(f"rank {rank} was ended by signal {signals[rank]}{hint}; see {rank_log}")
     if failure:

@@ -94,7 +94,7 @@ def _import_and_run(job: Job, console: Console, hooks: Hooks | None) -> dict[str
         _set_environment(job)
         from vlmkit.engine.backend_choice import choose_backend
 
-        backend_reason = choose_backend(job.config, in_script=hooks is not None)
+        job, backend_reason = choose_backend(job, in_script=hooks is not None)
         from vlmkit.training.run import evaluate, train
         from vlmkit.verification.run import verify
 

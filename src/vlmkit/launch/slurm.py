@@ -120,4 +120,4 @@ def failure_of(slurm: scheduler.SlurmJob, state: str, exchange: Exchange) -> Run
     log = Path(slurm.log or os.devnull)
     text = log.read_text(errors="replace").rpartition("+ set +vx\n")[2] if log.exists() else ""
     last = "".join(f"\n  {line}" for line in text.splitlines()[-8:])
-    return RunError(f"Slurm job {slurm.id} ended as {state}{f'. The end of {log}:{last}' * bool(last)}")
+    return RunError(f"Slurm job {slurm.id} ended as {state}{f'. The end of {log}:{last}' if last else ''}")

@@ -122,7 +122,8 @@ class Watch:
                 if not str(error).startswith(_STALLED):
                     self.exit(error.exit_status)
             # torchrun and srun kill all ranks when one exits, so leave the others time to have their say.
-            time.sleep(3 * _TICK_SECONDS * (self.job.layout.world > 1))
+            if self.job.layout.world > 1:
+                time.sleep(3 * _TICK_SECONDS)
         self.exit((self.exchange.read_failure() or RunError).exit_status)
 
     def exit(self, status: int) -> NoReturn:

@@ -1,11 +1,12 @@
 """Rotary position embeddings: plain, scaled, interleaved M-RoPE and 2D."""
 
 import functools
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from vlmkit.parallel.accelerator import accelerator_of
 from vlmkit.specs.rotary import Llama3Scaling, Rotary, YarnScaling
@@ -75,10 +76,10 @@ def _image_frequencies(rotary: Rotary, head_dim: int, device: torch.device) -> t
 @functools.cache
 def _text_frequencies(rotary: Rotary, head_dim: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """Return each pair's frequency, and the position axis that it turns with."""
-    frequencies = _plain_frequencies(rotary.theta, head_dim)
     if rotary.scaling:
-        slowed = _slowed_share(rotary.scaling, rotary.theta, frequencies)
-        frequencies = frequencies / rotary.scaling.factor * slowed + frequencies * (1 - slowed)
+        frequencies = _scaled_frequencies(rotary.scaling, rotary.theta, head_dim)
+    else:
+        frequencies = _plain_frequencies(rotary.theta, head_dim)
     axes = torch.zeros(head_dim // 2, dtype=torch.int64, device="cpu")
     if rotary.sections:  # Time, height, width, time, ... until height and width have their share.
         for axis in (1, 2):
@@ -86,19 +87,10 @@ def _text_frequencies(rotary: Rotary, head_dim: int, device: torch.device) -> tu
     return frequencies.to(device), axes.to(device)
 
 
-def _slowed_share(scaling: Llama3Scaling | YarnScaling, theta: float, frequencies: torch.Tensor) -> torch.Tensor:
-    """Return how far, from 0 to 1, each frequency moves towards being divided by the factor."""
+def _scaled_frequencies(scaling: Llama3Scaling | YarnScaling, theta: float, head_dim: int) -> torch.Tensor:
+    rope = {"rope_theta": theta, "original_max_position_embeddings": scaling.original_length, **vars(scaling)}
     if isinstance(scaling, Llama3Scaling):
-        turns = scaling.original_length * frequencies / (2 * math.pi)
-        low, high = scaling.low_frequency_factor, scaling.high_frequency_factor
-        # Scout has low = high: a step, with no ramp between.
-        return (turns < low).float() if low == high else ((high - turns) / (high - low)).clamp(0, 1)
-
-    def pair_with(turns: float) -> float:
-        return len(frequencies) * math.log(scaling.original_length / (turns * 2 * math.pi)) / math.log(theta)
-
-    first, last = pair_with(scaling.beta_fast), pair_with(scaling.beta_slow)
-    if scaling.truncate:
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * len(frequencies) - 1)
-    return ((torch.arange(len(frequencies), device="cpu") - first) / (last - first or 0.001)).clamp(0, 1)
+        rope |= {"low_freq_factor": scaling.low_frequency_factor, "high_freq_factor": scaling.high_frequency_factor}
+    config = PreTrainedConfig(head_dim=head_dim, hidden_size=head_dim, num_attention_heads=1)
+    config.rope_parameters = rope
+    return ROPE_INIT_FUNCTIONS["llama3" if isinstance(scaling, Llama3Scaling) else "yarn"](config, "cpu")[0]

@@ -33,9 +33,6 @@ class Accelerator:
     def loss_chunk_entries(self) -> int:
         return LOSS_CHUNK_ENTRIES[self.name]
 
-    def model_name(self, device: torch.device) -> str:
-        return self.name
-
     def selected(self, device: torch.device) -> AbstractContextManager[Any]:
         """Within this, `device` is the current one. Leaving puts torch's random numbers back as they were."""
         return torch.random.fork_rng([])
@@ -95,9 +92,6 @@ class Accelerator:
 
 class Cuda(Accelerator):
     name, collectives = "cuda", "nccl"
-
-    def model_name(self, device: torch.device) -> str:
-        return torch.cuda.get_device_name(device)
 
     @contextlib.contextmanager
     def selected(self, device: torch.device) -> Iterator[None]:

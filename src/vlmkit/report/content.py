@@ -24,7 +24,7 @@ _LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 
 
 @dataclass(frozen=True)
-class Sample:
+class Example:
     source: str
     prompt: str
     expected: str
@@ -35,7 +35,7 @@ class Sample:
 @dataclass(frozen=True)
 class Answers:
     step: int
-    samples: list[Sample]
+    samples: list[Example]
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def _without_secrets(value: Any, key: str = "") -> Any:
 def _answers(path: Path) -> Answers:
     written = read_json(path)
     samples = [
-        Sample(
+        Example(
             images=list(each["images"]), **{key: str(each[key]) for key in ("source", "prompt", "expected", "answer")}
         )
         for each in written["samples"]

@@ -10,8 +10,6 @@ from vlmkit.base.console import Console
 from vlmkit.base.errors import InputError
 from vlmkit.cli.commands import add_command
 from vlmkit.config.files import typed_path
-from vlmkit.config.schema import Config
-from vlmkit.config.sections.launcher import LauncherConfig
 from vlmkit.export.request import DTYPES, ExportRequest, checked
 from vlmkit.launch.output import copy_of, output_to
 
@@ -45,9 +43,9 @@ def export(arguments: argparse.Namespace) -> int:
     )
     job, destination = checked(request)
     with copy_of(sys.stdout) as out, output_to(Path(os.devnull)):
-        from vlmkit.engine.backend_choice import choose_backend
+        from vlmkit.engine.backend_choice import hide_transformer_engine
 
-        choose_backend(Config(launcher=LauncherConfig(accelerator="cpu")))  # Before Megatron is imported.
+        hide_transformer_engine()  # Before Megatron is imported.
         from vlmkit.export.run import export as export_run
 
         export_run(request, job, destination, Console(out, out.isatty()))

@@ -316,7 +316,7 @@ class ChatTaskEncoder(TaskEncoder):
         if not budget or cost(None) <= budget:
             return None
         if (least := cost(_LEAST_PIXEL_CAP)) > budget:
-            fewer_frames = ", or lower data.video_max_frames" * bool(sample.videos)
+            fewer_frames = ", or lower data.video_max_frames" if sample.videos else ""
             raise SampleError(
                 f"takes {least} image tokens at the smallest size, more than data.max_image_tokens={budget}; "
                 f"raise that{fewer_frames}"

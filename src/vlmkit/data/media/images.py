@@ -1,7 +1,9 @@
 """Open an image as the upright RGB picture that a viewer would show."""
 
+import base64
 import contextlib
 import functools
+import io
 import os
 import struct
 from collections.abc import Iterator
@@ -89,6 +91,13 @@ def load_image(media: Media, pixel_cap: int | None = None) -> Image.Image:
         image = image.convert("RGB")
     height, width = capped((image.height, image.width), pixel_cap)
     return image if image.size == (width, height) else image.resize((width, height), Image.Resampling.BICUBIC)
+
+
+def thumbnail_url(image: Image.Image, side: int) -> str:
+    """Shrink the image in place, and return it as a data URL."""
+    image.thumbnail((side, side))
+    image.save(encoded := io.BytesIO(), "JPEG", quality=85)
+    return f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
 
 
 def capped(size: Size, pixel_cap: int | None) -> Size:

@@ -159,8 +159,10 @@ def _time_stamps(container: Any, stream: Any, what: str) -> tuple[np.ndarray, np
             packet.pts, packet.is_keyframe = packets - 1, packets == 1
         if packet.is_corrupt or packet.pts is None:
             raise ValueError("it is cut short or damaged" if packet.is_corrupt else "its frames have no time stamps")
-        stamps += [packet.pts] * (not packet.is_discard)
-        keyframes += [packet.pts] * packet.is_keyframe
+        if not packet.is_discard:
+            stamps.append(packet.pts)
+        if packet.is_keyframe:
+            keyframes.append(packet.pts)
     if not stamps or ("mp4" in container.format.name and packets < len(stream.index_entries)):
         raise ValueError("it is cut short")
     return np.unique(stamps), np.unique(keyframes or stamps[:1])

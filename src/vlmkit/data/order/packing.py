@@ -22,7 +22,7 @@ class Cursor(NamedTuple):
     row: int = 0
 
 
-class Draw(NamedTuple):
+class Quota(NamedTuple):
     """A source's part in each epoch of a blend."""
 
     size: int
@@ -35,7 +35,7 @@ class RowPlan:
     capacity: int | None  # Tokens per row; None puts each sample in a row of its own.
     seed: int | None  # None keeps the file's order.
     epochs: int | None  # None goes on for ever.
-    draws: tuple[Draw, ...] = ()  # Of the sources, whose samples lie end to end. Without any, each sample comes once.
+    draws: tuple[Quota, ...] = ()  # Of the sources, whose samples lie end to end. Without any, each sample comes once.
 
     def rows(self, start: Cursor) -> Iterator[tuple[Row, Cursor]]:
         """Yield each row from `start` on, with the cursor that follows it."""

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from vlmkit.base.text import counted
 from vlmkit.config.sections.data import DataConfig
 from vlmkit.data.conversation import (
     VIDEO,
@@ -25,7 +26,7 @@ from vlmkit.data.readers.values import (
     as_text,
     by_lower_key,
     is_number,
-    shown,
+    quoted,
     take_one,
     unpacked,
 )
@@ -51,18 +52,17 @@ class Parsed:
 
 def parse(record: Record, media_root: str, data: DataConfig, needs_answer: bool = True) -> Parsed | None:
     """Return None for a sample that its dataset excludes."""
-    content = record.read()
-    if content is None:
+    if (raw := record.read()) is None:
         return None
-    if not isinstance(content.fields, dict):
-        raise SampleError(f"{shown(content.fields)} is not a JSON object; a sample looks like {_EXAMPLE}")
-    fields = by_lower_key(content.fields)
+    if not isinstance(raw.fields, dict):
+        raise SampleError(f"{quoted(raw.fields)} is not a JSON object; a sample looks like {_EXAMPLE}")
+    fields = by_lower_key(raw.fields)
     for key in _UNSUPPORTED:
         if fields.get(key):
             raise SampleError(f'"{key}" is not supported; a sample is one conversation, with images and videos')
-    reader = MessageReader(MediaFinder(media_root, content.parts))
+    reader = MessageReader(MediaFinder(media_root, raw.parts))
     # A typed shard names its own fields.
-    keys = (None, None) if content.format else (data.question_key, data.answer_key)
+    keys = (None, None) if raw.format else (data.question_key, data.answer_key)
     if not needs_answer:  # Prompts need not have the keys of the data that the model was trained on.
         keys = _if_present(keys[0], fields), _if_present(keys[1], fields)
     format_, messages = _messages(fields, *keys, data.caption_prompt, needs_answer)
@@ -86,7 +86,7 @@ def parse(record: Record, media_root: str, data: DataConfig, needs_answer: bool 
     tools = read_tools(take_one(fields, ("tools", "functions")))
     sample = conversation(turns, images, record.file, record.line, entry=record.entry, videos=videos, tools=tools)
     unread = [*fields, *reader.unread_keys]
-    return Parsed(sample, content.format or format_ + " with content parts" * reader.typed_parts, unread)
+    return Parsed(sample, raw.format or (f"{format_} with content parts" if reader.typed_parts else format_), unread)
 
 
 def _if_present(key: str | None, fields: dict[str, Any]) -> str | None:
@@ -114,12 +114,14 @@ def _messages(
             return "question", question if _is_chat(question) else [{"role": "user", "content": question}]
         if keys and set(keys) <= {*_IMAGE_KEYS, *_VIDEO_KEYS, *_OTHER_IMAGE_KEYS, "id", "fps", "system"}:
             return "captions", [{"role": "user", "content": caption_prompt}]
-        raise SampleError(f'the keys {shown(keys)} hold no prompt; write {{"prompt": "What is it?", "image": "a.jpg"}}')
+        raise SampleError(
+            f'the keys {quoted(keys)} hold no prompt; write {{"prompt": "What is it?", "image": "a.jpg"}}'
+        )
     if answer is None and question is not None:
         raise SampleError("has a question but no answer, so nothing is supervised; add it, or set data.answer_key")
     if answer is None:
         raise SampleError(
-            f"the keys {shown(keys)} match no format; write {_EXAMPLE}, or set data.question_key and data.answer_key"
+            f"the keys {quoted(keys)} match no format; write {_EXAMPLE}, or set data.question_key and data.answer_key"
         )
     if question is None:
         if format_ != "captions" and not answer_key:
@@ -130,9 +132,9 @@ def _messages(
     if isinstance(answer, list):
         if len(answer) > 1 and not (format_ == "captions" or _VOTED.intersection(keys)):
             raise SampleError(
-                f'the answer {shown(answer)} is a list; write it as text, or name it "answers" to learn the commonest'
+                f'the answer {quoted(answer)} is a list; write it as text, or name it "answers" to learn the commonest'
             )
-        format_ += " (the likeliest of several)" * (len(answer) > 1)
+        format_ += " (the likeliest of several)" if len(answer) > 1 else ""
         answer = _likeliest(answer, fields.pop("answer_weights", None))
     return format_, [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
 
@@ -141,7 +143,7 @@ def _chosen(fields: dict[str, Any], named: str | None, usual: tuple[str, ...], k
     if not named:
         return take_one(fields, usual, f"choose one with {key}")
     if named.lower() not in fields:
-        raise SampleError(f'has no "{named}" among {shown(list(fields))}; add it, or correct {key}')
+        raise SampleError(f'has no "{named}" among {quoted(list(fields))}; add it, or correct {key}')
     return fields.pop(named.lower())
 
 
@@ -221,10 +223,8 @@ def _place(turns: list[Turn], images: int, videos: int) -> None:
         if marks == 0 and first_user:
             first_user["parts"][:0] = [place] * count
         elif marks != count:
-            raise SampleError(
-                f"has {marks} <{kind}> placeholder{'s' * (marks != 1)} but {count} {kind}{'s' * (count != 1)}; "
-                f"give each {kind} one mark in a user turn"
-            )
+            found = f"{counted(marks, f'<{kind}> placeholder')} but {counted(count, kind)}"
+            raise SampleError(f"has {found}; give each {kind} one mark in a user turn")
 
 
 def _fill_objects(turns: list[Turn], fields: dict[str, Any]) -> None:
@@ -245,7 +245,7 @@ def _fill_objects(turns: list[Turn], fields: dict[str, Any]) -> None:
     boxes, kind = _as_list(objects.get("bbox")), str(objects.get("bbox_type") or "real")
     owners = _as_list(objects.get("image_id")) or [0] * len(boxes)
     if kind not in _BOX_UNITS:
-        raise SampleError(f'"bbox_type" is {shown(kind)}; use real for pixels, norm1 or norm1000')
+        raise SampleError(f'"bbox_type" is {quoted(kind)}; use real for pixels, norm1 or norm1000')
     if len(owners) != len(boxes) or (boxes and not objects.get("image_id") and count_places(turns, None) > 1):
         raise SampleError('"objects" needs an "image_id" for each box, to say which image it is of, counted from 0')
     fillings: dict[str, list[TurnPart]] = {

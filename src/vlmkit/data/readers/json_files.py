@@ -11,7 +11,7 @@ from typing import TextIO
 
 from vlmkit.data.conversation import Problem, SampleError
 from vlmkit.data.limits import MAX_RECORD_CHARACTERS
-from vlmkit.data.readers.record import DECODER, BrokenFile, Content, Record, parse_json
+from vlmkit.data.readers.record import DECODER, BrokenFile, RawSample, Record, parse_json
 
 _BLOCK = 2**16
 _TOO_LONG = f"is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters; keep large media in files of their own"
@@ -23,10 +23,10 @@ _BLANK = " \t\n\f\x1a\ufeff\xa0"  # Also a BOM, which joining files leaves at th
 class JsonRecord(Record):
     text: str
 
-    def read(self) -> Content:
+    def read(self) -> RawSample:
         if not self.text.isascii() and re.search("[\udc80-\udcff]", self.text):
             raise SampleError("holds bytes that are not UTF-8; save the file as UTF-8")
-        return Content(parse_json(self.text, "each line must be one whole JSON object"), {})
+        return RawSample(parse_json(self.text, "each line must be one whole JSON object"), {})
 
 
 def _open_text(path: Path) -> TextIO:

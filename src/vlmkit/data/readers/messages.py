@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vlmkit.data.conversation import VIDEO, Box, Media, SampleError, ToolCall, Turn, TurnPart, Video
-from vlmkit.data.readers.values import MediaFinder, as_text, by_lower_key, is_number, shown, take_one, unpacked
+from vlmkit.data.readers.values import MediaFinder, as_text, by_lower_key, is_number, quoted, take_one, unpacked
 
 _SPELLINGS = {
     "system": ("system", "developer"),
@@ -36,10 +36,10 @@ class MessageReader:
         fields = by_lower_key(message) if isinstance(message, dict) else {}
         spelling = take_one(fields, ("role", "from"))
         if spelling is None:
-            raise SampleError(f'the message {shown(message)} has no "role" and "content", or "from" and "value"')
+            raise SampleError(f'the message {quoted(message)} has no "role" and "content", or "from" and "value"')
         role = _ROLES.get(str(spelling).strip().lower())
         if role is None:
-            raise SampleError(f"the role {shown(spelling)} is not known; use system, user, assistant or tool")
+            raise SampleError(f"the role {quoted(spelling)} is not known; use system, user, assistant or tool")
         content = take_one(fields, ("content", "value", "text"))
         loss = _loss_switch(take_one(fields, ("loss", "weight", "train")))
         calls, reasoning = [], None
@@ -97,7 +97,7 @@ class MessageReader:
                 fps = take_one(fields, ("fps", "sample_fps")) if isinstance(named, list) else None
                 self.videos.append(self.finder.video(named, fps))
         else:
-            raise SampleError(f"a content part has the type {shown(kind)}; use text, image, video or box")
+            raise SampleError(f"a content part has the type {quoted(kind)}; use text, image, video or box")
         self._report_rest(fields, f"a content part of type {kind}")
         return parts
 
@@ -110,7 +110,7 @@ class MessageReader:
 
 def box_part(values: Any, image: Any, units: Any) -> Box:
     if not isinstance(values, list) or not all(is_number(value) and abs(value) < 1e9 for value in values):
-        raise SampleError(f"the box {shown(values)} is not a list of numbers; write [x1, y1, x2, y2]")
+        raise SampleError(f"the box {quoted(values)} is not a list of numbers; write [x1, y1, x2, y2]")
     if not isinstance(image, int) or units not in ("pixels", "fractions", "thousandths"):
         raise SampleError("a box needs the number of its image, and units of pixels, fractions or thousandths")
     return Box(type="box", box=[float(value) for value in values], image=image, units=units)
@@ -135,7 +135,7 @@ def _calls(value: Any) -> list[ToolCall]:
     for call in listed if isinstance(listed, list) else [listed]:
         call = call.get("function", call) if isinstance(call, dict) else call
         if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-            raise SampleError(f'the tool call {shown(call)} has no "name"; give it one, and "arguments"')
+            raise SampleError(f'the tool call {quoted(call)} has no "name"; give it one, and "arguments"')
         arguments = unpacked(call.get("arguments") or call.get("parameters") or {}, "arguments")
         if not isinstance(arguments, dict):
             raise SampleError(f"the arguments of the call to {call['name']} are not a JSON object; name each")
@@ -164,5 +164,5 @@ def _marked(value: Any, role: str) -> list[TurnPart]:
 def _loss_switch(value: Any) -> bool | None:
     switch = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}.get(str(value).lower())
     if switch is None and value is not None:
-        raise SampleError(f"a turn's loss or weight is {shown(value)}; it is a switch, so use true or false")
+        raise SampleError(f"a turn's loss or weight is {quoted(value)}; it is a switch, so use true or false")
     return switch

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vlmkit.data.conversation import Problem
-from vlmkit.data.readers.record import BrokenFile, Content, Record
+from vlmkit.data.readers.record import BrokenFile, RawSample, Record
 
 _ROWS_AT_ONCE = 64
 
@@ -15,8 +15,8 @@ _ROWS_AT_ONCE = 64
 class RowRecord(Record):
     row: dict[str, Any]
 
-    def read(self) -> Content:
-        return Content(_without_nulls(self.row), {})
+    def read(self) -> RawSample:
+        return RawSample(_without_nulls(self.row), {})
 
 
 def read_parquet(path: Path) -> Iterator[Record | Problem]:

@@ -13,7 +13,7 @@ class BrokenFile(Problem):
 
 
 @dataclass(frozen=True)
-class Content:
+class RawSample:
     fields: Any
     parts: dict[str, ShardPart]  # The files that lie beside the fields, in a shard.
     format: str | None = None  # Where the container knows it.
@@ -27,7 +27,7 @@ class Record(ABC):
     size: int  # Roughly, in bytes.
 
     @abstractmethod
-    def read(self) -> Content | None:
+    def read(self) -> RawSample | None:
         """Return None for a sample that its dataset excludes."""
 
     def problem(self, error: SampleError) -> Problem:

@@ -4,6 +4,7 @@ Energon's own loader would import and call whatever `dataset.yaml` names, and un
 plain data, and use Energon for the splits, the field map and the shards.
 """
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,7 @@ from vlmkit.base.errors import InputError, alternatives
 from vlmkit.data.conversation import SampleError, ShardPart
 from vlmkit.data.media.files import read_shard_sample
 from vlmkit.data.paths import ENERGON_FOLDER
-from vlmkit.data.readers.record import Content, Record, parse_json
+from vlmkit.data.readers.record import RawSample, Record, parse_json
 
 SHARD_FORMAT = 1
 FORMAT_KEY = "vlmkit_format"
@@ -43,7 +44,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _ShardSchema:
     sample_type: str | None  # None where each sample's JSON is a row in one of our formats.
     field_map: dict[str, str]
     excluded: frozenset[str]
@@ -52,28 +53,28 @@ class _Layout:
 @dataclass(frozen=True)
 class ShardRecord(Record):
     shard_name: str
-    layout: _Layout
+    schema: _ShardSchema
 
-    def read(self) -> Content | None:
-        layout, number = self.layout, self.line - 1
+    def read(self) -> RawSample | None:
+        schema, number = self.schema, self.line - 1
         stored = read_shard_sample(
-            self.file, number, kept=lambda key: f"{self.shard_name}/{key}" not in layout.excluded
+            self.file, number, kept=lambda key: f"{self.shard_name}/{key}" not in schema.excluded
         )
         if stored is None:
             return None
         values = {name: _decoded(name, content) for name, content in stored.items()}
         parts = {name: ShardPart(shard=self.file, sample=number, part=name) for name in stored if values[name] is name}
-        if layout.sample_type is None:
+        if schema.sample_type is None:
             if "json" not in values:
                 raise SampleError(f"has no json part, only {', '.join(stored)}; give the dataset a sample_type")
-            return Content(values["json"], parts)
+            return RawSample(values["json"], parts)
         fields = {}
-        for name, access in layout.field_map.items():
+        for name, access in schema.field_map.items():
             try:
-                fields[_SAMPLE_TYPES[layout.sample_type][name]] = _first_present(values, access)
+                fields[_SAMPLE_TYPES[schema.sample_type][name]] = _first_present(values, access)
             except LookupError:
                 raise SampleError(f"has no {access} for its {name}; mend it, or the field_map") from None
-        return Content(fields, parts, layout.sample_type)
+        return RawSample(fields, parts, schema.sample_type)
 
 
 def _first_present(values: dict[str, Any], access: str) -> Any:
@@ -91,7 +92,7 @@ def _decoded(name: str, content: bytes) -> Any:
     if suffix not in ("json", *_TEXT_PARTS):
         return name
     try:
-        text = content.decode("utf-8-sig")
+        text = content.decode(json.detect_encoding(content))
     except UnicodeError:
         raise SampleError(f"its {name} part is not UTF-8; write it again") from None
     return parse_json(text, f"mend its {name} part") if suffix == "json" else text
@@ -118,10 +119,10 @@ def shard_files(folder: Path, split: str) -> list[Path]:
 def read_shards(folder: Path, split: str) -> Iterator[Record]:
     meta = _split(folder, split)
     assert meta, "a source names only splits that exist"
-    layout = _Layout(*_sample_type(folder / ENERGON_FOLDER / "dataset.yaml"), frozenset(meta.sample_excludes))
+    schema = _ShardSchema(*_sample_type(folder / ENERGON_FOLDER / "dataset.yaml"), frozenset(meta.sample_excludes))
     for shard in meta.shards:
         for number in range(shard.count):
-            yield ShardRecord(str(folder / shard.name), number + 1, 0, 0, shard.name, layout)
+            yield ShardRecord(str(folder / shard.name), number + 1, 0, 0, shard.name, schema)
 
 
 def _sample_type(path: Path) -> tuple[str | None, dict[str, str]]:

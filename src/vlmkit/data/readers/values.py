@@ -21,7 +21,7 @@ IMAGE_NAME = re.compile(r"(^|\.)(jpe?g|png|webp|bmp|tiff?|ppm|avif)$|^data:image
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def shown(value: Any) -> str:
+def quoted(value: Any) -> str:
     text = "null" if value is None else repr(value)
     return text if len(text) <= 60 else f"{text[:57]}..."
 
@@ -36,7 +36,7 @@ def as_text(value: Any) -> str:
             raise SampleError("holds half of a Unicode character, as a lone \\ud800 to \\udfff; remove it")
         return value
     if not is_number(value):
-        raise SampleError(f"the content {shown(value)} is not text; write the words that the model should see")
+        raise SampleError(f"the content {quoted(value)} is not text; write the words that the model should see")
     if type(value) is float:  # From a column, which keeps no spelling and may have only 32 bits.
         widened = len(repr(value)) > 15 and not value.is_integer() and np.float32(value) == np.float64(value)
         return np.format_float_positional(np.float32(value) if widened else value, trim="-")
@@ -52,7 +52,7 @@ def by_lower_key(fields: Mapping[Any, Any]) -> dict[str, Any]:
     """Return the fields that have a value."""
     lowered = {str(key).strip().lower(): value for key, value in fields.items() if value is not None}
     if len(lowered) < len(fields) and len(lowered) < sum(value is not None for value in fields.values()):
-        raise SampleError(f"has keys that differ only in case or spacing, among {shown(list(fields))}; keep one")
+        raise SampleError(f"has keys that differ only in case or spacing, among {quoted(list(fields))}; keep one")
     return lowered
 
 
@@ -79,7 +79,7 @@ class MediaFinder:
         if isinstance(value, bytes):
             return value
         if not isinstance(value, str) or not value.strip():
-            raise SampleError(f"the {kind} {shown(value)} is not a path, a data URI or bytes; give its path")
+            raise SampleError(f"the {kind} {quoted(value)} is not a path, a data URI or bytes; give its path")
         name = value.strip()
         if name in self.parts:
             return self.parts[name]
@@ -89,12 +89,12 @@ class MediaFinder:
             name = unquote(name.removeprefix("file://"))
         if is_url(name):
             raise SampleError(
-                f"the {kind} {shown(name)} is a URL, and training fetches nothing; save it, give its path"
+                f"the {kind} {quoted(name)} is a URL, and training fetches nothing; save it, give its path"
             )
         if re.match(r"[A-Za-z]:[\\/]", name):
             raise SampleError(f"the {kind} {name} is on a Windows drive; give its path from this file's folder")
         if len(name) > 4096:
-            raise SampleError(f"the {kind} {shown(name)} is no path; if it is base64, put data:;base64, before it")
+            raise SampleError(f"the {kind} {quoted(name)} is no path; if it is base64, put data:;base64, before it")
         return posixpath.join(self.root, name.replace("\\", "/"))
 
     def video(self, value: Any, fps: Any) -> Video:
@@ -103,7 +103,7 @@ class MediaFinder:
         if not value:
             raise SampleError("has a video with no frames; list them, or give a file")
         if fps is not None and not (is_number(fps) and 1e-6 < fps < 1e6):
-            raise SampleError(f'"fps" is {shown(fps)}; give the frames a second of the list, as a number above 0')
+            raise SampleError(f'"fps" is {quoted(fps)}; give the frames a second of the list, as a number above 0')
         return Video(source=[self.media(frame) for frame in value], fps=fps and float(fps))
 
 
@@ -114,4 +114,4 @@ def _decoded_uri(uri: str, kind: str) -> bytes:
             raise ValueError
         return base64.b64decode("".join(payload.split()) + "==", altchars=b"-_" if "_" in payload else None)
     except ValueError:
-        raise SampleError(f"the {kind} {shown(uri)} is not a whole base64 data URI; encode it again") from None
+        raise SampleError(f"the {kind} {quoted(uri)} is not a whole base64 data URI; encode it again") from None

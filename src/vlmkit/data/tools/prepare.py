@@ -20,7 +20,7 @@ from megatron.energon import BaseWebdatasetFactory
 from vlmkit.base.errors import InputError
 from vlmkit.config.sections.data import DataConfig
 from vlmkit.data.conversation import VIDEO, Conversation, Media, Problem, SampleError, TurnPart
-from vlmkit.data.corpus import is_held_out, too_many_skipped
+from vlmkit.data.corpus import held_out_bound, nothing_to_train_on, too_many_skipped
 from vlmkit.data.encoding.task_encoder import supervised_turns
 from vlmkit.data.index import content_hash, lot_of
 from vlmkit.data.media.boxes import write_boxes
@@ -74,17 +74,21 @@ def prepare(data: DataConfig, out: Path, advance: Callable[[int], object]) -> Wr
 
 
 def _write_shards(data: DataConfig, folder: Path, advance: Callable[[int], object]) -> Written:
-    written = Written()
+    written, sources = Written(), sources_to_prepare(data)
+    ahead = (each for _, source in sources for each in _checked_samples(source, data, lambda count: None))
+    lots = (lot for sample, lot, _ in ahead if isinstance(sample, Conversation))
+    bound = held_out_bound(lots, data.val_fraction) if data.val_fraction else 0
+    ahead.close()  # It has read only up to the first sample that is held out.
     with contextlib.ExitStack() as stack:
         writers = {
             split: stack.enter_context(contextlib.closing(_ShardWriter(folder, split, written)))
             for split in ("train", "val")
         }
-        for split, source in sources_to_prepare(data):
-            for sample, held_out, unread_keys in _checked_samples(source, data, advance):
+        for split, source in sources:
+            for sample, lot, unread_keys in _checked_samples(source, data, advance):
                 if isinstance(sample, Conversation):
                     try:
-                        writers["val" if held_out else split].add(sample)
+                        writers["val" if lot < bound else split].add(sample)
                         written.unread_keys.update(unread_keys)
                         continue
                     except SampleError as error:
@@ -99,10 +103,12 @@ def _write_shards(data: DataConfig, folder: Path, advance: Callable[[int], objec
         raise InputError(f"{written.skipped[0]}\n{too_many_skipped(share, data)}")
     if not written.samples:
         raise InputError("there are no samples to write; give a file that has some as data.train")
+    if data.val_fraction and not written.samples["train"]:
+        raise nothing_to_train_on(data.val_fraction)
     return written
 
 
-_Checked = tuple[Conversation | Problem, bool, list[str]]  # With whether it is held out, and its unread keys.
+_Checked = tuple[Conversation | Problem, int, list[str]]  # With its lot, and its unread keys.
 
 
 def _checked_samples(source: DataSource, data: DataConfig, advance: Callable[[int], object]) -> Iterator[_Checked]:
@@ -110,7 +116,7 @@ def _checked_samples(source: DataSource, data: DataConfig, advance: Callable[[in
 
     def checked(record: Record | Problem) -> _Checked | None:
         if isinstance(record, Problem):
-            return record, False, []
+            return record, 0, []
         try:
             if (parsed := parse(record, root := source.root_for(record.file), data)) is None:
                 return None
@@ -119,8 +125,8 @@ def _checked_samples(source: DataSource, data: DataConfig, advance: Callable[[in
             for video in sample.videos:
                 sampled(video, Sampling(fps=1, min_frames=2, max_frames=2))
         except SampleError as error:
-            return record.problem(error), False, []
-        return sample, is_held_out(lot_of(content_hash(sample, root)), data.val_fraction), parsed.unread_keys
+            return record.problem(error), 0, []
+        return sample, lot_of(content_hash(sample, root)), parsed.unread_keys
 
     for results in map_on_cores(lambda chunk: list(map(checked, chunk)), in_chunks(source.records(), most=128)):
         yield from filter(None, results)

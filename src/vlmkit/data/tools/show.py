@@ -13,7 +13,7 @@ from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.data.readers.formats import parse
 from vlmkit.data.readers.sources import DataSource
 
-Kind = Literal["context", "supervised", "image"]
+TokenUse = Literal["context", "supervised", "image"]
 
 _COLOURS = {"context": "{}", "supervised": "\x1b[30;42m{}\x1b[0m", "image": "\x1b[36m{}\x1b[0m"}
 _BRACKETS = {"context": "{}", "supervised": "[[{}]]", "image": "{}"}
@@ -22,7 +22,7 @@ _BRACKETS = {"context": "{}", "supervised": "[[{}]]", "image": "{}"}
 @dataclass(frozen=True)
 class View:
     sample: Conversation
-    runs: list[tuple[Kind, str]]
+    runs: list[tuple[TokenUse, str]]
     facts: str
 
 
@@ -52,7 +52,7 @@ def _view(sample: Conversation, format_: str, encoder: ChatTaskEncoder) -> View:
     encoded, tokenizer = encoder.encode_sample(sample), encoder.processor.tokenizer.backend_tokenizer
     supervised = np.append(False, encoded.labels[:-1] != UNSUPERVISED)  # A label is the token after its place.
     kinds = np.where(np.isin(encoded.tokens, encoder.slot_ids), "image", np.where(supervised, "supervised", "context"))
-    runs: list[tuple[Kind, str]] = []
+    runs: list[tuple[TokenUse, str]] = []
     for kind, run in itertools.groupby(zip(kinds.tolist(), encoded.tokens.tolist(), strict=True), lambda pair: pair[0]):
         ids = [id_ for _, id_ in run]
         text = tokenizer.decode(ids[:1] if kind == "image" else ids, skip_special_tokens=False)
