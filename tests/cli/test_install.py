@@ -33,7 +33,7 @@ def test_a_wheel_holds_every_module_and_recipe_and_trains(tmp_path):
     for folder in ("conf", "recipes", "launchers"):
         assert names(f"site/vlmkit/{folder}", "*.yaml") == names(f"source/{folder}", "*.yaml")
     installed = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    where = "from vlmkit.config import files; print(files.find('recipe', 'demo'))"
+    where = "from vlmkit.config import files; print(files.shipped('recipe')['demo'])"
     assert run(sys.executable, "-c", where, env=installed).startswith(str(tmp_path / "site"))
     output = run(
         "site/bin/vlmkit", "train", "recipe=llama4_omni_8b", "scale=tiny", env=installed, stdin=subprocess.DEVNULL

@@ -11,11 +11,10 @@ from vlmkit.base.errors import InputError
 from vlmkit.config import files
 from vlmkit.config.compose import compose
 from vlmkit.config.keys import FIELDS
-from vlmkit.config.overrides import parse_overrides
 
 
 def composed(*words):
-    return compose(parse_overrides(words))
+    return compose(words).config
 
 
 def test_a_typed_preset_beats_the_recipe_and_a_typed_key_beats_both_in_any_order():
@@ -35,6 +34,23 @@ def test_a_users_recipe_extends_a_shipped_one(base, encoding):
     config = composed("recipe=./mine.yaml")
     assert (config.name, config.parallel.tp, config.freeze.vision) == ("mine", 2, True)
     assert (config.train.steps, config.train.epochs, config.optim.vision_lr) == (7, None, 1e-4)
+
+
+def test_a_preset_in_a_defaults_list_replaces_the_keys_of_the_recipe_before_it():
+    for entry in ("parallel: single", "override /parallel: single", "parallel/single"):
+        Path("mine.yaml").write_text(f"defaults:\n- llama4_scout\n- {entry}\nparallel: {{cp: 2}}\n")
+        parallel = composed("recipe=mine").parallel
+        assert (parallel.tp, parallel.ep, parallel.cp) == (1, 1, 2)
+
+
+def test_files_name_each_other_from_their_own_folder_whatever_its_name():
+    folder = Path("a b@c, ${d} [é]")
+    folder.mkdir()
+    (folder / "near.yaml").write_text("# @author someone\ndefaults: [vision]\nprojector: true\n")
+    (folder / "base@2.yml").write_text("defaults: [demo, {freeze: near}]\n")
+    (folder / "top.yaml").write_text("defaults: [base@2.yml]\n")
+    config = composed(f"recipe={folder}/top.yaml")
+    assert (config.name, config.train.steps, config.freeze.vision, config.freeze.projector) == ("top", 400, True, True)
 
 
 def test_a_users_own_dataset_is_picked_by_name_or_path():
@@ -80,6 +96,20 @@ def test_a_printed_recipe_and_a_resolved_config_repeat_the_job(recipe):
         ("recipe=demo train.steps=3 train.epochs=1", ["keep one"]),
         ("recipe=demo freeze=visoin", ["did you mean vision"]),
         ("recipe=demo freeze.patterns=abc", ["list in brackets"]),
+        ("recipe=demo +lr=3", ["did you mean optim.lr"]),
+        ("recipe=demo ++train.stepz=3", ["did you mean train.steps"]),
+        ("recipe=demo ~train.stepz", ["did you mean train.steps"]),
+        ("recipe=demo ~loggers.absent", ["~loggers.absent", "no such key"]),
+        ("recipe=demo ~train.steps=3", ["its value is 400"]),
+        ("recipe=demo ~peft", ["picks no peft"]),
+        ("recipe=demo optim.lr=${absent}", ["optim.lr", "absent"]),
+        ("recipe=demo train.steps=${name}", ["train.steps", "demo"]),
+        ("recipe=demo data.train=${oc.env:VLMKIT_NOT_SET}", ["data.train", "VLMKIT_NOT_SET"]),
+        ("model.pretrained=a/b run.dir=runs/${name}", ["run.dir", "chooses later"]),
+        ("recipe=demo hydra.run.dir=x", ["use run.dir"]),
+        ("recipe=demo --config-dir absent", ["--config-dir absent", "not a folder"]),
+        ("recipe=demo --resolve", ["--cfg job"]),
+        ("recipe=demo --multirun freeze=glob(absent*)", ["no values"]),
         ("recipe=demo steps", ["KEY=VALUE"]),
         ("recipe=demo data.train=absent.jsonl", ["data.train", "absent.jsonl"]),
         ("recipe=demo model.pretrained=./absent", ["model.pretrained", "not a folder"]),
@@ -122,6 +152,12 @@ def test_bad_words_get_status_2_and_the_way_out(words, phrases):
         ("train: {steps: 1}\ntrain: {seed: 2}\n", "duplicate key"),
         ("defaults: [demo]\noptim:\n  lr: ${absent}\n", "absent"),
         ("- a\n", "keys and values"),
+        ("defaults: demo\n", "must be a list"),
+        ("defaults: [demo, {freeze: visoin}]\n", "did you mean vision"),
+        ("defaults: [demo, ./absent.yaml]\n", "no file"),
+        ("defaults: [demo, {optim: absent}]\n", "Could not find 'optim/absent'"),
+        ("defaults: [demo, {freeze: '???'}]\n", "You must specify 'freeze'"),
+        ("defaults: [demo]\ndata:\n  train: ???\n", "add data.train=VALUE"),
     ],
 )
 def test_a_bad_recipe_file_is_named(text, phrase):

@@ -7,8 +7,10 @@ import pytest
 from tests.support.commands import make_job, vlmkit
 from vlmkit.base.errors import InputError
 from vlmkit.config import files
+from vlmkit.config.compose import compose
+from vlmkit.job.job import Task
 from vlmkit.planning import devices
-from vlmkit.resolve.settle import resolve
+from vlmkit.resolve.settle import job_for, resolve
 
 
 @pytest.mark.parametrize(
@@ -84,3 +86,12 @@ def test_a_small_machine_is_told_what_is_needed_and_what_runs_there(monkeypatch)
     outcome.refused(f"{7_765_371_392 * 16 / 2**30:.1f} GiB", "24.0 GiB", "scale=tiny", "freeze=projector_only")
     commands = [shlex.split(line) for line in outcome.err.splitlines() if line.startswith("  vlmkit")]
     assert [resolve(command[2:]).architecture.parameters > 7e9 for command in commands] == [False, True]
+
+
+@pytest.mark.parametrize("task", [Task.TRAIN, Task.VERIFY])
+def test_settling_leaves_the_command_as_it_was_and_gives_the_same_job_again(task):
+    words = ["recipe=qwen3_vl_8b", "scale=tiny", "parallel=auto", "launcher.accelerator=cpu"]
+    command = compose(words)
+    job = job_for(command, task)
+    assert command == compose(words) and command.config.parallel.auto and not job.config.parallel.auto
+    assert job_for(command, task).config == job.config

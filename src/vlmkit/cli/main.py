@@ -1,6 +1,7 @@
 """The `vlmkit` command. Each module in `commands/` adds its own."""
 
 import argparse
+import dataclasses
 import importlib
 import os
 import pkgutil
@@ -8,8 +9,13 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from vlmkit.base.errors import RunError
+from omegaconf import OmegaConf
+
+from vlmkit.base.errors import InputError, RunError
 from vlmkit.cli import commands
+from vlmkit.config.compose import compose, unresolved
+from vlmkit.config.files import as_literal
+from vlmkit.config.keys import value_at
 
 _EXAMPLES = """examples:
   vlmkit train recipe=demo
@@ -37,17 +43,26 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _print_config(arguments: argparse.Namespace) -> int:
+    words, package = arguments.overrides, arguments.package
+    tree = as_literal(dataclasses.asdict(compose(words).config)) if arguments.resolve else unresolved(words)
+    if package and not isinstance(tree := value_at(tree, package), dict):
+        raise InputError(f"--package {package} is no group of keys; name one, such as optim")
+    print(f"# @package {package}\n" if package else "", OmegaConf.to_yaml(tree), sep="", end="")
+    return 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    # Recipes use none of Hydra's plugins, and importing one of them takes half a second.
-    sys.modules.setdefault("hydra_plugins", None)  # type: ignore[arg-type]
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)  # argparse stops collecting overrides at a flag.
     if rest and (not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}; keys are written KEY=VALUE")
-    if rest:
-        arguments.overrides += rest
+    if hasattr(arguments, "overrides"):
+        arguments.overrides += [*rest, *(getattr(arguments, "words", None) or ())]
+    if hasattr(arguments, "cfg") and not arguments.cfg and (arguments.resolve or arguments.package):
+        parser.error("--resolve and --package go with --cfg job")
     try:
-        status: int = arguments.run(arguments)
+        status: int = _print_config(arguments) if getattr(arguments, "cfg", None) else arguments.run(arguments)
         sys.stdout.flush()
         return status
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
@@ -57,6 +72,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
-        resumes = " The same command resumes from the last checkpoint." * (arguments.command == "train")
+        resumes = " The same command resumes from the last checkpoint." if arguments.command == "train" else ""
         print(f"\nStopped.{resumes}", file=sys.stderr)
         return RunError.exit_status

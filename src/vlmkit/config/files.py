@@ -1,4 +1,4 @@
-"""Find, read and write the YAML files that recipes, presets and resolved configs live in."""
+"""The YAML files that recipes, presets and resolved configs live in."""
 
 import dataclasses
 import os
@@ -8,16 +8,16 @@ from typing import Any
 
 import yaml
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-from vlmkit.base.errors import InputError, suggestion
+from vlmkit.base.errors import InputError
 from vlmkit.config.schema import Config
 
-PRESET_GROUPS = ("model", "parallel", "freeze", "peft", "data", "launcher")
+_PACKAGE = Path(__file__).resolve().parents[1]
+SHIPPED = _PACKAGE if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parents[1]  # In a wheel, or in a checkout.
 _FOLDERS = {"recipe": "recipes", "launcher": "launchers"}
 
 
-def _folder(group: str) -> Path:
+def folder_of(group: str) -> Path:
     return Path(_FOLDERS.get(group, f"conf/{group}"))
 
 
@@ -32,39 +32,13 @@ def typed_path(key: str, text: str) -> Path:
 
 
 def shipped(group: str) -> dict[str, Path]:
-    """Return the files of a group by name: inside the package in a wheel, and at the top of a checkout."""
-    package = Path(__file__).resolve().parents[1]
-    root = package if (package / "recipes").is_dir() else package.parents[1]
-    return {path.stem: path for path in sorted((root / _folder(group)).glob("*.yaml"))}
+    return {path.stem: path for path in sorted((SHIPPED / folder_of(group)).glob("*.yaml"))}
 
 
-def find(group: str, name: str, beside: Path | None = None) -> Path:
-    """Return the file that `group=name` means. `beside` is the file that names it, if one does."""
-    base = beside.parent if beside else Path()
-    if name.endswith((".yaml", ".yml")) or "/" in name:
-        path = typed_path(group, name if name.startswith("~") else str(base / name))
-        if not path.is_file():
-            raise InputError(f"{group}={name}: there is no file {path.absolute()}; check the path")
-        return path
-    known = shipped(group)
-    if name in known:
-        return known[name]
-    for path in (base / f"{name}.yaml", base / _folder(group) / f"{name}.yaml", _folder(group) / f"{name}.yaml"):
-        if path.is_file():
-            return path
-    hint = f" To read a file of chats, use data.train={name}" if group == "data" and "." in name else ""
-    raise InputError(f"{group}={name} is not known; {suggestion(name, known)}{hint}")
-
-
-def read(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as stream:  # As bytes, so that the parser detects a BOM or UTF-16.
-            content = OmegaConf.to_container(OmegaConf.load(stream))
-    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
-        raise InputError(f"{path} cannot be read as YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must hold keys and values; `vlmkit recipes demo` prints an example")
-    return {str(key): value for key, value in content.items()}
+def read_text(path: Path) -> str:
+    """Decoded as YAML prescribes: UTF-8, or UTF-16 after its byte order mark."""
+    content = path.read_bytes()
+    return str(yaml.reader.Reader(content).prefix(len(content))).strip("\ufeff\0")
 
 
 def as_literal(value: Any) -> Any:

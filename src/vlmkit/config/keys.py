@@ -1,7 +1,8 @@
-"""Check keys and values against the schema, with messages that say what to type instead."""
+"""Dotted keys: check them against the schema, with messages that say what to type instead, and set them."""
 
 import dataclasses
 import difflib
+import functools
 import math
 import typing
 from collections.abc import Iterator, Mapping
@@ -9,6 +10,8 @@ from typing import Any
 
 from vlmkit.base.errors import InputError, alternatives, suggestion
 from vlmkit.config.schema import Config
+
+Tree = dict[str, Any]  # Nested keys and plain values, as a YAML file holds them.
 
 AUTO_BATCH = ("train.global_batch", "auto")
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}
@@ -23,7 +26,7 @@ def _fields(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.F
 
 
 FIELDS = dict(_fields(Config))
-SECTIONS = {key.split(".")[0] for key in FIELDS if "." in key}
+SECTIONS: dict[str, Any] = {each.name: each.type for each in dataclasses.fields(Config) if each.name not in FIELDS}
 
 
 def _options(key: str) -> tuple[Any, ...]:
@@ -38,6 +41,8 @@ def kind_of(key: str) -> Any:
     if any(key.startswith(f"{name}.") and kind_of(name) is dict for name in FIELDS):
         return None
     section = key.split(".")[0]
+    if section == "hydra":
+        raise InputError(f"vlmkit takes no {key}; use run.dir for the folder, launcher= to launch, or --config-dir")
     if section == key and key in SECTIONS:
         raise InputError(f"{key} is a group of keys; set one, such as {next(k for k in FIELDS if k.startswith(key))}")
     likely = [name for name in FIELDS if name.endswith("." + key.split(".")[-1])]
@@ -94,3 +99,42 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
         both_mappings = isinstance(value, Mapping) and isinstance(base.get(name), Mapping)
         result[name] = merged(base[name], value) if both_mappings else value
     return result
+
+
+def nested(key: str, value: Any) -> Tree:
+    tree: Tree = functools.reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value)
+    return tree
+
+
+def value_at(tree: Any, key: str) -> Any:
+    """Return None for a key that is not there."""
+    for name in key.split("."):
+        tree = tree.get(name) if isinstance(tree, Mapping) else None
+    return tree
+
+
+def displaced_length(keys: Mapping[str, Any]) -> dict[str, None]:
+    """A run's length is steps or epochs, so setting one unsets the other."""
+    steps, epochs = keys.get("train.steps"), keys.get("train.epochs")
+    if steps and epochs:
+        raise InputError("train.steps and train.epochs are both set; keep one")
+    return {"train.epochs": None} if steps else {"train.steps": None} if epochs else {}
+
+
+def tree_with(tree: Tree, keys: Mapping[str, Any]) -> Tree:
+    """A key of the schema takes its value whole, and a key within a free-form mapping is merged in."""
+    for key, value in {**displaced_length(keys), **keys}.items():
+        if key in FIELDS:
+            tree = merged(tree, nested(key, None))
+        tree = merged(tree, nested(key, value))
+    return tree
+
+
+def as_config(tree: Tree) -> Config:
+    sections = {name: section(**tree[name]) for name, section in SECTIONS.items()}
+    return Config(**sections, **{name: value for name, value in tree.items() if name in FIELDS})
+
+
+def with_keys(config: Config, keys: Mapping[str, Any]) -> Config:
+    """Return a copy of the config with dotted keys set."""
+    return as_config(tree_with(dataclasses.asdict(config), keys))

@@ -1,38 +1,93 @@
 """The words of a command line, as a recipe, presets and typed keys."""
 
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
+from omegaconf import OmegaConf
 
 from vlmkit.base.errors import InputError
-from vlmkit.config.files import PRESET_GROUPS
-from vlmkit.config.keys import check_value, is_optional, kind_of
+from vlmkit.config.files import as_literal, typed_path
+from vlmkit.config.keys import FIELDS, SECTIONS, check_value, is_optional, kind_of
+from vlmkit.config.search import PRESET_GROUPS, SearchPath
+
+CONFIG_DIR, POINT = "--config-dir", "--point"  # Options that travel among the words.
 
 
 @dataclass
 class Overrides:
     recipe: str | None = None
+    folders: list[Path] = field(default_factory=list)  # More for the search path.
     presets: dict[str, str] = field(default_factory=dict)
-    keys: dict[str, Any] = field(default_factory=dict)
+    groups: list[Override] = field(default_factory=list)  # Of the user's own config groups.
+    keys: dict[str, Any] = field(default_factory=dict)  # As OmegaConf reads them: plain text has its `${` escaped.
+    removed: dict[str, Any] = field(default_factory=dict)  # By `~KEY`, with the value if `~KEY=VALUE` gave one.
+    variables: dict[str, Any] = field(default_factory=dict)  # By `+NAME=VALUE`, for interpolations to read.
+    point: str = ""  # In a sweep, the run's folder within `run.dir`.
 
 
 def parse_overrides(words: Sequence[str]) -> Overrides:
-    overrides = Overrides()
+    overrides, others = Overrides(), []
     for word in words:
-        key, equals, text = word.lstrip("+").partition("=")
-        if not equals:
-            raise InputError(f"{word} is not KEY=VALUE; write, for example, recipe=demo train.steps=10")
-        if key == "recipe":
+        key, text = split_word(word)
+        if key == CONFIG_DIR:
+            overrides.folders.append(typed_path(key, text))
+            if not overrides.folders[-1].is_dir():
+                raise InputError(f"{key} {text} is not a folder; check the path")
+        elif key == POINT:
+            overrides.point = text
+        elif key == "recipe" and not word.startswith("~"):
             overrides.recipe = _unquoted(text)
-        elif key in PRESET_GROUPS:
-            overrides.presets[key] = _unquoted(text)
         else:
-            overrides.keys[key] = _value(key, text)
-            check_value(key, overrides.keys[key])
+            others.append(word)
+    names = {key.partition(".")[0] for key in (*FIELDS, *(split_word(word)[0] for word in others))}
+    for word in others:
+        _add(overrides, word, names)
     return overrides
+
+
+def split_word(word: str) -> tuple[str, str]:
+    """Return the key, without `+`, `++` or `~`, and the text of its value."""
+    key, equals, text = word.lstrip("+~").partition("=")
+    if not (equals or word.startswith("~")):
+        raise InputError(f"{word} is not KEY=VALUE; write, for example, recipe=demo train.steps=10")
+    return key, text
+
+
+def _add(overrides: Overrides, word: str, names: Collection[str]) -> None:
+    key, text = split_word(word)
+    if key in PRESET_GROUPS and word.startswith("~"):
+        overrides.presets.pop(key, None)
+        overrides.removed[key] = _unquoted(text) or None
+    elif key in PRESET_GROUPS:
+        overrides.presets[key] = _unquoted(text)
+    elif _is_group(overrides, key.partition("@")[0], text):
+        overrides.groups.append(_parsed(word, key, text))
+    elif word.startswith("~"):
+        kind_of(key)
+        overrides.removed[key] = _value(key, text) if text else None
+        overrides.keys = {name: value for name, value in overrides.keys.items() if not f"{name}.".startswith(f"{key}.")}
+    elif word.startswith("+") and key.isidentifier() and key not in FIELDS and key not in SECTIONS:
+        overrides.variables[key] = _parsed(f"key={text}", key, text).value()
+    else:
+        value = _value(key, text)
+        is_text = kind_of(key) in (str, None) or not isinstance(value, str)
+        # Shell lines have a `${...}` of their own.
+        overrides.keys[key] = _escaped(value, () if key == "launcher.setup" else names) if is_text else value
+        if "${" not in str(value):  # An interpolation is checked once it has a value.
+            check_value(key, value)
+
+
+def _is_group(overrides: Overrides, key: str, text: str) -> bool:
+    if "." in key or text.startswith("{") or (key in FIELDS and kind_of(key) is not dict):
+        return False
+    return bool(key) and SearchPath(overrides.recipe, overrides.folders).group_exists(key)
 
 
 def _unquoted(text: str) -> str:
@@ -47,10 +102,27 @@ def _value(key: str, text: str) -> Any:
         return _unquoted(text)
     if kind is str:  # Paths hold spaces, commas and brackets, which Hydra's grammar would refuse or split.
         return None if text == "null" and is_optional(key) else _unquoted(text)
+    return _parsed(f"key={text}", key, text).value()
+
+
+def _parsed(word: str, key: str, text: str) -> Override:
     try:
-        parsed = OverridesParser.create().parse_override(f"key={text}")
+        parsed = OverridesParser.create().parse_override(word)
     except HydraException:
         raise InputError(f"{key}={text} cannot be read; write a list as [a,b] and quote odd text") from None
     if parsed.is_sweep_override():
         raise InputError(f"{key}={text} has several values; give one, write a list as [{text}], or add --multirun")
-    return parsed.value()
+    return parsed
+
+
+def _escaped(value: Any, names: Collection[str]) -> Any:
+    """Text is taken as typed, unless each `${...}` in it names a key or a resolver, and no file has that name."""
+    if isinstance(value, dict):
+        return {key: _escaped(item, names) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item, names) for item in value]
+    if not isinstance(value, str) or not names or os.path.lexists(os.path.expanduser(value)):  # noqa: PTH111
+        return as_literal(value)
+    named = re.findall(r"\$\{\s*([\w.]+)(:?)", value)
+    known = [OmegaConf.has_resolver(name) if colon else name.partition(".")[0] in ("", *names) for name, colon in named]
+    return value if known and all(known) else as_literal(value)

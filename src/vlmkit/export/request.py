@@ -6,15 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vlmkit.base.errors import InputError
-from vlmkit.config.compose import compose
-from vlmkit.config.overrides import Overrides
 from vlmkit.config.sections.model import ModelConfig
 from vlmkit.export.destination import Destination
 from vlmkit.job.job import Job, Task
-from vlmkit.job.sources import as_run
-from vlmkit.resolve.architecture import SOURCE_KEYS
-from vlmkit.resolve.loading import chosen_step
-from vlmkit.resolve.settle import reopen
+from vlmkit.job.sources import SOURCE_KEYS
+from vlmkit.resolve.settle import job_of
+from vlmkit.runs.run import Run
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -32,11 +29,10 @@ class ExportRequest:
 
 
 def checked(request: ExportRequest) -> tuple[Job, Destination]:
-    if not (run := as_run(str(request.run_dir))):
+    if not (run := Run.find(request.run_dir)):
         raise InputError(f"{request.run_dir} is not a run folder; give the run.dir of a `vlmkit train`")
-    chosen_step(run, request.step)
-    job = reopen(run.config, Task.EVAL)
-    job.config.run.dir = str(run.path)  # It may have been moved.
+    run.step(request.step)
+    job = job_of(run.recorded, Task.EVAL)
     if request.adapter and not job.adapters:
         raise InputError(f"--adapter needs a run with peft=lora, and {run.path} trained whole weights; drop --adapter")
     if request.adapter and (feature := job.architecture.beyond_transformers):
@@ -59,6 +55,6 @@ def lineage(model: ModelConfig, seen: frozenset[str] = frozenset()) -> Iterator[
     """Yield these settings, then those of the runs that they start from, as far as those are still there."""
     yield model
     for source in dict.fromkeys(getattr(model, key) for key in SOURCE_KEYS):
-        if source and source not in seen and (run := as_run(source)):
-            with contextlib.suppress(InputError):
-                yield from lineage(compose(Overrides(str(run.config))).model, seen | {source})
+        with contextlib.suppress(InputError):
+            if source and source not in seen and (run := Run.find(source)):
+                yield from lineage(run.recorded.model, seen | {source})

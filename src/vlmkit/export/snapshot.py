@@ -13,9 +13,9 @@ from vlmkit.base.text import shown
 from vlmkit.engine.inputs import parameter_dtype
 from vlmkit.engine.starting_weights import saved_weights
 from vlmkit.job.job import Job
-from vlmkit.resolve.loading import chosen_step
 from vlmkit.runs.checkpoint_files import damage
 from vlmkit.runs.folder import RunFolder
+from vlmkit.runs.run import Run
 from vlmkit.weights.checkpoint import SavedWeights
 from vlmkit.weights.stored import MergedWeights, StoredWeights
 
@@ -69,7 +69,7 @@ def held_checkpoint(
 ) -> Iterator[tuple[int, Path]]:
     """Give a sound checkpoint's step, and a folder of it that a live run's pruning leaves alone if that can be had."""
     links = RunFolder(workspace / "run")
-    step, folder = _sound_checkpoint(run, wanted, links, say)
+    step, folder = _sound_checkpoint(Run.open(run.path), wanted, links, say)
     try:
         yield step, folder
     except RunError as error:
@@ -82,13 +82,13 @@ def held_checkpoint(
 
 
 def _sound_checkpoint(
-    run: RunFolder, wanted: int | str | None, links: RunFolder, say: Callable[[str], None]
+    run: Run, wanted: int | str | None, links: RunFolder, say: Callable[[str], None]
 ) -> tuple[int, Path]:
     damaged: dict[int, str] = {}
     while others := [step for step in run.saved_steps() if step not in damaged]:
         if wanted is not None and damaged:
             raise InputError("\n".join([*damaged.values(), f"Restore it, or use --step {alternatives(others)}."]))
-        step = others[-1] if wanted is None else chosen_step(run, wanted)
+        step = others[-1] if wanted is None else run.step(wanted)
         folder = links.checkpoint(step)
         try:
             shutil.copytree(run.checkpoint(step), folder, copy_function=os.link)

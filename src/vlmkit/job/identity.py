@@ -24,13 +24,14 @@ def model_identity(job: Job) -> dict[str, Any]:
 
 def training_identity(job: Job) -> dict[str, Any]:
     """The optimizer has state only for what trained."""
-    return model_identity(job) | _section(job, "freeze") | {"train.global_batch": job.config.train.global_batch}
+    own = {"train.global_batch": job.config.train.global_batch, "objective": job.config.objective or None}
+    return model_identity(job) | _section(job, "freeze") | own
 
 
 def check_same_model(job: Job, checkpoint: Path) -> None:
     """Which processor reads the samples is the caller's to choose."""
-    weights = (f"model.{key}" for key in (*WEIGHT_KEYS, "architecture"))
-    check_same(checkpoint, model_identity(job), (*weights, "peft.", *["freeze."] * bool(job.adapters)))
+    keys = (*(f"model.{key}" for key in (*WEIGHT_KEYS, "architecture")), "peft.")
+    check_same(checkpoint, model_identity(job), (*keys, "freeze.") if job.adapters else keys)
 
 
 def _section(job: Job, name: str) -> dict[str, Any]:
@@ -63,7 +64,7 @@ def check_same(checkpoint: Path, identity: dict[str, Any], prefix: str | tuple[s
     keys = [key for key in saved | now if key.startswith(prefix) and saved.get(key) != now.get(key)]
     if keys:
         lines = [f"  {key}: was {json.dumps(saved.get(key))}, now {json.dumps(now.get(key))}" for key in keys]
-        more = [f"  ... and {len(keys) - _DIFFERENCES_SHOWN} more"] * (len(keys) > _DIFFERENCES_SHOWN)
+        more = [f"  ... and {len(keys) - _DIFFERENCES_SHOWN} more"] if keys[_DIFFERENCES_SHOWN:] else []
         run = checkpoint.parents[1]
         advice = f"Choose another run.dir for a new run, or repeat this one with recipe={run / 'config.yaml'}"
         raise InputError(

@@ -9,12 +9,10 @@ from typing import Any, get_args
 
 from vlmkit.base.errors import InputError
 from vlmkit.base.files import read_json
-from vlmkit.config.compose import compose
 from vlmkit.config.files import typed_path
-from vlmkit.config.overrides import Overrides
 from vlmkit.config.sections.model import ModelConfig
 from vlmkit.job import hub
-from vlmkit.runs.folder import RunFolder
+from vlmkit.runs.run import Run
 from vlmkit.weights.table import Part
 
 PARTS: tuple[Part, ...] = get_args(Part)
@@ -78,9 +76,7 @@ def is_hub_id(name: str | None) -> bool:
     return name is not None and not Path(name).is_absolute() and not name.startswith("runs/")
 
 
-def as_run(source: str) -> RunFolder | None:
-    run = RunFolder(Path(source))
-    return run if run.manifest.is_file() and run.config.is_file() else None
+as_run = Run.find
 
 
 def commit_of(source: ModelSource) -> str:
@@ -118,11 +114,10 @@ def _naming(source: ModelSource) -> Iterator[None]:
 
 def source_config(source: ModelSource) -> tuple[dict[str, Any], str]:
     """Return the architecture's settings, and the file that they come from."""
-    if run := as_run(source.name):
-        run.check_format()
+    if run := Run.find(source.name):
         if not run.saved_steps():
             raise InputError(f"{source} is a run with no checkpoint yet; train it first")
-        return compose(Overrides(str(run.config))).model.architecture or {}, str(run.config)
+        return run.recorded.model.architecture or {}, str(run.config)
     path = local_folder(source, ["config.json"]) / "config.json"
     if not path.is_file():
         raise InputError(f"{source} has no config.json; give a Hugging Face folder or a run folder")
@@ -130,7 +125,7 @@ def source_config(source: ModelSource) -> tuple[dict[str, Any], str]:
 
 
 def processor_folder(source: ModelSource) -> Path:
-    if run := as_run(source.name):
+    if run := Run.find(source.name):
         return run.processor
     folder = local_folder(source, _PROCESSOR_FILES, optional=True)
     try:

@@ -12,8 +12,8 @@ from typing import Any
 
 from vlmkit.base.errors import InputError
 from vlmkit.config.compose import compose
-from vlmkit.config.files import shipped, to_yaml
-from vlmkit.config.overrides import parse_overrides
+from vlmkit.config.files import as_literal, to_yaml
+from vlmkit.config.overrides import POINT, parse_overrides, split_word
 from vlmkit.config.sections.launcher import LauncherConfig
 
 REQUEST_FORMAT = 1
@@ -21,23 +21,21 @@ _SSH_FAILED, _NOT_FOUND = 255, 127
 
 
 def remote_launcher(words: Sequence[str]) -> LauncherConfig | None:
-    overrides = parse_overrides(words)
-    typed = "launcher" in overrides.presets or "launcher.ssh_host" in overrides.keys
-    if not typed and overrides.recipe in shipped("recipe"):  # None names a host, and composing takes a moment.
-        return None
-    launcher = compose(overrides).launcher
+    launcher = compose(words).config.launcher
     return launcher if launcher.ssh_host else None
 
 
-def forward_job(launcher: LauncherConfig, command: Sequence[str], words: Sequence[str], point: str = "") -> int:
-    """Recipes and presets are read here, and typed keys stay typed. `point` names the folder of a sweep's run."""
-    overrides = parse_overrides(words)
-    typed = [word for word in words if word.lstrip("+").partition("=")[0] in overrides.keys]
-    overrides.keys.pop("scale", None)
-    config = compose(overrides)
-    if point:
-        tiny = "-tiny" * ("run.dir" not in overrides.keys and compose(parse_overrides(words)).scale == "tiny")
-        typed.append(f"run.dir={config.run.dir or f'runs/{config.name}'}{tiny}/{point}")
+def forward_job(launcher: LauncherConfig, command: Sequence[str], words: Sequence[str]) -> int:
+    """Recipes, presets and interpolations are read here, and typed keys stay typed."""
+    written, values, typed = parse_overrides(words).keys, compose(words).typed, []
+    for word in words:
+        key = split_word(word)[0]
+        if key == POINT or (key in written and ("${" not in word or written[key] == as_literal(values[key]))):
+            typed.append(word)
+        elif isinstance(values.get(key), str | int | float):
+            typed.append(f"{key}={values[key]}")
+    config = compose([word for word in words if split_word(word)[0] != "scale"]).config
+    typed = [word for word in typed if not word.startswith("~")]
     return forward(launcher, [*command, *typed, "launcher.ssh_host=null"], to_yaml(config))
 
 

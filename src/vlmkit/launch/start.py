@@ -17,8 +17,8 @@ from vlmkit.base.files import write_whole
 from vlmkit.base.hardware import visible_gpus
 from vlmkit.base.interrupts import handling, stop_request
 from vlmkit.base.text import shown
+from vlmkit.config.compose import compose
 from vlmkit.config.files import to_yaml
-from vlmkit.config.overrides import parse_overrides
 from vlmkit.job.identity import check_same, model_identity, training_identity
 from vlmkit.job.job import Job, Task
 from vlmkit.job.sources import part_sources
@@ -43,7 +43,6 @@ def prepare(words: Sequence[str], task: Task, dry_run: bool = False) -> Job:
     tasks = allocation()
     try:
         job = resolve(with_allocation(words), task, download=not dry_run, measure=sample_sizes)
-        job.run.check_format()
         if not dry_run and (is_queued(job) or job.config.model.commits):
             _check_early(job)
         if is_queued(job) and not dry_run:
@@ -63,7 +62,7 @@ def prepare(words: Sequence[str], task: Task, dry_run: bool = False) -> Job:
 def with_allocation(words: Sequence[str]) -> Sequence[str]:
     if not (tasks := allocation()):
         return words
-    typed = parse_overrides(words).keys
+    typed = compose(words).typed
     for key, count in tasks.keys().items():
         if typed.get(key) not in (None, count):
             raise InputError(f"{key}={typed[key]}, but {tasks.starter} has started {count}; leave the key out")

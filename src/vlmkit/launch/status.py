@@ -14,6 +14,7 @@ from vlmkit.launch.output import Follower
 from vlmkit.launch.ownership import Launch, is_locked, latest_launch
 from vlmkit.launch.slurm import failure_of
 from vlmkit.runs.folder import RunFolder
+from vlmkit.runs.run import Run
 
 ACTIVE = ("pending", "running")
 _STEPS_TIMED = 50
@@ -36,16 +37,19 @@ class Status:
     slurm_time_left: str | None
 
 
-def open_run(path: str) -> tuple[RunFolder, Launch]:
-    run = RunFolder(Path(path).expanduser().absolute())
-    run.check_format()
+def launch_of(run: Run) -> Launch:
     if not (launch := latest_launch(run)):
         raise InputError(f"no job has been launched in {run.path}; give the run.dir of a `vlmkit train`")
-    return run, launch
+    return launch
 
 
 def _log(run: RunFolder, launch: Launch) -> Path:
-    return Path(launch.slurm.log) if launch.slurm and launch.slurm.log else Exchange.named(run, launch.name).console
+    exchange = Exchange.named(run, launch.name)
+    if not (launch.slurm and launch.slurm.log):
+        return exchange.console
+    recorded = Path(launch.slurm.log)
+    moved = exchange.folder / recorded.name  # With the run.
+    return moved if moved.exists() else recorded
 
 
 def _state(run: RunFolder, launch: Launch, slurm_state: str | None) -> tuple[str, RunError | None]:

@@ -8,25 +8,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from vlmkit.base.allocation import allocation
-from vlmkit.base.errors import InputError, RunError
+from vlmkit.base.errors import RunError
 from vlmkit.base.interrupts import handling
 from vlmkit.base.text import shown
-from vlmkit.config.sweep import sweep_points
 from vlmkit.job.job import Job
 from vlmkit.launch import slurm
 from vlmkit.launch.start import is_queued, start, submit
-from vlmkit.resolve.settle import settle
 
 _STOPPED = 3
-
-
-def point_words(words: Sequence[str]) -> list[list[str]]:
-    """Return each run's words, with its folder under the one that a single run would have had."""
-    if allocation():
-        raise InputError("--multirun cannot share the ranks of one srun or torchrun; use launcher=slurm, or a loop")
-    shared, points = sweep_points(words)
-    return [[*shared, *own, f"run.dir={settle([*shared, *own]).run.path / name}"] for name, own in points.items()]
 
 
 def run_sweep(jobs: Sequence[Job]) -> int:
@@ -41,7 +30,8 @@ def run_sweep(jobs: Sequence[Job]) -> int:
             continue
         try:
             submitted = submit(job, sys.stdout)
-            waiting += [(job, submitted)] * job.config.launcher.wait
+            if job.config.launcher.wait:
+                waiting.append((job, submitted))
         except RunError as error:
             statuses.append(_shown(error))
     for job, submitted in waiting:
@@ -63,7 +53,7 @@ def _run_apart(job: Job) -> int:
 
     def run() -> None:
         try:
-            sys.exit(_STOPPED * ("stopped" in start(job, sys.stdout)))
+            sys.exit(_STOPPED if "stopped" in start(job, sys.stdout) else 0)
         except RunError as error:
             sys.exit(_shown(error))
         except KeyboardInterrupt:

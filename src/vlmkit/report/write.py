@@ -3,18 +3,16 @@
 from pathlib import Path
 
 from vlmkit.base.errors import InputError
-from vlmkit.base.files import read_json, write_whole
+from vlmkit.base.files import write_whole
 from vlmkit.report.content import read_content
 from vlmkit.report.page import as_page
-from vlmkit.runs.folder import RunFolder
+from vlmkit.runs.run import Run
 
 
-def write_report(run: RunFolder, out: Path) -> list[str]:
+def write_report(run: Run, out: Path) -> list[str]:
     """Return a warning for each part of the run that could not be read."""
     if not any(path.exists() for path in (run.manifest, run.metrics, run.logs / "launches")):
         raise InputError(f"{run.path} is not a run folder; give the run.dir of a `vlmkit train`")
-    if _is_readable(run.manifest):  # A damaged one is named on the page.
-        run.check_format()
     if out.is_dir() or (out.exists() and out.suffix.lower() not in (".html", ".htm")):
         raise InputError(f"{out} exists and is not a page to replace; give --out a name such as report.html")
     content = read_content(run)
@@ -24,10 +22,3 @@ def write_report(run: RunFolder, out: Path) -> list[str]:
     except OSError as error:
         raise InputError(f"{out} cannot be written ({error.strerror}); choose another place with --out") from None
     return content.warnings
-
-
-def _is_readable(path: Path) -> bool:
-    try:
-        return bool(read_json(path))
-    except InputError:
-        return False

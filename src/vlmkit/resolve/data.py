@@ -1,6 +1,7 @@
 """Check the data keys, and make their paths absolute."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 from vlmkit.base.errors import InputError
@@ -11,8 +12,8 @@ from vlmkit.data.paths import checked_source, may_have_splits
 from vlmkit.job.job import Task
 
 
-def settle_data(data: DataConfig, task: Task) -> None:
-    _settle_paths(data)
+def checked_data(data: DataConfig, task: Task) -> DataConfig:
+    data = _with_absolute_paths(data)
     if data.train and data.blend:
         raise InputError("data.train and data.blend are both set; keep one, and set the other to null")
     if data.val and data.val_fraction:
@@ -28,17 +29,17 @@ def settle_data(data: DataConfig, task: Task) -> None:
     only_trains = data.train and not may_have_splits(Path(data.train))
     if task == Task.EVAL and only_trains and not (data.val or data.val_fraction):
         raise InputError("there is nothing to evaluate on; add data.val=FILE or data.val_fraction=0.05")
+    return data
 
 
-def _settle_paths(data: DataConfig) -> None:
-    for name in ("train", "val"):
-        if given := getattr(data, name):
-            setattr(data, name, str(checked_source(given, f"data.{name}={given}")))
-    if data.media_root:
-        root = typed_path("data.media_root", data.media_root)
-        if not root.is_dir():
-            raise InputError(f"data.media_root={data.media_root}: there is no folder {root}; check the path")
-        data.media_root = str(root)
+def _with_absolute_paths(data: DataConfig) -> DataConfig:
+    train, val = (
+        given and str(checked_source(given, f"data.{name}={given}"))
+        for name, given in (("train", data.train), ("val", data.val))
+    )
+    root = data.media_root and str(typed_path("data.media_root", data.media_root))
+    if root and not Path(root).is_dir():
+        raise InputError(f"data.media_root={data.media_root}: there is no folder {root}; check the path")
     blend: dict[str, float] = {}
     for given, weight in (data.blend or {}).items():
         if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 < weight < math.inf:
@@ -48,4 +49,4 @@ def _settle_paths(data: DataConfig) -> None:
             )
         path = str(checked_source(str(given), "data.blend"))
         blend[path] = blend.get(path, 0) + weight
-    data.blend = blend
+    return replace(data, train=train, val=val, media_root=root, blend=blend)

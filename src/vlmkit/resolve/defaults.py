@@ -5,18 +5,16 @@ docs/configuration.md gives the rules. Each function settles those of `config.ch
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vlmkit.config.compose import compose
-from vlmkit.config.files import typed_path
-from vlmkit.config.overrides import Overrides
+from vlmkit.config.keys import FIELDS, with_keys
 from vlmkit.config.schema import Config
 from vlmkit.job.sources import part_sources
 from vlmkit.models.family import Architecture
-from vlmkit.runs.folder import RunFolder
+from vlmkit.runs.run import Run
 
 if TYPE_CHECKING:
     import numpy as np
@@ -39,54 +37,53 @@ class SampleSizes:
     image_tokens: "np.ndarray"
 
 
-def choose_name(config: Config) -> None:
+def choose_name(config: Config) -> Config:
     model = config.model
     source = Path(model.pretrained or model.language_from or model.vision_from or "model").expanduser()
     name = source.resolve().name
     is_taken = source.resolve() == Path("runs", name).resolve()  # By an earlier run or its export.
-    _settle(config, {"name": f"{name}-tuned" if is_taken else name})
+    return _chosen(config, {"name": f"{name}-tuned" if is_taken else name})
 
 
-def recall_choices(config: Config) -> None:
+def recall_choices(config: Config, run: Run) -> Config:
     """A run that has begun keeps what was chosen for it, whatever the machine or vlmkit's rules are now."""
-    run = RunFolder(typed_path("run.dir", str(config.run.dir)))
-    if config.choose and run.saved_steps() and run.config.is_file():
-        run.check_format()
-        earlier = compose(Overrides(str(run.config)))
-        recorded = {key: attrgetter(key)(earlier) for key in config.choose if key != "parallel.auto"}
-        _settle(config, {key: value for key, value in recorded.items() if value is not None})
+    keys = [key for key in config.choose if key in FIELDS and key != "parallel.auto" and run.can_resume]
+    recorded = {key: attrgetter(key)(run.recorded) for key in keys}
+    return _chosen(config, {key: value for key, value in recorded.items() if value is not None})
 
 
-def choose_for_model(config: Config, architecture: Architecture) -> None:
+def choose_for_model(config: Config, architecture: Architecture) -> Config:
     method, sources = config.peft.method, part_sources(config.model)
     rate = min(_HIGHEST_RATE[method], _RATE_TIMES_WIDTH[method] / architecture.decoder.hidden)
     context = ((config.model.architecture or {}).get("text_config") or {}).get("max_position_embeddings")
     # Serving engines take adapters on the decoder alone. A part that starts fresh has to learn.
     frozen = {f"freeze.{part}": method == "lora" and part in sources for part in ("vision", "projector")}
     others = {"parallel.auto": True, "optim.lr": max(float(f"{rate:.1e}"), config.optim.min_lr or 0)}
-    _settle(config, frozen | others | {"data.max_sample_length": min(context or _LONGEST_SAMPLE, _LONGEST_SAMPLE)})
+    longest = min(context or _LONGEST_SAMPLE, _LONGEST_SAMPLE)
+    return _chosen(config, frozen | others | {"data.max_sample_length": longest})
 
 
-def choose_for_data(config: Config, sizes: SampleSizes | None, round_rows: int) -> None:
+def choose_for_data(config: Config, sizes: SampleSizes | None, round_rows: int) -> Config:
     """A step has a multiple of `round_rows` rows. Without `sizes`, the data is taken to be plentiful."""
-    train, data = config.train, config.data
     rows = _MOST_ROWS
     if sizes:
-        _settle(config, {"train.epochs": min(_MOST_EPOCHS, math.ceil(_ENOUGH_SAMPLES / len(sizes.tokens)))})
-        steps_per_epoch = ENOUGH_STEPS / (train.epochs or 1)
-        fewest_rows = round_rows if "train.global_batch" in config.choose else train.global_batch
-        _settle(config, {"data.seq_length": _row_length(sizes, steps_per_epoch * fewest_rows)})
+        epochs = min(_MOST_EPOCHS, math.ceil(_ENOUGH_SAMPLES / len(sizes.tokens)))
+        config = _chosen(config, {"train.epochs": epochs})
+        # A typed number of steps changes the run's length, and not its rows.
+        steps_per_epoch = ENOUGH_STEPS / (config.train.epochs or (1 if config.has_recipe else epochs))
+        fewest_rows = round_rows if "train.global_batch" in config.choose else config.train.global_batch
+        config = _chosen(config, {"data.seq_length": _row_length(sizes, steps_per_epoch * fewest_rows)})
         # Packing leaves gaps, so there are at least this many.
-        full_rows = sizes.tokens.clip(max=data.seq_length).sum() / data.seq_length
-        rows = min(rows, int((full_rows if data.pack else len(sizes.tokens)) / steps_per_epoch))
-        _describe_rows(config, sizes)
-    _settle(config, {"data.seq_length": _USUAL_ROW, "train.global_batch": max(1, rows // round_rows) * round_rows})
+        full_rows = sizes.tokens.clip(max=config.data.seq_length).sum() / config.data.seq_length
+        rows = min(rows, int((full_rows if config.data.pack else len(sizes.tokens)) / steps_per_epoch))
+        config = _with_heaviest_row(config, sizes)
+    batch = max(1, rows // round_rows) * round_rows
+    return _chosen(config, {"data.seq_length": _USUAL_ROW, "train.global_batch": batch})
 
 
-def finish_choosing(config: Config) -> None:
-    launcher = config.launcher
-    _settle(config, {"sized_for.nodes": launcher.nodes, "sized_for.devices": launcher.devices})
-    config.choose = []
+def finish_choosing(config: Config) -> Config:
+    counts = {"sized_for.nodes": config.launcher.nodes, "sized_for.devices": config.launcher.devices}
+    return replace(_chosen(config, counts), choose=[])
 
 
 def _row_length(sizes: SampleSizes, rows: float) -> int:
@@ -96,19 +93,19 @@ def _row_length(sizes: SampleSizes, rows: float) -> int:
     return int(max(shared_out, math.ceil(nearly_longest / _ROW_MULTIPLE))) * _ROW_MULTIPLE
 
 
-def _describe_rows(config: Config, sizes: SampleSizes) -> None:
+def _with_heaviest_row(config: Config, sizes: SampleSizes) -> Config:
     """Tell the planner of the heaviest row that the data can make, unless the user has."""
     plan, longest = config.plan, int(sizes.tokens.max())
     fullest = min(config.data.seq_length, int(sizes.tokens.sum())) if config.data.pack else 0
     if not (plan.row_tokens or plan.sample_tokens):
-        plan.row_tokens, plan.sample_tokens = max(longest, fullest), longest
+        plan = replace(plan, row_tokens=max(longest, fullest), sample_tokens=longest)
     if plan.image_share is None:
-        plan.image_share = round(float(sizes.image_tokens.max() / longest), 6)
+        plan = replace(plan, image_share=round(float(sizes.image_tokens.max() / longest), 6))
+    return replace(config, plan=plan)
 
 
-def _settle(config: Config, values: Mapping[str, Any]) -> None:
-    for key in [key for key in config.choose if key in values]:
-        section, _, name = key.rpartition(".")
-        setattr(getattr(config, section) if section else config, name, values[key])
-        config.choose.remove(key)
-        config.chosen.append(key)
+def _chosen(config: Config, values: Mapping[str, Any]) -> Config:
+    """Take those of the values whose keys are left to vlmkit."""
+    taken = {key: values[key] for key in config.choose if key in values}
+    left = [key for key in config.choose if key not in taken]
+    return with_keys(config, taken | {"choose": left, "chosen": [*config.chosen, *taken]})

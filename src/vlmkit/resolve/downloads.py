@@ -9,7 +9,6 @@ from vlmkit.job.job import Job, Task
 from vlmkit.job.sources import (
     PARTS,
     ModelSource,
-    as_run,
     is_hub_id,
     local_folder,
     part_sources,
@@ -18,7 +17,8 @@ from vlmkit.job.sources import (
     source_of,
 )
 from vlmkit.models.family import read_architecture
-from vlmkit.resolve.settle import reopen
+from vlmkit.resolve.settle import job_of
+from vlmkit.runs.run import Run
 from vlmkit.weights.table import Part
 
 _INDEX = "model.safetensors.index.json"
@@ -37,8 +37,8 @@ def download_weights(job: Job, has_checkpoint: bool) -> None:
     """A checkpoint needs none, except for those that LoRA borrows."""
     sources = part_sources(job.config.model) if job.borrowed or not has_checkpoint else {}
     for source in dict.fromkeys(sources.values()):
-        if run := as_run(source.name):
-            download_weights(reopen(run.config, Task.EVAL), has_checkpoint=True)
+        if run := Run.find(source.name):
+            download_weights(job_of(run.recorded, Task.EVAL), has_checkpoint=True)
         elif is_hub_id(source.name):
             weights_folder(source, unused_tensors(source, [part for part in sources if sources[part] == source]))
 

@@ -42,9 +42,9 @@ def shortfall(job: Job) -> str | None:
         for size in (estimate.needed, held, estimate.tensors - held, estimate.allowance, device.memory)
     )
     what = "weights" if job.task == Task.EVAL else "weights, gradients and optimizer state"
-    where = f"for {devices} CPU process{'es' * (devices > 1)}, and this machine" if device.is_cpu else ""
+    where = f"for {devices} CPU process{'es' if devices > 1 else ''}, and this machine" if device.is_cpu else ""
     is_assumed = launcher.kind == "slurm" and not joined and not config.plan.gpu
-    other_gpus = ", and if your GPUs differ, with plan.gpu" * is_assumed
+    other_gpus = ", and if your GPUs differ, with plan.gpu" if is_assumed else ""
     return (
         f"{config.name} needs {needs} {where or f'on each {device.name}, which'} has {memory}: {state} for {what} in "
         f"{config.train.precision}, {rest} for rows of {assumed_rows(config, job.architecture).row_tokens:,} tokens "
@@ -68,7 +68,9 @@ def check_fit(job: Job, words: Sequence[str], settle: Callable[[Sequence[str]], 
     on_cpu = job.config.launcher.accelerator == "cpu"
     short = (*_SHORT, "train.global_batch=1") if on_cpu and job.task == Task.TRAIN else ()
     rehearsals = (("scale=tiny",), ("scale=tiny", "launcher.accelerator=cpu"))
-    lighter = [("parallel=auto",)] * (not on_cpu) + [(*extra, *short) for extra in _LIGHTER]
+    lighter = [(*extra, *short) for extra in _LIGHTER]
+    if not on_cpu:
+        lighter.insert(0, ("parallel=auto",))
     if not job.config.has_recipe:
         lighter = [("peft=lora",), ("peft=lora", "train.precision=bf16"), *lighter]
     options = [next(filter(fits, choices), None) for choices in (rehearsals, lighter)]
@@ -77,4 +79,4 @@ def check_fit(job: Job, words: Sequence[str], settle: Callable[[Sequence[str]], 
     sized = f"The recipe is sized for {cluster.nodes * cluster.devices} H100 GPUs of 80 GB; `vlmkit plan` tries others."
     if not job.config.has_recipe:
         sized = "`vlmkit plan --gpu NAME` tries other machines."
-    raise InputError("\n".join([lack, sized] + ["These run here:"] * bool(commands) + commands))
+    raise InputError("\n".join([lack, sized, "These run here:", *commands] if commands else [lack, sized]))

@@ -1,26 +1,30 @@
 """From a run folder, a Hugging Face folder or a hub id to the job that holds its model in one process."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from vlmkit.base.errors import InputError, alternatives, suggestion
+from vlmkit.base.errors import InputError, suggestion
 from vlmkit.base.hardware import host_memory, visible_gpus
-from vlmkit.config.compose import compose, with_keys
-from vlmkit.config.overrides import Overrides, parse_overrides
+from vlmkit.config.compose import compose
+from vlmkit.config.keys import with_keys
+from vlmkit.config.overrides import split_word
 from vlmkit.config.schema import Config
 from vlmkit.config.sections.launcher import LauncherConfig
+from vlmkit.config.sections.model import ModelConfig
 from vlmkit.config.sections.parallel import ParallelConfig
 from vlmkit.job.hub import MAIN
 from vlmkit.job.job import Job, Task
-from vlmkit.job.sources import ModelSource, as_run, checked_source, is_hub_id, local_folder
-from vlmkit.resolve.architecture import settle_architecture
-from vlmkit.resolve.data import settle_data
+from vlmkit.job.sources import ModelSource, checked_source, is_hub_id, local_folder
+from vlmkit.resolve.architecture import with_architecture
+from vlmkit.resolve.data import checked_data
 from vlmkit.resolve.downloads import download_sources
-from vlmkit.resolve.machine import settle_accelerator
+from vlmkit.resolve.machine import with_accelerator
 from vlmkit.resolve.settle import job_of
-from vlmkit.runs.checkpoint_files import best_saved, damage
-from vlmkit.runs.folder import RunFolder
+from vlmkit.runs.checkpoint_files import damage
+from vlmkit.runs.run import Run
 
 DTYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp32": "fp32", "float32": "fp32"}
 _ARGUMENT = "MODEL"
@@ -41,61 +45,46 @@ def loading_job(
     revision = keys.pop("model.revision", None)
     if revision and not is_hub_id(source):
         raise InputError(f"model.revision={revision} has no effect, as {source} is not a hub id; leave it out")
-    if run := as_run(source):
-        checkpoint, job = run.checkpoint(chosen_step(run, step)), _run_job(run, dtype, keys)
+    if run := Run.find(source):
+        checkpoint, job = run.checkpoint(run.step(step)), _run_job(run, dtype, keys)
         if found := damage(checkpoint):
             raise InputError(f"{checkpoint} is damaged: {found}. Restore it, or choose another step")
     elif step is not None:
         raise InputError(f"a step picks one of a run's checkpoints, and {source} is not a run folder; leave it out")
     else:
         _check_published(ModelSource(_ARGUMENT, source, revision or MAIN))
-        config = Config(name=source)
-        config.model.pretrained, config.model.revision = source, revision
-        settle_architecture(config, {}, download=True)
-        job = _alone(config, source, dtype, keys)
+        config = Config(name=source, model=ModelConfig(pretrained=source, revision=revision))
+        job = _alone(with_architecture(config, typed=(), run=None, download=True), source, dtype, keys)
     download_sources(job, has_checkpoint=bool(checkpoint))
     return job, checkpoint
 
 
-def _run_job(run: RunFolder, dtype: str | None, keys: dict[str, Any]) -> Job:
+def _run_job(run: Run, dtype: str | None, keys: dict[str, Any]) -> Job:
     """A run decides the model and how it sees media. Its launcher, loggers and data may be another machine's."""
-    config = compose(Overrides(str(run.config)))
-    config.run.dir = config.model.processor = str(run.path.absolute())
-    data, config.loggers, config.callbacks = config.data, {}, {}
-    data.train, data.blend, data.val, data.val_fraction, data.media_root = None, None, None, 0.0, None
+    data = replace(run.recorded.data, train=None, blend=None, val=None, val_fraction=0.0, media_root=None)
+    model = replace(run.recorded.model, processor=str(run.path))
+    config = replace(run.recorded, model=model, data=data, loggers={}, callbacks={})
     return _alone(config, str(run.path), dtype, keys)
 
 
 def _alone(config: Config, source: str, dtype: str | None, keys: dict[str, Any]) -> Job:
     if dtype is not None and dtype not in DTYPES:
         raise InputError(f"the dtype {dtype} is not known; use bf16 or fp32")
-    config.parallel, config.launcher = ParallelConfig(sp=False), LauncherConfig(nodes=1, devices=1)
-    config.model.backend, config.model.capacity_factor, config.model.pad_to_capacity = "auto", None, False
-    config.train.precision, config.train.recompute = DTYPES.get(dtype or ""), "none"
     text = (config.model.architecture or {}).get("text_config") or {}
-    config.data.max_sample_length = text.get("max_position_embeddings") or _USUAL_CONTEXT
+    config = replace(
+        config,
+        parallel=ParallelConfig(sp=False),
+        launcher=LauncherConfig(nodes=1, devices=1),
+        model=replace(config.model, backend="auto", capacity_factor=None, pad_to_capacity=False),
+        train=replace(config.train, precision=DTYPES.get(dtype or ""), recompute="none"),
+        data=replace(config.data, max_sample_length=text.get("max_position_embeddings") or _USUAL_CONTEXT),
+    )
     config = with_keys(config, keys)
-    if config.model.processor:
-        config.model.processor = checked_source("model.processor", config.model.processor)
-    settle_data(config.data, Task.EVAL)
-    settle_accelerator(config)
-    job = job_of(config, Task.EVAL)
+    if processor := config.model.processor:
+        config = with_keys(config, {"model.processor": checked_source("model.processor", processor)})
+    job = job_of(with_accelerator(replace(config, data=checked_data(config.data, Task.EVAL))), Task.EVAL)
     _check_fit(job, source)
     return job
-
-
-def chosen_step(run: RunFolder, step: int | str | None) -> int:
-    """`step` is a number, "best" for the lowest validation loss, or None for the latest."""
-    run.check_format()
-    if not (steps := run.saved_steps()):
-        raise InputError(f"{run.path} is a run with no checkpoint yet; train it first")
-    if step == "best":
-        if not (best := best_saved(run)):
-            raise InputError(f"no checkpoint of {run.path} has a validation loss; use step {alternatives(steps)}")
-        return best[1]
-    if step is not None and str(step) not in map(str, steps):
-        raise InputError(f"{run.path} has no checkpoint of step {step}; use {alternatives([*steps, 'best'])}")
-    return steps[-1] if step is None else int(step)
 
 
 def _check_published(source: ModelSource) -> None:
@@ -115,11 +104,12 @@ def _check_published(source: ModelSource) -> None:
 
 
 def _typed_keys(words: Sequence[str]) -> dict[str, Any]:
-    overrides = parse_overrides(words)
-    for key in (*["recipe"] * bool(overrides.recipe), *overrides.presets, *overrides.keys):
+    for word in words:
+        key = split_word(word)[0]
         if key not in _KEYS:
             raise InputError(f"{key} has no effect on a model that is only loaded; {suggestion(key, _KEYS)}")
-    return overrides.keys
+    command = compose(words)  # A key that `~` takes out has its default there.
+    return {key: attrgetter(key)(command.config) for key, _ in map(split_word, words)}
 
 
 def _check_fit(job: Job, source: str) -> None:

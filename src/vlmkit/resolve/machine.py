@@ -6,6 +6,7 @@ import re
 from vlmkit.base.allocation import allocation
 from vlmkit.base.errors import InputError
 from vlmkit.base.hardware import visible_gpus
+from vlmkit.config.keys import with_keys
 from vlmkit.config.schema import Config
 from vlmkit.config.sections.launcher import KEYS_OF_KIND, LauncherConfig
 from vlmkit.models.family import Architecture
@@ -17,27 +18,29 @@ _MOST_GPUS_PER_NODE = 8
 _HIGHEST_PORT = 65535
 
 
-def settle_machine(config: Config, architecture: Architecture) -> None:
+def on_machine(config: Config, architecture: Architecture) -> Config:
+    """Settle the counts of nodes and devices and the accelerator, for this machine or for Slurm's queue."""
     launcher, fewest = config.launcher, fewest_ranks(config.parallel, architecture)
     _check_launcher(launcher)
     _check_gpu(config)
     queued = launcher.kind == "slurm" and not allocation()
     as_sized = queued and config.scale == "full"
-    nodes = launcher.nodes = launcher.nodes or (config.sized_for.nodes if as_sized else 1)
-    least = fewest // math.gcd(fewest, nodes)
+    nodes = launcher.nodes or (config.sized_for.nodes if as_sized else 1)
+    devices = fewest // math.gcd(fewest, nodes)
     if not queued:
-        settle_accelerator(config)
-        launcher.devices = launcher.devices or max(len(visible_gpus()) * (launcher.accelerator == "cuda"), least)
-    else:
-        sized = config.sized_for.devices
-        suits = as_sized and (sized % least == 0 or least > _MOST_GPUS_PER_NODE)
-        launcher.devices = launcher.devices or (sized if suits else least)
-        if as_sized and launcher.accelerator == "auto":
-            launcher.accelerator = "cuda"
-        if launcher.accelerator != "auto":  # A rehearsal takes what its nodes turn out to have.
-            _settle_for_accelerator(config)
+        config = with_accelerator(config)
+        if config.launcher.accelerator == "cuda":
+            devices = max(len(visible_gpus()), devices)
+    elif launcher.accelerator != "auto":
+        config = _for_accelerator(config, launcher.accelerator)
+    elif as_sized:  # A rehearsal takes what its nodes turn out to have.
+        config = _for_accelerator(config, "cuda")
+    if as_sized and (config.sized_for.devices % devices == 0 or devices > _MOST_GPUS_PER_NODE):
+        devices = config.sized_for.devices
+    config = with_keys(config, {"launcher.nodes": nodes, "launcher.devices": launcher.devices or devices})
     if nodes > 1 or queued:
         _check_nodes(config, fewest)
+    return config
 
 
 def is_elsewhere(config: Config) -> bool:
@@ -48,23 +51,23 @@ def is_elsewhere(config: Config) -> bool:
     return config.launcher.accelerator != "cpu" and (is_sized or bool(config.plan.gpu))
 
 
-def settle_cluster(config: Config, architecture: Architecture) -> None:
+def on_cluster(config: Config, architecture: Architecture) -> Config:
     """Take the cluster that the recipe is sized for, or as much of it as the layout and the batch can use."""
-    launcher, parallel, sized = config.launcher, config.parallel, config.sized_for
+    nodes, devices, parallel, sized = config.launcher.nodes, config.launcher.devices, config.parallel, config.sized_for
     _check_gpu(config)
     fewest = fewest_ranks(parallel, architecture)
-    if not (launcher.nodes or launcher.devices):
+    if not (nodes or devices):
         replica = parallel.tp * parallel.cp * (parallel.pp + parallel.encoder_pp)
         counts = range(fewest, sized.nodes * sized.devices + 1, fewest)
         ranks = max((count for count in counts if config.train.global_batch % (count // replica) == 0), default=fewest)
-        launcher.devices = max(size for size in range(1, _MOST_GPUS_PER_NODE + 1) if ranks % size == 0)
+        devices = max(size for size in range(1, _MOST_GPUS_PER_NODE + 1) if ranks % size == 0)
         if ranks % sized.devices == 0 and sized.devices > 1:
-            launcher.devices = sized.devices
-        launcher.nodes = ranks // launcher.devices
-    launcher.nodes, launcher.devices = launcher.nodes or sized.nodes, launcher.devices or sized.devices
-    launcher.accelerator = "cuda"
-    _settle_for_accelerator(config)
+            devices = sized.devices
+        nodes = ranks // devices
+    config = with_keys(config, {"launcher.nodes": nodes or sized.nodes, "launcher.devices": devices or sized.devices})
+    config = _for_accelerator(config, "cuda")
     _check_nodes(config, fewest)
+    return config
 
 
 def _check_nodes(config: Config, fewest: int) -> None:
@@ -83,26 +86,29 @@ def _check_gpu(config: Config) -> None:
         named_gpu(config.plan.gpu)
 
 
-def settle_accelerator(config: Config) -> None:
+def with_accelerator(config: Config) -> Config:
     """Call this on a machine that runs ranks."""
-    launcher = config.launcher
-    if launcher.accelerator == "auto":
-        launcher.accelerator = "cuda" if visible_gpus() else "cpu"
-    if launcher.accelerator == "cuda" and not visible_gpus():
+    asked = config.launcher.accelerator
+    if asked == "cuda" and not visible_gpus():
         raise InputError("launcher.accelerator=cuda, but nvidia-smi shows no GPU; use auto or cpu")
-    _settle_for_accelerator(config)
+    return _for_accelerator(config, "cuda" if asked != "cpu" and visible_gpus() else "cpu")
 
 
-def _settle_for_accelerator(config: Config) -> None:
-    on_gpu = config.launcher.accelerator == "cuda"
-    config.train.precision = config.train.precision or ("bf16" if on_gpu else "fp32")
-    if config.data.workers is None:  # On CPU, workers would take their cores from the model.
-        config.data.workers = _GPU_WORKERS if on_gpu else 0
+def settle_accelerator(config: Config) -> None:
+    vars(config).update(vars(with_accelerator(config)))
+
+
+def _for_accelerator(config: Config, accelerator: str) -> Config:
+    on_gpu, workers = accelerator == "cuda", config.data.workers
     if not on_gpu and (config.model.backend == "te" or config.train.precision == "fp8"):
         asked, other = (
             ("model.backend=te", "torch") if config.model.backend == "te" else ("train.precision=fp8", "bf16")
         )
         raise InputError(f"{asked} needs Transformer Engine on an NVIDIA GPU, and this run is on CPU; use {other}")
+    if workers is None:  # On CPU, workers would take their cores from the model.
+        workers = _GPU_WORKERS if on_gpu else 0
+    keys = {"train.precision": config.train.precision or ("bf16" if on_gpu else "fp32"), "data.workers": workers}
+    return with_keys(config, keys | {"launcher.accelerator": accelerator})
 
 
 def _check_launcher(launcher: LauncherConfig) -> None:

@@ -1,12 +1,11 @@
 """All that `vlmkit plan` says of a command line, as the values of its JSON."""
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 from vlmkit.base.errors import InputError
-from vlmkit.config.compose import compose
-from vlmkit.config.overrides import parse_overrides
+from vlmkit.config.compose import Command, compose
 from vlmkit.config.schema import Config
 from vlmkit.config.sections.model import FreezeConfig
 from vlmkit.config.sections.parallel import ParallelConfig
@@ -20,11 +19,11 @@ from vlmkit.planning.memory import checkpoint_bytes
 from vlmkit.planning.search import Search, as_words, keys_of, worth_typing
 from vlmkit.planning.timing import bubble
 from vlmkit.planning.work import assumed_rows
-from vlmkit.resolve.auto import CHOSEN, fixed_keys
+from vlmkit.resolve.auto import CHOSEN, fixed_keys, leaves_layout_open
 from vlmkit.resolve.defaults import SampleSizes
 from vlmkit.resolve.idle_keys import idle_keys
 from vlmkit.resolve.machine import is_elsewhere
-from vlmkit.resolve.settle import Measure, settle
+from vlmkit.resolve.settle import Measure, job_for
 
 _LAYOUTS_SHOWN = 5
 _LESS_TRAINING: dict[str, dict[str, Any]] = {
@@ -35,16 +34,16 @@ _LESS_TRAINING: dict[str, dict[str, Any]] = {
 
 
 def plan(words: Sequence[str], measure: Measure = lambda job: None) -> dict[str, Any]:
-    typed = compose(parse_overrides(words))
-    job, notes = _planned_job(words, typed, None)
+    command = compose(words)
+    typed, (job, notes) = command.config, _planned_job(words, command, None)
     data, stated = job.config.data, job.config.plan
     is_assumed = job.awaits_data or not (data.pack or stated.row_tokens or stated.sample_tokens)
     if is_assumed and (data.train or data.blend):
-        job, notes = _planned_job(words, typed, measure(job))
-    notes = [*idle_keys(job, parse_overrides(words).keys), *notes]
+        job, notes = _planned_job(words, command, measure(job))
+    notes = [*idle_keys(job, command.typed), *notes]
     config, layout = job.config, job.layout
     device = device_of(config, is_elsewhere(config))
-    planner, fixed = planner_of(job, device), fixed_keys(config, parse_overrides(words).keys)
+    planner, fixed = planner_of(job, device), fixed_keys(config, command.typed)
     estimate, search = planner.estimate(layout, config.train.recompute), Search(planner, fixed)
     best = search.best(layout.world, _LAYOUTS_SHOWN)
     return {
@@ -55,7 +54,7 @@ def plan(words: Sequence[str], measure: Measure = lambda job: None) -> dict[str,
         "device": device.name,
         "device_bytes": device.memory,
         "notes": notes,
-        "assumed": dataclasses.asdict(assumed_rows(config, job.architecture)),
+        "assumed": asdict(assumed_rows(config, job.architecture)),
         **_described(estimate, planner, typed),
         "allowance_bytes": round(estimate.allowance),
         "needed_bytes": round(estimate.needed),
@@ -75,17 +74,17 @@ def plan(words: Sequence[str], measure: Measure = lambda job: None) -> dict[str,
     }
 
 
-def _planned_job(words: Sequence[str], typed: Config, sizes: SampleSizes | None) -> tuple[Job, list[str]]:
+def _planned_job(words: Sequence[str], command: Command, sizes: SampleSizes | None) -> tuple[Job, list[str]]:
     """Return the job, and a remark if `auto` chose its layout. A recipe's own need not suit a cluster."""
     notes: list[str] = []
     try:
-        return settle(words, for_plan=True, composed=typed, sizes=sizes, say=notes.append), notes
+        return job_for(command, for_plan=True, sizes=sizes, say=notes.append), notes
     except InputError as clash:
         if any(word.startswith("parallel") and "overlap" not in word for word in words):
             raise
         try:
-            auto = dataclasses.replace(typed, parallel=ParallelConfig(auto=True, overlap=typed.parallel.overlap))
-            job = settle(["parallel=auto", *words], for_plan=True, composed=auto, sizes=sizes)
+            auto = ParallelConfig(auto=True, overlap=command.config.parallel.overlap)
+            job = job_for(replace(command, config=replace(command.config, parallel=auto)), for_plan=True, sizes=sizes)
         except InputError:
             raise clash from None
         reason = str(clash).partition(";")[0]
@@ -96,8 +95,9 @@ def _described(estimate: Estimate, planner: Planner, typed: Config) -> dict[str,
     job, layout = planner.job, estimate.layout
     devices = min(layout.world, planner.per_node)
     nodes, config = layout.world // devices, job.config
-    is_auto = typed.parallel.auto or "parallel.auto" in typed.choose
-    overrides = [f"plan.gpu={config.plan.gpu}"] * bool(config.plan.gpu) + [CHOSEN] * is_auto
+    overrides = [f"plan.gpu={config.plan.gpu}"] if config.plan.gpu else []
+    if leaves_layout_open(typed):
+        overrides += as_words(CHOSEN)
     if any((nodes, devices) != (each.nodes, each.devices) for each in (config.sized_for, config.launcher)):
         overrides += [f"launcher.nodes={nodes}", f"launcher.devices={devices}"]
     return {
@@ -123,7 +123,7 @@ def _fewest(search: Search, typed: Config) -> list[dict[str, Any]]:
     if own := Search(planner, search.fixed).fewest():
         results.append(_on_cluster(own, planner, typed, None))
     for word, change in _LESS_TRAINING.items():
-        config = dataclasses.replace(job.config, **change)
+        config = replace(job.config, **change)
         try:
             less = Job(job.task, config, job.architecture, job.layout, *what_trains(config, job.architecture))
         except InputError:  # LoRA finds no target in what is left.

@@ -1,40 +1,37 @@
-"""From a command line's words to a checked job. Every config error surfaces here, before a process starts."""
+"""From a command to a checked job. Every config error surfaces here, before a process starts.
 
-import copy
+`job_for` lists the steps in their order. Each takes a config and returns one with its own keys settled.
+"""
+
+import contextlib
 import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from vlmkit.base.allocation import allocation
 from vlmkit.base.errors import InputError
-from vlmkit.config.compose import compose, with_keys
-from vlmkit.config.files import typed_path
-from vlmkit.config.overrides import Overrides, parse_overrides
+from vlmkit.config.compose import Command, compose, read_config
+from vlmkit.config.keys import with_keys
 from vlmkit.config.schema import CONFIG_FORMAT, Config
-from vlmkit.job.adapters import targets_within, what_trains
-from vlmkit.job.freeze import within
+from vlmkit.job.adapters import what_trains
 from vlmkit.job.job import Job, Task
 from vlmkit.job.sources import SOURCE_KEYS, checked_source
-from vlmkit.models.family import Architecture, read_architecture
+from vlmkit.models.family import Architecture
 from vlmkit.planning.layout import check_batch, check_degrees, micro_batch_multiple, settle_layout
+from vlmkit.planning.search import layout_keys
 from vlmkit.planning.work import assumed_rows
-from vlmkit.resolve.architecture import is_on_hub, settle_architecture, small_architecture, start_fresh
-from vlmkit.resolve.auto import choose_layout, earlier_choice
-from vlmkit.resolve.data import settle_data
-from vlmkit.resolve.defaults import (
-    SampleSizes,
-    choose_for_data,
-    choose_for_model,
-    choose_name,
-    finish_choosing,
-    recall_choices,
-)
+from vlmkit.resolve import auto, defaults
+from vlmkit.resolve.architecture import architecture_of, at_small_width, is_on_hub, with_architecture
+from vlmkit.resolve.data import checked_data
+from vlmkit.resolve.defaults import SampleSizes
 from vlmkit.resolve.fit import check_fit, shortfall
 from vlmkit.resolve.idle_keys import idle_keys
-from vlmkit.resolve.machine import is_elsewhere, rank_count, settle_cluster, settle_machine
+from vlmkit.resolve.machine import is_elsewhere, on_cluster, on_machine, rank_count
 from vlmkit.resolve.tiny import tiny_keys
+from vlmkit.runs.run import Run
 
 _BY_DATA = {"data.seq_length", "train.global_batch", "train.epochs"}
 
@@ -45,26 +42,33 @@ def resolve(
     words: Sequence[str], task: Task = Task.TRAIN, download: bool = True, measure: Measure = lambda job: None
 ) -> Job:
     """A shipped recipe knows its model's shape, so one that cannot run here is refused with no download."""
-    notes: list[str] = []
-    settled = functools.partial(settle, task=task, say=notes.append)
-    job, sizes = settled(words), None
+    command, notes = compose(words), list[str]()
+    settled = functools.partial(job_for, command, task, say=notes.append)
+    job, sizes = settled(), None
     # Reading the data takes a download and a while, so a job that no data would let fit is refused first.
-    if (job.awaits_data or _may_be_overestimated(job)) and not shortfall(settle([*words, "plan.row_tokens=1"], task)):
-        job = settled(words, download=True)
-        job = settled(words, download=True, sizes=(sizes := measure(job)))
-    check_fit(job, words, functools.partial(settle, task=task, sizes=sizes))
+    needs_sizes = job.awaits_data or _may_be_overestimated(job)
+    if needs_sizes and not shortfall(job_for(command.typing({"plan.row_tokens": 1}), task)):
+        sizes = measure(settled(download=True))
+        job = settled(download=True, sizes=sizes)
+    check_fit(job, words, lambda suggested: job_for(compose(suggested), task, sizes=sizes))
     if download and is_on_hub(job.config.model):
-        job = settled(words, download=True, sizes=sizes)
+        job = settled(download=True, sizes=sizes)
     if not ((tasks := allocation()) and tasks.rank):
-        for note in [*idle_keys(job, parse_overrides(words).keys), *notes[-1:]]:
+        for note in [*idle_keys(job, command.typed), *notes[-1:]]:
             print(note, file=sys.stderr)
     return job
 
 
+def settle(words: Sequence[str], task: Task = Task.TRAIN, *, for_plan: bool = False) -> Job:
+    """Compose and check, without asking whether this machine can hold the job."""
+    return job_for(compose(words), task, for_plan=for_plan)
+
+
 def settle_with_data(words: Sequence[str], measure: Measure) -> Job:
     """As `settle`, with the choices that `vlmkit train` would make."""
-    job = settle(words)
-    return settle(words, sizes=measure(job)) if job.awaits_data else job
+    command = compose(words)
+    job = job_for(command)
+    return job_for(command, sizes=measure(job)) if job.awaits_data else job
 
 
 def _may_be_overestimated(job: Job) -> bool:
@@ -74,88 +78,122 @@ def _may_be_overestimated(job: Job) -> bool:
     return job.task == Task.TRAIN and is_assumed and shortfall(job) is not None
 
 
-def settle(
-    words: Sequence[str],
+def job_for(
+    command: Command,
     task: Task = Task.TRAIN,
-    download: bool = False,
     *,
+    download: bool = False,
     for_plan: bool = False,
-    composed: Config | None = None,
     sizes: SampleSizes | None = None,
     say: Callable[[str], None] = lambda note: None,
 ) -> Job:
-    """Compose and check, without asking whether this machine can hold the job.
+    """A job `for_plan` is by default for the recipe's own cluster. `say` hears what `parallel=auto` took."""
+    _check_command(command)
+    if task == Task.VERIFY and auto.leaves_layout_open(command.config):  # It tries the layout that `train` takes.
+        trained = job_for(command, download=download, sizes=sizes).config
+        say(f"parallel=auto would train with {auto.shown_layout(trained)}")
+        command = command.typing(layout_keys(trained) | auto.CHOSEN)
+    typed, shrink = command.typed, command.config.scale == "tiny" and not command.is_shrunk
 
-    A job `for_plan` is by default for the recipe's own cluster. `say` hears what `parallel=auto` took.
-    A caller that has `composed` these words saves Hydra a tenth of a second.
-    """
-    overrides = parse_overrides(words)
-    again = functools.partial(settle, download=download, for_plan=for_plan, sizes=sizes)
-    config, typed = copy.deepcopy(composed) or compose(overrides), overrides.keys
-    choose_name(config)
-    config.run.dir = config.run.dir or f"runs/{config.name}"
-    already_tiny = config.resolved_format and compose(Overrides(overrides.recipe)).scale == "tiny"
-    if already_tiny and config.scale == "full":
-        raise InputError(f"{overrides.recipe} holds a model that is already shrunk; use recipe={config.name}")
-    shrink = config.scale == "tiny" and not already_tiny
-
-    architecture = settle_architecture(config, typed, download)
+    config = defaults.choose_name(command.config)
+    run = _run_of(command, config.name, shrink)
+    config = with_keys(config, {"run.dir": str(run.path)})
+    config = with_architecture(config, typed, run, download)
+    architecture = architecture_of(config)
     if task != Task.VERIFY and not shrink:
-        recall_choices(config)
-    choose_for_model(config, architecture)
-    if not config.has_recipe:  # There the sources are what names the model, and a rehearsal shrinks that.
-        typed = {key: value for key, value in typed.items() if key.removeprefix("model.") not in SOURCE_KEYS}
+        config = defaults.recall_choices(config, run)
+    config = defaults.choose_for_model(config, architecture)
     check_degrees(config.parallel, architecture, config.name, fp8=config.train.precision == "fp8")
+
+    sources = [f"model.{key}" for key in SOURCE_KEYS]
+    if not config.has_recipe:  # There the sources are what names the model, and a rehearsal shrinks that.
+        typed = {key: value for key, value in typed.items() if key not in sources}
     if shrink:
         typed = {key: value for key, value in typed.items() if key not in config.choose}
         config = with_keys(config, tiny_keys(config, architecture, typed))
-        config.choose = [key for key in config.choose if key.startswith("sized_for.")]
     if task == Task.VERIFY:
-        start_fresh(config.model)
+        config = with_keys(config, dict.fromkeys(sources))
     if task == Task.VERIFY or shrink:
-        what_trains(config, architecture)  # Patterns must match the real model.
-        config.model.architecture = small_architecture(config, typed)
-        architecture = read_architecture(config.model.architecture)
-        config.freeze = within(config.freeze, architecture.weights)
-        config.peft = targets_within(config.peft, architecture.weights)
+        config = at_small_width(config, architecture, typed)
+        architecture = architecture_of(config)
         check_degrees(config.parallel, architecture, f"{config.name} at small width")
 
+    def placed(config: Config) -> Job:
+        elsewhere = for_plan and is_elsewhere(config)
+        guesses = bool(_BY_DATA.intersection(config.choose)) and task == Task.TRAIN and sizes is None
+        config = on_cluster(config, architecture) if elsewhere else on_machine(config, architecture)
+        config = defaults.choose_for_data(config, sizes, _round_rows(config, architecture))
+        config = defaults.finish_choosing(config)
+        if config.parallel.auto:
+            config, note = auto.with_best_layout(job_of(config, task), typed, elsewhere)
+            say(note)
+        if task == Task.VERIFY or (shrink and "train.global_batch" not in typed):
+            config = _with_small_batch(config, architecture, task)
+        return _checked_job(config, architecture, task, guesses)
+
     assumed_rows(config, architecture)
-    if config.parallel.auto and (job := earlier_choice(config, typed, words, task, again, say)):
-        return job
-    elsewhere = for_plan and is_elsewhere(config)
-    (settle_cluster if elsewhere else settle_machine)(config, architecture)
-    guesses = bool(_BY_DATA.intersection(config.choose)) and task == Task.TRAIN and sizes is None
-    choose_for_data(config, sizes, _round_rows(config, architecture))
-    finish_choosing(config)
-    if config.parallel.auto:
-        say(choose_layout(job_of(config, task), typed, elsewhere))
-    layout = settle_layout(config.parallel, architecture, rank_count(config))
-    if task == Task.VERIFY:  # Several micro-batches on each rank, so that accumulation and the schedule are tried.
-        config.train.global_batch = math.lcm(4, layout.dp * config.train.micro_batch * max(2, layout.stages))
-    elif shrink and "train.global_batch" not in typed:
-        config.train.global_batch = math.lcm(config.train.global_batch, _round_rows(config, architecture))
-    if task == Task.TRAIN:
-        check_batch(config.train, layout)
-    settle_data(config.data, task)
-    _settle_paths(config)
-    _check_together(config, architecture)
-    job = Job(task, config, architecture, layout, *what_trains(config, architecture), awaits_data=guesses)
-    if task != Task.EVAL and not job.trainable_parameters:
-        raise InputError("the freeze keys leave nothing to train; use, for example, freeze=projector_only")
-    config.resolved_format = CONFIG_FORMAT
-    return job
+    if config.parallel.auto and run.can_resume:  # The run's own layout stays, wherever that can still run.
+        kept = with_keys(config, layout_keys(run.recorded) | auto.fixed_keys(config, typed) | auto.CHOSEN)
+        with contextlib.suppress(InputError):
+            check_degrees(kept.parallel, architecture, kept.name, fp8=kept.train.precision == "fp8")
+            if not shortfall(job := placed(kept)):
+                say(f"parallel=auto keeps the run's layout: {auto.shown_layout(job.config)}")
+                return job
+    return placed(config)
 
 
 def reopen(resolved: Path, task: Task) -> Job:
     """Return the job whose resolved config a launcher wrote."""
-    return job_of(compose(Overrides(str(resolved))), task)
+    return job_of(read_config(resolved), task)
 
 
 def job_of(config: Config, task: Task) -> Job:
-    architecture = read_architecture(config.model.architecture or {})
+    architecture = architecture_of(config)
     layout = settle_layout(config.parallel, architecture, rank_count(config))
     return Job(task, config, architecture, layout, *what_trains(config, architecture))
+
+
+def _check_command(command: Command) -> None:
+    config, model = command.config, command.config.model
+    if not (command.recipe or model.pretrained or model.language_from or model.vision_from or model.architecture):
+        raise InputError(
+            "no recipe or model was given; add model.pretrained=HUB_ID or FOLDER, recipe=NAME "
+            "(`vlmkit recipes` lists them) or recipe=FILE.yaml"
+        )
+    if command.is_shrunk and config.scale == "full":
+        raise InputError(f"{command.recipe} holds a model that is already shrunk; use recipe={config.name}")
+
+
+def _run_of(command: Command, name: str, shrink: bool) -> Run:
+    folder, recipe = command.config.run.dir or f"runs/{name}", command.recipe
+    if "run.dir" not in command.typed:
+        if recipe and recipe.name == "config.yaml" and (own := Run.find(recipe.parent)):  # It may have been moved.
+            folder = str(own.recorded.run.dir)
+        if shrink:
+            folder += "-tiny"
+    return Run.open(Path(folder, command.point), "run.dir")
+
+
+def _with_small_batch(config: Config, architecture: Architecture, task: Task) -> Config:
+    batch = math.lcm(config.train.global_batch, _round_rows(config, architecture))
+    if task == Task.VERIFY:  # Several micro-batches on each rank, so that accumulation and the schedule are tried.
+        layout = settle_layout(config.parallel, architecture, rank_count(config))
+        batch = math.lcm(4, layout.dp * config.train.micro_batch * max(2, layout.stages))
+    return with_keys(config, {"train.global_batch": batch})
+
+
+def _checked_job(config: Config, architecture: Architecture, task: Task, awaits_data: bool) -> Job:
+    layout = settle_layout(config.parallel, architecture, rank_count(config))
+    if task == Task.TRAIN:
+        check_batch(config.train, layout)
+    config = replace(config, data=checked_data(config.data, task), resolved_format=CONFIG_FORMAT)
+    if processor := config.model.processor:
+        config = with_keys(config, {"model.processor": checked_source("model.processor", processor)})
+    _check_together(config, architecture)
+    job = Job(task, config, architecture, layout, *what_trains(config, architecture), awaits_data=awaits_data)
+    if task != Task.EVAL and not job.trainable_parameters:
+        raise InputError("the freeze keys leave nothing to train; use, for example, freeze=projector_only")
+    return job
 
 
 def _round_rows(config: Config, architecture: Architecture) -> int:
@@ -164,13 +202,6 @@ def _round_rows(config: Config, architecture: Architecture) -> int:
         return rank_count(config) * config.train.micro_batch
     layout = settle_layout(config.parallel, architecture, rank_count(config))
     return layout.dp * config.train.micro_batch * micro_batch_multiple(layout)
-
-
-def _settle_paths(config: Config) -> None:
-    model = config.model
-    if model.processor:
-        model.processor = checked_source("model.processor", model.processor)
-    config.run.dir = str(typed_path("run.dir", str(config.run.dir)))
 
 
 def _check_together(config: Config, architecture: Architecture) -> None:

@@ -1,19 +1,21 @@
 """`scale=tiny`: the keys that shrink a recipe until a laptop runs it. Typed keys win over all of them."""
 
-import dataclasses
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from vlmkit.config.schema import Config
-from vlmkit.job.sources import SOURCE_KEYS, as_run
+from vlmkit.job.sources import SOURCE_KEYS
 from vlmkit.models.family import Architecture
 from vlmkit.planning.layout import fewest_ranks
+from vlmkit.runs.run import Run
 
 _MOST_RANKS = 8
 _SEQ_LENGTH = 256
 _BYTES_PER_TOKEN = 8  # A generous bound, so that what fits the real tokenizer's row fits the byte-level one's.
 
 
-def tiny_keys(config: Config, architecture: Architecture, typed: dict[str, Any]) -> dict[str, Any]:
+def tiny_keys(config: Config, architecture: Architecture, typed: Mapping[str, Any]) -> dict[str, Any]:
     data = config.data
     keys = _tiny_layout(config, architecture, typed) | {
         **{f"model.{key}": _rehearsed(getattr(config.model, key)) for key in SOURCE_KEYS},
@@ -26,7 +28,7 @@ def tiny_keys(config: Config, architecture: Architecture, typed: dict[str, Any])
         "optim.warmup": 0.2,
         "checkpoint.every": 5,
         "launcher.devices": None,
-        "run.dir": f"{config.run.dir}-tiny",
+        "choose": [key for key in config.choose if key.startswith("sized_for.")],
     }
     if config.launcher.kind == "slurm":
         keys["launcher.nodes"] = None
@@ -39,23 +41,21 @@ def tiny_keys(config: Config, architecture: Architecture, typed: dict[str, Any])
 
 def _rehearsed(source: str | None) -> str | None:
     """A run's own rehearsal stands in for it. All other sources give way to fresh weights."""
-    run = as_run(f"{source}-tiny") if source else None
-    return str(run.path.absolute()) if run and run.saved_steps() else None
+    run = Run.find(f"{source}-tiny") if source else None
+    return str(run.path) if run and run.saved_steps() else None
 
 
-def _tiny_layout(config: Config, architecture: Architecture, typed: dict[str, Any]) -> dict[str, Any]:
+def _tiny_layout(config: Config, architecture: Architecture, typed: Mapping[str, Any]) -> dict[str, Any]:
     full = config.parallel
-    tiny = dataclasses.replace(full, pp_layers=None)
     free = [name for name in ("etp", "cp", "ep", "tp", "pp", "vpp") if f"parallel.{name}" not in typed]
-    for name in free:
-        setattr(tiny, name, getattr(full, name) and min(getattr(full, name), 2))
+    degrees: dict[str, Any] = {name: getattr(full, name) and min(getattr(full, name), 2) for name in free}
     for name in free:  # The kinds that change least are given up first.
-        if fewest_ranks(tiny, architecture) > _MOST_RANKS and name != "vpp":
-            setattr(tiny, name, 1)
-    if (typed.get("parallel.encoder_tp") or 0) > tiny.tp and "tp" in free:
-        tiny.tp = typed["parallel.encoder_tp"]
+        if fewest_ranks(replace(full, **degrees), architecture) > _MOST_RANKS and name != "vpp":
+            degrees[name] = 1
+    if "tp" in free:
+        degrees["tp"] = max(degrees["tp"], typed.get("parallel.encoder_tp") or 0)
     if full.encoder_tp:
-        tiny.encoder_tp = tiny.tp if full.encoder_tp == full.tp else 1
-    if tiny.pp == 1:
-        tiny.vpp = 1
-    return {f"parallel.{name}": value for name, value in vars(tiny).items()}
+        degrees["encoder_tp"] = degrees.get("tp", full.tp) if full.encoder_tp == full.tp else 1
+    if degrees.get("pp", full.pp) == 1:
+        degrees["vpp"] = 1
+    return {f"parallel.{name}": value for name, value in (degrees | {"pp_layers": None}).items()}

@@ -72,10 +72,6 @@ class RunFolder:
         content = {"format": RUN_FORMAT, "steps": steps, "packages": versions}
         write_whole(self.manifest, json.dumps(content, indent=2) + "\n")
 
-    def check_format(self) -> None:
-        if self.manifest.exists():
-            read_versioned(self.manifest, RUN_FORMAT)
-
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     content = read_json(path)

@@ -7,7 +7,7 @@ from typing import Any
 from vlmkit.base.console import Console
 from vlmkit.base.files import read_json
 from vlmkit.base.text import table
-from vlmkit.config.compose import with_keys
+from vlmkit.config.keys import with_keys
 from vlmkit.config.sections.parallel import ParallelConfig
 from vlmkit.job.job import Job
 from vlmkit.parallel import groups
@@ -30,6 +30,8 @@ def verify(job: Job, console: Console, backend_reason: str) -> dict[str, Any]:
     )
     if job.config.model.capacity_factor:
         lines.append(("Left out", "model.capacity_factor, as which tokens are dropped depends on the layout"))
+    if job.config.objective:
+        lines.append(("Left out", "the objective, in the comparison with transformers, which takes cross-entropy"))
     console.say(table(lines))
 
     asked = _on_fixture(job)
@@ -59,7 +61,7 @@ def verify(job: Job, console: Console, backend_reason: str) -> dict[str, Any]:
     if extension := job.architecture.beyond_transformers:
         console.say(table([("Left out", f"transformers, whose model has no {extension}")]))
     else:
-        plain = _changed(alone, {"model.router_loss": 0.0})
+        plain = _changed(alone, {"model.router_loss": 0.0, "objective": {}})
         comparisons.append(
             compare_exactly("one rank vs transformers, fp32", measure(plain, grid, 1), measure_transformers(plain))
         )

@@ -22,7 +22,8 @@ def register(subparsers: Any) -> None:
 
 def check(arguments: argparse.Namespace) -> int:
     if launcher := remote_launcher(arguments.overrides):
-        return forward_job(launcher, [arguments.command, *["--json"] * arguments.json], arguments.overrides)
+        command = [arguments.command, "--json"] if arguments.json else [arguments.command]
+        return forward_job(launcher, command, arguments.overrides)
     result = start(prepare(arguments.overrides, Task(arguments.command)), sys.stderr if arguments.json else sys.stdout)
     if arguments.json:
         print(json.dumps(result))

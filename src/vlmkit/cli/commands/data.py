@@ -13,11 +13,10 @@ from vlmkit.base.console import Console
 from vlmkit.base.errors import InputError, RunError
 from vlmkit.cli.commands import add_command
 from vlmkit.config.compose import compose
-from vlmkit.config.overrides import parse_overrides
 from vlmkit.job.job import Task
 from vlmkit.launch.output import output_to
 from vlmkit.launch.sizing import sample_sizes
-from vlmkit.resolve.data import settle_data
+from vlmkit.resolve.data import checked_data
 from vlmkit.resolve.settle import settle, settle_with_data
 
 
@@ -68,10 +67,8 @@ def show(arguments: argparse.Namespace) -> int:
 
 
 def prepare(arguments: argparse.Namespace) -> int:
-    overrides = parse_overrides(arguments.overrides)
-    overrides.recipe = overrides.recipe or "demo"  # Shards serve every model, so only the data keys matter.
-    data = compose(overrides).data
-    settle_data(data, Task.TRAIN)
+    # Shards serve every model, so only the data keys matter.
+    data = checked_data(compose(["recipe=demo", *arguments.overrides]).config.data, Task.TRAIN)
     with _console(sys.stdout) as console:
         from vlmkit.cli.data_commands import prepare_data
 

@@ -11,7 +11,8 @@ from vlmkit.base.errors import InputError, RunError
 from vlmkit.base.text import shown, table
 from vlmkit.cli.commands import add_command
 from vlmkit.launch.ssh import forward, remote_launcher
-from vlmkit.launch.status import ACTIVE, Status, cancel, open_run, show_log, status
+from vlmkit.launch.status import ACTIVE, Status, cancel, launch_of, show_log, status
+from vlmkit.runs.run import Run
 
 
 def register(subparsers: Any) -> None:
@@ -35,7 +36,8 @@ def register(subparsers: Any) -> None:
 def jobs(arguments: argparse.Namespace) -> int:
     if arguments.overrides:
         return _over_ssh(arguments)
-    run, launch = open_run(arguments.run_dir)
+    run = Run.open(arguments.run_dir)
+    launch = launch_of(run)
     if arguments.action == "logs":
         show_log(run, launch, sys.stdout, arguments.follow)
         return 0
@@ -51,19 +53,21 @@ def jobs(arguments: argparse.Namespace) -> int:
 
 
 def _over_ssh(arguments: argparse.Namespace) -> int:
-    if not (launcher := remote_launcher(["recipe=demo", *arguments.overrides])):
+    if not (launcher := remote_launcher(arguments.overrides)):
         raise InputError("`vlmkit jobs` takes keys only to reach a login node; set launcher.ssh_host, or give none")
-    flags = ["--json"] * arguments.json + ["--follow"] * arguments.follow
-    flags += [f"--seconds={arguments.seconds}"] * (arguments.action == "cancel")
+    flags = [f"--{name}" for name in ("json", "follow") if getattr(arguments, name)]
+    if arguments.action == "cancel":
+        flags.append(f"--seconds={arguments.seconds}")
     return forward(launcher, ["jobs", arguments.action, *flags, "--", arguments.run_dir])
 
 
 def _described(now: Status) -> str:
     slurm = ", ".join(filter(None, (now.slurm_state, now.slurm_reason)))
     left = [f"{timedelta(seconds=round(now.seconds_left))} of training"] if now.seconds_left else []
-    left += [f"{now.slurm_time_left} until Slurm's limit"] * bool(now.slurm_time_left)
+    if now.slurm_time_left:
+        left.append(f"{now.slurm_time_left} until Slurm's limit")
     lines = {
-        "State": now.state + f" (Slurm job {now.job_id}: {slurm})" * bool(now.job_id),
+        "State": f"{now.state} (Slurm job {now.job_id}: {slurm})" if now.job_id else now.state,
         "Step": f"{now.step:,}" + (f" of {now.steps:,}" if now.steps else ""),
         "Loss": "" if now.loss is None else f"{now.loss:.4f}",
         "Time left": ", ".join(left),

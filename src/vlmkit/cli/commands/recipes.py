@@ -1,16 +1,14 @@
 """`vlmkit recipes`."""
 
 import argparse
-import dataclasses
-import functools
 import json
+from pathlib import Path
 from typing import Any
 
 from vlmkit.cli.commands import add_command
 from vlmkit.config import files
-from vlmkit.config.compose import recipe_layers
-from vlmkit.config.keys import merged
-from vlmkit.config.schema import Config
+from vlmkit.config.compose import unresolved
+from vlmkit.config.search import SearchPath
 from vlmkit.models.family import read_architecture
 
 
@@ -21,7 +19,7 @@ def register(subparsers: Any) -> None:
 
 def recipes(arguments: argparse.Namespace) -> int:
     if arguments.name:
-        text = files.find("recipe", arguments.name).read_text()
+        text = _text(arguments.name)
         print(json.dumps(_facts(arguments.name) | {"text": text}) if arguments.json else text.rstrip())
     elif arguments.json:
         print(json.dumps([_facts(name) for name in files.shipped("recipe")]))
@@ -33,10 +31,13 @@ def recipes(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _text(name: str) -> str:
+    return files.read_text(Path(str(SearchPath(name).recipe)))
+
+
 def _facts(name: str) -> dict[str, Any]:
-    # Hydra takes a tenth of a second for each recipe, and a plain merge is enough for these few values.
-    config = functools.reduce(merged, recipe_layers(name), dataclasses.asdict(Config()))
-    model, first_line = config["model"], files.find("recipe", name).read_text().partition("\n")[0]
+    config = unresolved([f"recipe={name}"])
+    model, first_line = config["model"], _text(name).partition("\n")[0].rstrip()
     return {
         "name": config["name"],
         "description": first_line.lstrip("# ") if first_line.startswith("#") else "",

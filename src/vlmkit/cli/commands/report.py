@@ -8,7 +8,7 @@ from vlmkit.base.text import shown
 from vlmkit.cli.commands import add_command
 from vlmkit.config.files import typed_path
 from vlmkit.report.write import write_report
-from vlmkit.runs.folder import RunFolder
+from vlmkit.runs.run import Run
 
 
 def register(subparsers: Any) -> None:
@@ -18,7 +18,7 @@ def register(subparsers: Any) -> None:
 
 
 def report(arguments: argparse.Namespace) -> int:
-    run = RunFolder(typed_path("RUN_DIR", arguments.run_dir).resolve())
+    run = Run.open(typed_path("RUN_DIR", arguments.run_dir).resolve(), even_if_damaged=True)  # The page names damage.
     out = typed_path("--out", arguments.out) if arguments.out else run.path / "report.html"
     for warning in write_report(run, out):
         print(f"Warning: {warning}", file=sys.stderr)

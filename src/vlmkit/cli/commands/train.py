@@ -4,14 +4,16 @@ import argparse
 import sys
 from typing import Any
 
-from vlmkit.base.errors import RunError
-from vlmkit.cli.commands import add_command
+from vlmkit.base.allocation import allocation
+from vlmkit.base.errors import InputError, RunError
+from vlmkit.cli.commands import add_command, add_word
 from vlmkit.config.files import to_yaml
+from vlmkit.config.overrides import POINT
 from vlmkit.config.sweep import sweep_points
 from vlmkit.job.job import Job, Task
 from vlmkit.launch.ssh import forward_job, remote_launcher
 from vlmkit.launch.start import describe_launch, prepare, start
-from vlmkit.launch.sweep import point_words, run_sweep
+from vlmkit.launch.sweep import run_sweep
 
 
 def register(subparsers: Any) -> None:
@@ -20,16 +22,17 @@ def register(subparsers: Any) -> None:
     )
     parser.add_argument("--dry-run", action="store_true", help="print the resolved config and the launch script")
     parser.add_argument("--multirun", "-m", action="store_true", help="one run for each of KEY=A,B,... in turn")
+    add_word(parser, POINT, help=argparse.SUPPRESS)
 
 
 def train(arguments: argparse.Namespace) -> int:
-    words, dry_run = arguments.overrides, arguments.dry_run
-    shared, points = sweep_points(words) if arguments.multirun else (words, {"": []})
-    if launcher := remote_launcher([*shared, *next(iter(points.values()))]):
-        command = ["train", *["--dry-run"] * dry_run]
-        return max(forward_job(launcher, command, [*shared, *own], name) for name, own in points.items())
-    # All of a sweep is checked before any of it starts.
-    jobs = [prepare(each, Task.TRAIN, dry_run) for each in (point_words(words) if arguments.multirun else [words])]
+    dry_run = arguments.dry_run
+    runs = sweep_points(arguments.overrides) if arguments.multirun else [arguments.overrides]
+    if launcher := remote_launcher(runs[0]):
+        return max(forward_job(launcher, ["train", "--dry-run"] if dry_run else ["train"], words) for words in runs)
+    if arguments.multirun and allocation():
+        raise InputError("--multirun cannot share the ranks of one srun or torchrun; use launcher=slurm, or a loop")
+    jobs = [prepare(words, Task.TRAIN, dry_run) for words in runs]  # All of a sweep is checked before any of it starts.
     if dry_run:
         print("\n---\n".join(map(_as_recipe, jobs)))
         return 0
