@@ -10,8 +10,7 @@ import numpy as np
 from vlmkit.data.order.dealing import deal
 from vlmkit.data.order.packing import Cursor, RowPlan
 from vlmkit.job.job import Job
-from vlmkit.planning.flops import FlopCount
-from vlmkit.planning.sample_costs import sample_costs
+from vlmkit.planning.flops import FlopCount, sample_costs
 from vlmkit.resolve.settle import settle
 from vlmkit.specs.costs import ImageWork, Work
 

@@ -19,7 +19,7 @@ from tests.support.commands import vlmkit as command
 from tests.support.ranks import run_alone, run_ranks
 from tests.support.runs import lines_of, saved_steps, saved_tensors, short_run, write_samples
 from vlmkit.models.qwen3_vl.config import Qwen3VLArchitecture
-from vlmkit.training.loggers import recipe_loggers
+from vlmkit.training.trainer import recipe_loggers
 
 PAGE = (Path(__file__).parents[1] / "docs/python.md").read_text()
 TWO_RANKS = ("launcher.devices=2", "train.micro_batch=2")

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vlmkit.api import compose, load_model, train
     from vlmkit.base.errors import InputError, RunError
-    from vlmkit.engine.objective import Objective
+    from vlmkit.engine.steps import Loss, Objective
     from vlmkit.models.family import Architecture, register_family
-    from vlmkit.nn.loss_sum import Loss
 
 __all__ = [
     "Architecture",
@@ -26,9 +25,8 @@ __all__ = [
 _HOMES = {
     "api": ("compose", "load_model", "train"),
     "base.errors": ("InputError", "RunError"),
-    "engine.objective": ("Objective",),
+    "engine.objective": ("Loss", "Objective"),
     "models.family": ("Architecture", "register_family"),
-    "nn.loss_sum": ("Loss",),
 }
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,15 +12,16 @@ from omegaconf import OmegaConf
 
 from vlmkit.base.allocation import allocation
 from vlmkit.base.errors import InputError
+from vlmkit.base.process import left_as_found
 from vlmkit.config.files import as_literal
-from vlmkit.inference import loading
+from vlmkit.inference.loading import load_job
 from vlmkit.job.job import Job, Task
-from vlmkit.launch.sizing import sample_sizes
-from vlmkit.launch.start import is_queued, prepare, start, with_allocation
+from vlmkit.launch.rank import Hooks
+from vlmkit.launch.start import is_queued, prepare, sample_sizes, start, with_allocation
 from vlmkit.models.family import is_only_registered_here
+from vlmkit.resolve.loading import loading_job
 from vlmkit.resolve.settle import settle_with_data
 from vlmkit.training.added_callbacks import check_callback
-from vlmkit.training.hooks import Hooks
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -49,11 +51,13 @@ class ComposedConfig:
         return f"vlmkit.compose({', '.join(map(repr, self._words))})"
 
 
+@left_as_found()
 def compose(*overrides: str) -> ComposedConfig:
     """Compose and check a config from the words that `vlmkit train` takes."""
     return ComposedConfig(_checked_words(overrides))
 
 
+@left_as_found()
 def train(
     config: ComposedConfig,
     *,
@@ -75,11 +79,13 @@ def train(
     return start(job, sys.__stdout__ or sys.stdout, hooks)
 
 
+@left_as_found()
 def load_model(
     source: str | os.PathLike[str], *overrides: str, step: int | str | None = None, dtype: str | None = None
 ) -> "Model":
     """Load a run folder, a Hugging Face folder or a hub id in this process, as `vlmkit generate` does."""
-    return loading.load_model(os.fspath(source), step, dtype, _checked_words(overrides))
+    warnings.simplefilter("ignore")  # Megatron's, about its own defaults.
+    return load_job(*loading_job(os.fspath(source), step, dtype, _checked_words(overrides)), in_script=True)
 
 
 def _checked_words(words: Sequence[Any]) -> Sequence[str]:

@@ -20,7 +20,7 @@ from vlmkit.base.errors import InputError
 from vlmkit.cli.main import main
 from vlmkit.export import run as exporting
 from vlmkit.export import shards
-from vlmkit.export.destination import Destination
+from vlmkit.export.request import Destination
 
 QUICK = ("--skip-logits", "--shard-gb", "0.0005")
 rarely = pytest.mark.exhaustive

@@ -13,7 +13,7 @@ from tests.support.exports import export, json_in, tensors_in, their_logits, the
 from tests.support.measuring import fine_tune
 from tests.support.ranks import run_alone
 from tests.support.runs import short_run
-from vlmkit.inference.loading import load_model
+from vlmkit import load_model
 
 LORA = ("peft=lora", "peft.rank=4", "peft.alpha=6", "optim.lr=3e-3", "optim.warmup=0", "train.steps=2")
 USUAL = ("qwen3_vl_moe", "llama4_maverick")

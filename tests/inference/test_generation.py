@@ -20,9 +20,8 @@ from vlmkit.engine.build import build_chunks
 from vlmkit.engine.inputs import task_encoder
 from vlmkit.engine.starting_weights import starting_weights
 from vlmkit.inference import cache
-from vlmkit.inference.generator import Completion, Generator
+from vlmkit.inference.generator import Completion, Generator, probabilities, sampler
 from vlmkit.inference.options import Options
-from vlmkit.inference.sampling import probabilities, sampler
 
 
 def our_tokens(model, samples, limit, **options):

@@ -19,7 +19,7 @@ from tests.support.commands import make_job, vlmkit
 from tests.support.text_models import LLAMAS, make_llama
 from vlmkit.base.errors import InputError
 from vlmkit.config.keys import merged
-from vlmkit.config.sections.parallel import ParallelConfig
+from vlmkit.config.schema import ParallelConfig
 from vlmkit.models.families.llama4_text import text_config
 from vlmkit.models.family import keys_read, read_architecture, shrunk
 from vlmkit.models.settings import Settings

@@ -59,7 +59,7 @@ def small(recipe, chats, *words):
 def test_a_dense_forward_pass_stays_on_the_device_and_uses_flash_attention(recipe, words, layers, chats):
     def forward(model, batch):
         assert len(batch.image_slots)
-        assert model(batch).total.device == CUDA
+        assert model(batch).cross_entropy().device == CUDA
 
     calls = on_fake_gpu(small(recipe, chats, "train.precision=bf16", "data.seq_length=2048", *words), forward)
     assert sum("varlen_attn" in name for name in calls) == layers
@@ -75,7 +75,7 @@ def test_fp32_takes_sdpa_as_flash_attention_has_none(checkpoint, chats):
             calls_by_layer = []
             for layer in layers:
                 layer.register_forward_hook(lambda *_: calls_by_layer.append(sdpa.call_count))
-            assert model(batch).total.device == CUDA
+            assert model(batch).cross_entropy().device == CUDA
         assert len(set(calls_by_layer) - {0}) == len(layers) > 0  # Each layer added a call.
         for query, key, _ in (call.args for call in sdpa.call_args_list):
             assert (query.device, query.dtype, query.shape[1]) == (CUDA, torch.float32, key.shape[1])

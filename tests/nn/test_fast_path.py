@@ -13,7 +13,7 @@ from vlmkit.engine.engine import Engine
 from vlmkit.engine.starting_weights import starting_weights
 from vlmkit.engine.steps import StepFunctions
 from vlmkit.nn import loss
-from vlmkit.parallel.cpu_bf16 import MultiplyInFp32
+from vlmkit.parallel.cpu_kernels import MultiplyInFp32
 from vlmkit.verification.measure import training_data
 
 VOCABULARY = 512
@@ -96,13 +96,13 @@ def test_a_frozen_tower_keeps_no_graph_gradient_or_optimizer_state(kind, recompu
 def test_the_loss_is_the_same_in_chunks_of_three_tokens(layout, checkpoint, chats, monkeypatch):
     words = (*fine_tune(checkpoint("qwen3_vl_tied"), chats), layout)
     whole = measured(*words)
-    monkeypatch.setattr(loss, "_FEWEST_ROWS", 1)
+    monkeypatch.setattr(loss, "LOSS_CHUNK_ROWS", 1)
     monkeypatch.setitem(loss._CHUNK_ENTRIES, "cpu", 3 * 512)
     assert_equal(measured(*words), whole)
 
 
 def test_bf16_products_on_cpu_round_once_and_save_only_bf16(monkeypatch):
-    monkeypatch.setattr("vlmkit.parallel.cpu_bf16._BLOCK_ENTRIES", 256)
+    monkeypatch.setattr("vlmkit.parallel.cpu_kernels._BLOCK_ENTRIES", 256)
     torch.manual_seed(0)
     ends = torch.tensor([5, 5, 16], dtype=torch.int32)
     cases = [

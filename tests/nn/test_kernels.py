@@ -8,11 +8,9 @@ from tests.support.commands import make_job
 from tests.support.measuring import fine_tune, on_grid
 from vlmkit.engine.engine import Engine
 from vlmkit.engine.starting_weights import starting_weights
-from vlmkit.engine.steps import StepFunctions
-from vlmkit.nn.activations import swiglu
+from vlmkit.engine.steps import Loss, StepFunctions
+from vlmkit.nn.elementwise import RMSNorm, rms_norm, swiglu
 from vlmkit.nn.linear import linear
-from vlmkit.nn.loss_sum import Loss
-from vlmkit.nn.norms import RMSNorm, rms_norm
 from vlmkit.parallel.cpu_kernels import BlockedCausalAttention
 from vlmkit.verification.measure import training_data
 
@@ -62,7 +60,7 @@ def test_a_penalty_on_a_weight_adds_to_the_gradient_that_went_straight_into_the_
         strength = [0.0]
 
         def forward_step(model, batch):
-            total = model(batch).total
+            total = model(batch).cross_entropy()
             return Loss(total + strength[0] * weight.sum() if strength[0] else total)
 
         engine = Engine(job, grid, starting_weights(job), StepFunctions(forward_step=forward_step))

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from tests.support.commands import make_job
 from tests.support.measuring import DENSE, KINDS, assert_equal, fine_tune, on_grid
-from vlmkit.config.compose import with_keys
+from vlmkit.config.keys import with_keys
 from vlmkit.data.batch import Segments
 from vlmkit.engine.build import build_chunks
 from vlmkit.engine.starting_weights import starting_weights

@@ -26,7 +26,7 @@ from tests.support.measuring import CPU, fine_tune, measured
 from tests.support.ranks import run_alone
 from tests.support.runs import short_run, write_samples
 from vlmkit.engine import backend_choice
-from vlmkit.parallel.alone import alone
+from vlmkit.parallel.groups import alone
 
 EXTENSION = "megatron.core.extensions.transformer_engine"
 HIDDEN = ("transformer_engine", "transformer_engine.pytorch", "apex")

@@ -14,7 +14,7 @@ from vlmkit.base.errors import InputError
 from vlmkit.base.hardware import Gpu
 from vlmkit.config.files import to_yaml
 from vlmkit.config.layout import Layout
-from vlmkit.config.sections.parallel import ParallelConfig
+from vlmkit.config.schema import ParallelConfig
 from vlmkit.job.job import Task
 from vlmkit.nn import loss
 from vlmkit.planning import activations, devices, estimate
@@ -143,7 +143,7 @@ def test_the_micro_batches_in_flight_are_those_of_megatrons_schedule(stages, vpp
 
 
 def test_the_planner_and_the_loss_agree_on_its_chunks():
-    assert (activations.LOSS_CHUNK_ENTRIES, activations.LOSS_CHUNK_ROWS) == (loss._CHUNK_ENTRIES, loss._FEWEST_ROWS)
+    assert (activations.LOSS_CHUNK_ENTRIES, activations.LOSS_CHUNK_ROWS) == (loss._CHUNK_ENTRIES, loss.LOSS_CHUNK_ROWS)
 
 
 def test_a_batch_too_small_for_the_recipes_cluster_is_planned_on_part_of_it():

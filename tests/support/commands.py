@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.support.ranks import run_alone, run_ranks
-from vlmkit.base.console import Console
+from vlmkit.base.text import Console
 from vlmkit.cli.main import main
 from vlmkit.job.job import Task
 from vlmkit.resolve.settle import settle

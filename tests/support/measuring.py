@@ -5,8 +5,7 @@ import torch
 from tests.support.commands import make_job
 from tests.support.ranks import run_ranks
 from vlmkit.parallel import groups
-from vlmkit.verification.compare import compare_exactly
-from vlmkit.verification.measure import measure
+from vlmkit.verification.measure import compare_exactly, measure
 
 DENSE = ("qwen3_vl", "qwen3_vl_tied", "mllama", "smolvlm")
 MOE = ("qwen3_vl_moe", "llama4", "llama4_maverick")

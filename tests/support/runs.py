@@ -20,7 +20,7 @@ from lightning.pytorch import Callback
 from tests.support.commands import Outcome
 from tests.support.samples import chat, noise_image, write_jsonl
 from vlmkit.cli.main import main
-from vlmkit.runs.folder import RunFolder
+from vlmkit.runs.run import Run
 
 SAMPLES = 60
 # Anything that a shell made of this would leave a file named `executed`.
@@ -44,12 +44,12 @@ def short_run(data, folder, *more):
 
 
 def saved_steps(folder):
-    return RunFolder(Path(folder)).saved_steps()
+    return Run(Path(folder)).saved_steps()
 
 
 def saved_tensors(folder, step=None):
     """Weights and optimizer state, as torch's own reader finds them."""
-    checkpoint = RunFolder(Path(folder)).checkpoint(step or saved_steps(folder)[-1])
+    checkpoint = Run(Path(folder)).checkpoint(step or saved_steps(folder)[-1])
     entries = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
     tensors = {key: torch.empty(e.size, dtype=e.properties.dtype) for key, e in entries.items() if hasattr(e, "size")}
     dcp.load(tensors, checkpoint_id=checkpoint, no_dist=True)
@@ -62,7 +62,7 @@ def assert_same_tensors(found, expected):
 
 
 def lines_of(folder):
-    return [line for line in RunFolder(Path(folder)).read_metrics() if "loss" in line]
+    return [line for line in Run(Path(folder)).read_metrics() if "loss" in line]
 
 
 def untimed(lines):

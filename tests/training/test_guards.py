@@ -16,8 +16,7 @@ from tests.support.runs import (
     signal_after,
     untimed,
 )
-from vlmkit.engine.steps import StepFunctions
-from vlmkit.nn.loss_sum import Loss
+from vlmkit.engine.steps import Loss, StepFunctions
 
 
 class Poison(Callback):

@@ -17,10 +17,10 @@ from tests.support.commands import make_job, metrics, step_metrics, train_on_ran
 from tests.support.measuring import fine_tune, on_grid
 from tests.support.samples import chat, write_jsonl
 from vlmkit.config import files
-from vlmkit.config.sections.training import OptimConfig
+from vlmkit.config.schema import OptimConfig
 from vlmkit.data.encoding.task_encoder import cook_record
 from vlmkit.data.order.packing import Cursor
-from vlmkit.engine.schedule import rate_factor
+from vlmkit.engine.optimizer import rate_factor
 from vlmkit.engine.steps import StepFunctions
 from vlmkit.verification import oracle
 from vlmkit.verification.measure import gather_published, training_data

@@ -1,6 +1,7 @@
 """Errors that are shown to the user as a message, without a traceback."""
 
 import difflib
+import sys
 from collections.abc import Iterable
 
 
@@ -8,6 +9,11 @@ class RunError(Exception):
     """A run or a check failed."""
 
     exit_status = 1
+
+    def show(self) -> int:
+        """Print it, and return the exit status."""
+        print(f"error: {self}", file=sys.stderr, flush=True)
+        return self.exit_status
 
 
 class InputError(RunError):
@@ -27,3 +33,8 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
     names = sorted(known)
     nearest = difflib.get_close_matches(typed, names, n=1)
     return f"did you mean {nearest[0]}?" if nearest else f"use {alternatives(names)}"
+
+
+def one_line(error: BaseException) -> str:
+    """What a library said, to be quoted in a message."""
+    return " ".join(str(error).split())[:300]

@@ -41,3 +41,18 @@ def flush_to_disk(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    content = read_json(path)
+    if not isinstance(content.get("format"), int):
+        raise InputError(f"{path} was not written by vlmkit; choose another folder")
+    if content["format"] > newest:
+        raise InputError(f"{path} has format {content['format']}, from a newer vlmkit; upgrade to open it")
+    return content
+
+
+def update_json(file: Path, content: dict[str, Any]) -> None:
+    """A file that has this content already stays as its publisher wrote it."""
+    if not file.is_file() or read_json(file) != content:
+        file.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 # Logits held at a time. Each chunk adds into the whole weight gradient, so GPUs want few chunks.
 LOSS_CHUNK_ENTRIES = {"cuda": 1 << 28, "cpu": 1 << 23}
+LOSS_CHUNK_ROWS = 256  # At least. With fewer, the products would wait for memory.
 
 _CGROUP_LIMITS = {"/sys/fs/cgroup": "memory.max", "/sys/fs/cgroup/memory": "memory.limit_in_bytes"}
 _OWN_CGROUPS = Path("/proc/self/cgroup")

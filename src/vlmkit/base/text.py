@@ -1,8 +1,10 @@
-"""Paths, counts and tables, as the terminal shows them."""
+"""What the terminal shows: paths, counts and tables, and where a rank speaks. Imports no torch."""
 
 import io
 from collections.abc import Container, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 
 def shown(path: Path | str) -> str:
@@ -26,3 +28,13 @@ def table(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> str:
     out = io.StringIO()
     Console(file=out, width=1 << 20, color_system=None, force_jupyter=False, markup=False, emoji=False).print(grid)
     return "\n".join(line.rstrip() for line in out.getvalue().splitlines())
+
+
+@dataclass(frozen=True)
+class Console:
+    out: TextIO  # Leads nowhere on ranks other than the first.
+    interactive: bool = False
+    is_first_rank: bool = True
+
+    def say(self, text: str) -> None:
+        print(text, file=self.out, flush=True)

@@ -4,24 +4,24 @@ import dataclasses
 import itertools
 import math
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
-from vlmkit.base.console import Console
 from vlmkit.base.errors import InputError
-from vlmkit.base.text import counted, shown, table
-from vlmkit.config.sections.data import DataConfig
-from vlmkit.data.conversation import Problem, printable
+from vlmkit.base.text import Console, counted, shown, table
+from vlmkit.config.schema import DataConfig
+from vlmkit.data.conversation import Problem, SampleError, printable
 from vlmkit.data.corpus import Corpus
+from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, cook_record
+from vlmkit.data.index import SampleIndex
 from vlmkit.data.splits import given_splits, is_demo, open_corpus, split_sources
-from vlmkit.data.tools.check import encode_everything
-from vlmkit.data.tools.page import as_page
 from vlmkit.data.tools.prepare import prepare, sources_to_prepare
-from vlmkit.data.tools.show import for_terminal, views
+from vlmkit.data.tools.show import as_page, for_terminal, views
+from vlmkit.data.workers import in_chunks, map_on_cores
 from vlmkit.engine.inputs import data_lines, task_encoder, training_plan
 from vlmkit.job.job import Job
 
@@ -148,3 +148,24 @@ def _bar(console: Console, verb: str, total: int, always: bool) -> "tqdm[Any]":
         mininterval=0.1 if console.interactive else 15,
         delay=0 if always or console.interactive else 15,
     )
+
+
+def encode_everything(
+    index: SampleIndex, encoder: ChatTaskEncoder, advance: Callable[[int], object]
+) -> Iterator[Problem]:
+    """An index reads only headers, so encode each sample with media as training would, on all cores."""
+
+    def encode(numbers: list[int]) -> tuple[int, list[Problem]]:
+        reader, problems = index.reader(), []
+        for sample in (cook_record(reader[number]) for number in numbers):
+            try:
+                if sample.images or sample.videos:
+                    encoder.encode_sample(sample)
+            except SampleError as error:
+                problems.append(sample.problem(error))
+        reader.close()
+        return len(numbers), problems
+
+    for count, problems in map_on_cores(encode, in_chunks(range(index.usable_samples), most=128)):
+        advance(count)
+        yield from problems

@@ -69,8 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return RunError.exit_status
     except RunError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return error.exit_status
+        return error.show()
     except KeyboardInterrupt:
         resumes = " The same command resumes from the last checkpoint." if arguments.command == "train" else ""
         print(f"\nStopped.{resumes}", file=sys.stderr)

@@ -15,9 +15,9 @@ def serve() -> int:
     request = json.load(sys.stdin)
     folder = Path(request["folder"]).expanduser()
     if request["format"] != REQUEST_FORMAT:
-        return _refuse("vlmkit's version differs on the login node; install the same on both")
+        return InputError("vlmkit's version differs on the login node; install the same on both").show()
     if not folder.is_dir():
-        return _refuse(f"launcher.ssh_dir={folder} is not a folder on the login node; make it, or name another")
+        return InputError(f"launcher.ssh_dir={folder} is not a folder on the login node; make or change it").show()
     os.chdir(folder)
     if request["recipe"] is None:
         return main(request["argv"])
@@ -25,11 +25,6 @@ def serve() -> int:
         recipe = Path(temporary) / "recipe.yaml"
         recipe.write_text(request["recipe"], encoding="utf-8")
         return main([*request["argv"], f"recipe={recipe}"])
-
-
-def _refuse(message: str) -> int:
-    print(f"error: {message}", file=sys.stderr)
-    return InputError.exit_status
 
 
 if __name__ == "__main__":

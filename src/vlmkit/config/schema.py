@@ -3,17 +3,205 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from vlmkit.config.sections.data import DataConfig
-from vlmkit.config.sections.evaluation import EvalConfig
-from vlmkit.config.sections.launcher import ClusterConfig, LauncherConfig, RunConfig
-from vlmkit.config.sections.limits import one_of
-from vlmkit.config.sections.model import FreezeConfig, ModelConfig
-from vlmkit.config.sections.parallel import ParallelConfig
-from vlmkit.config.sections.peft import PeftConfig
-from vlmkit.config.sections.plan import PlanConfig
-from vlmkit.config.sections.training import CheckpointConfig, OptimConfig, TrainConfig
-
+ALL_LINEAR = "all-linear"
+# The keys that only one kind of launcher reads.
+KEYS_OF_KIND = {
+    "local": ("node_rank", "master_addr"),
+    "slurm": (
+        *("account", "partition", "qos", "time", "gpu_type", "request_gpus", "cpus_per_task", "sbatch", "srun"),
+        *("setup", "python", "container", "mounts", "job_dir", "warn_seconds", "retries", "wait"),
+    ),
+}
 CONFIG_FORMAT = 1
+
+
+def one_of(default: str | None, *choices: str) -> Any:
+    return field(default=default, metadata={"choices": choices})
+
+
+def at_least(minimum: float, default: float | None) -> Any:
+    return field(default=default, metadata={"minimum": minimum})
+
+
+@dataclass
+class ModelConfig:
+    pretrained: str | None = None
+    revision: str | None = None  # A hub branch, tag or commit of `pretrained`. Once resolved, the commit.
+    revision_name: str | None = None  # Recorded: the branch or tag that `revision` was resolved from.
+    commits: dict[str, Any] | None = None  # Recorded: the commit of each hub id among the sources.
+    language_from: str | None = None
+    vision_from: str | None = None
+    projector_from: str | None = None
+    processor: str | None = None
+    architecture: dict[str, Any] | None = None  # In the form of a Hugging Face config.json.
+    overrides: dict[str, Any] | None = None
+    backend: str = one_of("auto", "auto", "torch", "te")
+    router_loss: float | None = at_least(0, None)
+    capacity_factor: float | None = at_least(0.01, None)
+    pad_to_capacity: bool = False
+
+
+@dataclass
+class FreezeConfig:
+    language: bool = False
+    vision: bool = False
+    projector: bool = False
+    patterns: list[str] = field(default_factory=list)
+    except_patterns: list[str] = field(default_factory=list)
+
+
+@dataclass
+class ParallelConfig:
+    auto: bool = False  # Ask the planner. A resolved config holds its answer instead.
+    tp: int = at_least(1, 1)
+    sp: bool = True
+    pp: int = at_least(1, 1)
+    vpp: int = at_least(1, 1)
+    pp_layers: list[int] | None = None
+    cp: int = at_least(1, 1)
+    ep: int = at_least(1, 1)
+    etp: int | None = at_least(1, None)
+    encoder_pp: int = at_least(0, 0)
+    encoder_tp: int | None = at_least(1, None)
+    overlap: bool = True
+
+
+@dataclass
+class PeftConfig:
+    method: str = one_of("none", "none", "lora")
+    rank: int = at_least(1, 16)
+    alpha: float = at_least(0.001, 32.0)
+    dropout: float = at_least(0, 0.0)
+    targets: list[str] = field(default_factory=lambda: [ALL_LINEAR])
+    modules_to_save: list[str] = field(default_factory=list)
+
+
+@dataclass
+class DataConfig:
+    train: str | None = None
+    blend: dict[str, Any] | None = field(default_factory=dict)  # Paths and their weights, in place of `train`.
+    val: str | None = None
+    val_fraction: float = at_least(0, 0.0)
+    media_root: str | None = None
+    question_key: str | None = None
+    answer_key: str | None = None
+    caption_prompt: str = "Describe this image."
+    pixel_boxes: bool = False
+    seq_length: int = at_least(2, 8192)
+    max_sample_length: int | None = at_least(2, None)
+    pack: bool = True
+    shuffle: bool = True
+    workers: int | None = at_least(0, None)
+    min_pixels: int | None = at_least(1, None)
+    max_pixels: int | None = at_least(1, None)
+    max_image_tokens: int | None = at_least(1, None)
+    video_fps: float | None = at_least(0.001, None)
+    video_max_frames: int | None = at_least(2, None)
+    on_error: str = one_of("fail", "fail", "skip")
+    max_skipped: float = at_least(0, 0.25)
+
+
+@dataclass
+class TrainConfig:
+    steps: int | None = at_least(1, None)
+    epochs: int | None = at_least(1, 1)
+    global_batch: int = at_least(1, 128)
+    micro_batch: int = at_least(1, 1)
+    precision: str | None = one_of(None, "bf16", "fp32", "fp8")
+    recompute: str = one_of("none", "none", "selective", "full")
+    seed: int = at_least(0, 1234)
+    val_every: int = at_least(0, 500)
+    max_skipped_updates: int = at_least(0, 3)  # In a row.
+    stall_seconds: int = at_least(0, 1800)
+
+
+@dataclass
+class OptimConfig:
+    lr: float = at_least(0, 2e-5)
+    min_lr: float | None = at_least(0, None)
+    vision_lr: float | None = at_least(0, None)
+    projector_lr: float | None = at_least(0, None)
+    warmup: float = at_least(0, 0.03)
+    schedule: str = one_of("cosine", "cosine", "linear", "constant")
+    weight_decay: float = at_least(0, 0.1)
+    clip: float = at_least(0, 1.0)
+    beta1: float = at_least(0, 0.9)
+    beta2: float = at_least(0, 0.95)
+    eps: float = at_least(0, 1e-8)
+
+
+@dataclass
+class CheckpointConfig:
+    every: int = at_least(0, 500)
+    keep: int = at_least(1, 2)
+    keep_best: bool = False
+    async_save: bool = True
+
+
+@dataclass
+class EvalConfig:
+    generate: bool = False
+    samples: int = at_least(0, 8)  # Answered for the report, at each validation of a training run.
+    sample_tokens: int = at_least(1, 64)
+
+
+@dataclass
+class PlanConfig:
+    gpu: str | None = None
+    row_tokens: int | None = at_least(1, None)
+    sample_tokens: int | None = at_least(1, None)
+    image_share: float | None = at_least(0, None)
+    supervised_share: float = at_least(0, 0.25)
+
+
+@dataclass
+class LauncherConfig:
+    kind: str = one_of("local", "local", "slurm")
+    nodes: int | None = at_least(1, None)
+    devices: int | None = at_least(1, None)
+    accelerator: str = one_of("auto", "auto", "cpu", "cuda")
+    check_fit: bool = True
+    env: dict[str, Any] = field(default_factory=dict)
+    master_port: int | None = at_least(1, None)
+
+    node_rank: int | None = at_least(0, None)
+    master_addr: str | None = None
+
+    account: str | None = None
+    partition: str | None = None
+    qos: str | None = None
+    time: str | None = None
+    gpu_type: str | None = None
+    request_gpus: bool = True
+    cpus_per_task: int | None = at_least(1, None)
+    sbatch: dict[str, Any] = field(default_factory=dict)
+    srun: list[str] = field(default_factory=list)
+    setup: list[str] = field(default_factory=list)
+    python: str | None = None
+    container: str | None = None
+    mounts: list[str] = field(default_factory=list)
+    job_dir: str | None = None
+    warn_seconds: int | None = at_least(1, None)
+    retries: int = at_least(0, 1)
+    wait: bool = False
+
+    ssh_host: str | None = None
+    ssh_options: list[str] = field(default_factory=list)
+    ssh_dir: str = "~"
+    ssh_python: str = "python3"
+
+
+@dataclass
+class ClusterConfig:
+    """The cluster of 80 GB H100s that a recipe is sized for."""
+
+    nodes: int = at_least(1, 1)
+    devices: int = at_least(1, 1)
+
+
+@dataclass
+class RunConfig:
+    dir: str | None = None
 
 
 @dataclass

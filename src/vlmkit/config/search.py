@@ -25,7 +25,7 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from vlmkit.base.errors import InputError, suggestion
+from vlmkit.base.errors import InputError, one_line, suggestion
 from vlmkit.config import files
 from vlmkit.config.keys import SECTIONS, Tree, nested
 
@@ -76,7 +76,7 @@ class _Folder(FileConfigSource):
             text = files.read_text(path)
             content = OmegaConf.load(io.StringIO(text))
         except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
-            raise InputError(f"it cannot be read as YAML: {' '.join(str(error).split())}") from None
+            raise InputError(f"it cannot be read as YAML: {one_line(error)}") from None
         if not isinstance(content, DictConfig):
             raise InputError("it must hold keys and values; `vlmkit recipes demo` prints an example")
         if content.get("defaults") is None:

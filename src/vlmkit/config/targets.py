@@ -8,7 +8,7 @@ from typing import Any
 
 from hydra.utils import get_class
 
-from vlmkit.base.errors import InputError
+from vlmkit.base.errors import InputError, one_line
 
 
 def named_class[T](key: str, entry: object, base: type[T], example: str) -> tuple[type[T], dict[str, Any]]:
@@ -24,7 +24,7 @@ def named_class[T](key: str, entry: object, base: type[T], example: str) -> tupl
     try:
         kind = get_class(target)
     except (ImportError, ValueError) as error:
-        reason = _one_line(error.__cause__ or error)
+        reason = one_line(error.__cause__ or error)
         raise InputError(f"{key}: {target} is no class that can be imported ({reason}); check or install it") from None
     finally:
         del sys.path[-1 - sys.path[::-1].index(here)]
@@ -39,11 +39,7 @@ def starting(key: str, way_out: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise InputError(f"{key} needs a package ({_one_line(error)}); install it, or {way_out}") from None
+        raise InputError(f"{key} needs a package ({one_line(error)}); install it, or {way_out}") from None
     except Exception as error:
-        reason = f"{type(error).__name__}: {_one_line(error)}"
+        reason = f"{type(error).__name__}: {one_line(error)}"
         raise InputError(f"{key} cannot be started ({reason}); mend that, or {way_out}") from None
-
-
-def _one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())[:300]

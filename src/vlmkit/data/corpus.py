@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from vlmkit.base.errors import InputError
-from vlmkit.config.sections.data import DataConfig
+from vlmkit.config.schema import DataConfig
 from vlmkit.data.cache import cached_folder
 from vlmkit.data.conversation import Problem
 from vlmkit.data.index import SampleIndex

@@ -5,14 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from vlmkit.base.errors import InputError
-from vlmkit.config.sections.data import DataConfig
+from vlmkit.config.schema import DataConfig
 from vlmkit.data.corpus import Corpus, Member
 from vlmkit.data.demo import demo_file
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.data.index import load_index
 from vlmkit.data.paths import may_have_splits
-from vlmkit.data.readers.blends import blended, find_sources
-from vlmkit.data.readers.sources import DataSource
+from vlmkit.data.readers.sources import DataSource, blended, find_sources
 
 
 def is_demo(data: DataConfig, split: str) -> bool:

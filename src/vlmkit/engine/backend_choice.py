@@ -10,7 +10,7 @@ import torch
 
 from vlmkit.base.errors import InputError
 from vlmkit.base.hardware import visible_gpus
-from vlmkit.config.compose import with_keys
+from vlmkit.config.keys import with_keys
 from vlmkit.job.job import Job
 
 _FP8_CAPABILITY = (8, 9)

@@ -9,8 +9,8 @@ from vlmkit.job.job import Job
 from vlmkit.models.cross_attending import CrossAttendingModel
 from vlmkit.models.vision_language import VisionLanguageModel
 from vlmkit.nn.backend import BuildOptions, load_backend
+from vlmkit.nn.builders import decoder_config
 from vlmkit.nn.lora import adapter_parameters, add_adapters
-from vlmkit.nn.settings import decoder_config
 from vlmkit.parallel.groups import Grid
 from vlmkit.weights.fresh import fill_fresh
 from vlmkit.weights.placement import placed_parameters

@@ -15,18 +15,14 @@ from vlmkit.base.errors import InputError, RunError
 from vlmkit.data.batch import PackedBatch
 from vlmkit.engine.build import build_chunks, lora_transform
 from vlmkit.engine.inputs import parameter_dtype
-from vlmkit.engine.objective import Objective, build_objective
 from vlmkit.engine.optimizer import ShardedAdamW
 from vlmkit.engine.starting_weights import Fill
-from vlmkit.engine.steps import StepFunctions
+from vlmkit.engine.steps import Loss, Objective, StepFunctions, build_objective
 from vlmkit.job.job import Job
 from vlmkit.nn.linear import allow_absent_gradients
 from vlmkit.nn.lora import adapter_parameters
 from vlmkit.nn.loss import Head
-from vlmkit.nn.loss_sum import Loss
-from vlmkit.parallel.cpu_bf16 import fast_products
 from vlmkit.parallel.groups import Grid
-from vlmkit.parallel.heap import keep_freed_memory
 from vlmkit.parallel.pipeline import PlannedCommunicator, Shape
 from vlmkit.parallel.replicas import sum_tower_slices
 from vlmkit.weights.placement import placed_parameters
@@ -86,8 +82,7 @@ class Engine:
         no_sync = [chunk.no_sync for chunk in self.wrapped]
         config.no_sync_func = no_sync if layout.vpp > 1 else no_sync[0]
         config.finalize_model_grads_func = self._finalize_gradients
-        if self.grid.device.type == "cpu":
-            keep_freed_memory()
+        self.grid.accelerator.keep_freed_memory()
         return ShardedAdamW(self.wrapped, self.parameters, self.job.weights, self.job.config.optim)
 
     def accumulate_gradients(self, batches: Sequence[PackedBatch], skipped: int = 0) -> Totals:
@@ -125,7 +120,6 @@ class Engine:
 
     def _run_schedule(self, batches: Sequence[PackedBatch], loss_scale: torch.Tensor | None) -> list[Loss]:
         """Return a loss for each micro-batch on the last stage, and none elsewhere."""
-        device = self.grid.device
         iterators = [map(self._data_step, batches) for _ in self.wrapped]
 
         def shape_into(micro_batch: int, chunk: int) -> Shape:
@@ -139,7 +133,7 @@ class Engine:
         def forward(iterator: Iterator[PackedBatch], model: torch.nn.Module) -> tuple[Any, Any]:
             return self.functions.forward_step(model, next(iterator)), scaled
 
-        with fast_products(device, parameter_dtype(self.job)):
+        with self.grid.accelerator.fast_products(parameter_dtype(self.job)):
             return get_forward_backward_func()(
                 forward_step_func=forward,
                 data_iterator=iterators,

@@ -6,8 +6,7 @@ import torch
 
 from vlmkit.base.errors import InputError
 from vlmkit.base.text import shown
-from vlmkit.config.schema import Config
-from vlmkit.config.sections.data import DataConfig
+from vlmkit.config.schema import Config, DataConfig
 from vlmkit.data.conversation import printable
 from vlmkit.data.corpus import Corpus
 from vlmkit.data.encoding.collate import BatchForm
@@ -16,7 +15,8 @@ from vlmkit.data.order.packing import RowPlan
 from vlmkit.data.splits import is_demo, open_corpus
 from vlmkit.engine.processor import job_processor
 from vlmkit.job.job import Job
-from vlmkit.job.sources import as_run, part_sources
+from vlmkit.job.sources import part_sources
+from vlmkit.runs.run import Run
 
 LABELS = {"train": "Data", "val": "Validation"}
 _FP8_TOKEN_MULTIPLE = 16
@@ -37,9 +37,15 @@ def task_encoder(job: Job) -> ChatTaskEncoder:
         min_length=config.train.micro_batch * longest_row if config.model.pad_to_capacity else 1,
         pixel_dtype=parameter_dtype(job),
     )
-    encoder = architecture.task_encoder_class()(architecture, job_processor(job), config.data, form)
+    processor = job_processor(job)
+    if (size := len(processor.tokenizer)) > architecture.decoder.vocab:
+        raise InputError(
+            f"the tokenizer has {size} tokens but the model's vocabulary has {architecture.decoder.vocab}; "
+            "set model.overrides.text_config.vocab_size, or choose another model.processor"
+        )
+    encoder = architecture.task_encoder_class()(architecture, processor, config.data, form)
     language = part_sources(config.model).get("language")
-    is_published = language and not as_run(language.name) and config.model.processor != str(job.run.path)
+    is_published = language and not Run.find(language.name) and config.model.processor != str(job.run.path)
     if is_published and encoder.feature_id != architecture.image_token_id:
         raise InputError(
             f"the tokenizer's {encoder.feature_token} is {encoder.feature_id}, but the weights were trained with "

@@ -10,15 +10,26 @@ import torch.distributed as dist
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer, get_standard_config_overrides
 from megatron.core.optimizer.optimizer_config import ParamKey
 
-from vlmkit.config.sections.training import OptimConfig
-from vlmkit.parallel.cpu import tensors_pass_as_cuda
+from vlmkit.config.schema import OptimConfig
+from vlmkit.parallel.accelerator import accelerator_of
 from vlmkit.parallel.replicas import tag
 from vlmkit.weights.placement import Placed
 from vlmkit.weights.table import Weight
 
+_DEFAULT_FLOOR = 0.1
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-_NORM_PIECE = 1 << 20
 _CLIP_EPS = 1e-6
+
+
+def rate_factor(optim: OptimConfig, step: int, steps: int) -> float:
+    """Return the share of the peak rate for a step, counted from 1. All parts follow the one curve."""
+    warmup = max(1, round(optim.warmup * steps if optim.warmup < 1 else optim.warmup))
+    if step <= warmup:
+        return step / warmup
+    floor = optim.min_lr / optim.lr if optim.min_lr is not None and optim.lr else _DEFAULT_FLOOR
+    progress = (step - warmup) / (steps - warmup)
+    remaining = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1.0}
+    return floor + (1 - floor) * remaining[optim.schedule]
 
 
 class _NotFinite(Exception):
@@ -52,7 +63,7 @@ class ShardedAdamW(torch.optim.Optimizer):
         for placed in parameters:
             if placed.key in table:
                 tag(placed.local, **{f"in_{table[placed.key].part}": True})
-        with tensors_pass_as_cuda() if self._device.type == "cpu" else contextlib.nullcontext():
+        with accelerator_of(self._device).building_optimizer():
             self.megatron = get_megatron_optimizer(config, list(chunks), overrides, use_gloo_process_groups=False)
         self.megatron.get_grad_norm, self._clip = self._check_and_clip, optim.clip
         # A pipeline stage with nothing to train has only stubs.
@@ -94,15 +105,8 @@ class ShardedAdamW(torch.optim.Optimizer):
     def _gradient_norm(self) -> float:
         """Without Transformer Engine, Megatron's own waits for the device once per tensor."""
         gradients = [gradient for shard in self._shards for gradient in shard.get_grads_for_grad_norm()]
-        if self._device.type == "cpu":  # One long fp32 sum drifts there, by more than two layouts may differ.
-            squares = [piece.dot(piece) for gradient in gradients for piece in gradient.split(_NORM_PIECE)]
-        else:
-            squares = [torch.stack(torch._foreach_norm(gradients)).square()] if gradients else []
-        total = (
-            torch.stack(squares).double().sum()
-            if squares
-            else torch.zeros((), dtype=torch.float64, device=self._device)
-        )
+        squares = accelerator_of(self._device).squares(gradients) or [torch.zeros((), device=self._device)]
+        total = torch.stack(squares).double().sum()
         dist.all_reduce(total)
         return total.sqrt().item()
 

@@ -5,18 +5,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vlmkit.base.errors import InputError
+from vlmkit.base.errors import InputError, one_line
 from vlmkit.job.job import Job
 from vlmkit.job.sources import (
     GENERATION_FILE,
     ModelSource,
-    as_run,
     load_tokenizer,
     part_sources,
     processor_folder,
     source_of,
 )
-from vlmkit.models.text_models import TextModels
+from vlmkit.models.architecture import TextModels
+from vlmkit.runs.run import Run
 
 ORIGINALS = "original"  # In a run's processor folder: the sources' own files, which an export starts from.
 TEXT_FILES = (
@@ -32,7 +32,7 @@ def job_processor(job: Job) -> Any:
     text, images = _text_source(job), part_sources(model).get("vision")
 
     def whole(source: ModelSource | None) -> Any:
-        processor = _load(source) if source else architecture.task_encoder_class().builtin_processor(architecture)
+        processor = _load(source) if source else architecture.task_encoder_class().builtin_processor(architecture.tower)
         if not _is_whole(processor):
             raise InputError(f"{source} lacks a tokenizer or an image processor; name a whole one with model.processor")
         return processor
@@ -83,7 +83,7 @@ def _original_files(job: Job) -> dict[str, bytes]:
     for source, patterns in ((text, TEXT_FILES), (images, MEDIA_FILES)):
         if source:
             folder = processor_folder(source)
-            files |= read_files(folder / ORIGINALS if as_run(source.name) else folder, patterns)
+            files |= read_files(folder / ORIGINALS if Run.find(source.name) else folder, patterns)
     return files
 
 
@@ -109,5 +109,6 @@ def _load(source: ModelSource) -> Any:
     try:
         return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds for a folder that lacks a file.
-        reason = " ".join(str(error).split())[:200]
-        raise InputError(f"{source} has no usable processor ({reason}); name one with model.processor") from None
+        raise InputError(
+            f"{source} has no usable processor ({one_line(error)}); name one with model.processor"
+        ) from None

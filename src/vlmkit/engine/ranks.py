@@ -9,7 +9,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from vlmkit.base.errors import InputError
@@ -36,12 +35,8 @@ def from_all[T](value: T) -> list[T]:
 
 @contextlib.contextmanager
 def connected(job: Job) -> Iterator[None]:
-    device, world = groups.local_device(job.config.launcher.accelerator), job.layout.world
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if not dist.is_initialized():
-        alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if world == 1 else {}
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=patience(job), **alone)
+    world = job.layout.world
+    groups.connect(groups.local_device(job.config.launcher.accelerator), world, patience(job))
     try:
         _check_one_config(job)
         yield

@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from vlmkit.base.errors import InputError
-from vlmkit.engine.checksums import shared_checksums, shared_damage
-from vlmkit.engine.published import PublishedSource
+from vlmkit.engine.resume import shared_checksums, shared_damage
 from vlmkit.job.identity import check_same_model
 from vlmkit.job.job import Job, Task
-from vlmkit.job.sources import ModelSource, as_run, part_sources
-from vlmkit.resolve.settle import reopen
+from vlmkit.job.sources import PARTS, ModelSource, part_sources, source_config
+from vlmkit.resolve.downloads import unused_tensors, weights_folder
+from vlmkit.resolve.settle import job_of
 from vlmkit.runs.checkpoint_files import STATE_FILE, read_state
-from vlmkit.runs.folder import RunFolder
+from vlmkit.runs.run import Run
 from vlmkit.weights.checkpoint import SavedWeights
 from vlmkit.weights.fresh import FreshWeights
+from vlmkit.weights.huggingface import PublishedWeights, weight_files
 from vlmkit.weights.placement import Placed
 from vlmkit.weights.stored import JoinedWeights, MergedWeights, StoredWeights
 from vlmkit.weights.table import Weight
@@ -67,7 +68,7 @@ class BaseWeights:
         self._sources: dict[ModelSource, _RunSource | PublishedSource] = {}
         for source in dict.fromkeys(sources.values()):
             table = {key: each for key, each in job.architecture.weights.items() if sources.get(each.part) == source}
-            run = as_run(source.name)
+            run = Run.find(source.name)
             self._sources[source] = _RunSource(source, run, table) if run else PublishedSource(source, job, table)
         if checkpoint and self._keys:
             self._check_unchanged(checkpoint)
@@ -108,7 +109,7 @@ class BaseWeights:
 class _RunSource:
     """Another run's latest checkpoint."""
 
-    def __init__(self, source: ModelSource, run: RunFolder, table: Mapping[str, Weight]) -> None:
+    def __init__(self, source: ModelSource, run: Run, table: Mapping[str, Weight]) -> None:
         checkpoint = run.latest_checkpoint()
         if not checkpoint:
             raise InputError(f"{source} is a run with no checkpoint; train it first, or restore its checkpoint")
@@ -126,8 +127,31 @@ class _RunSource:
             raise InputError(
                 f"{self._source.key}: {self._checkpoint} is damaged: {found}. Remove it to use the checkpoint before"
             )
-        job = reopen(self._run.config, Task.EVAL)
+        job = job_of(self._run.recorded, Task.EVAL)
         for key, weight in self.table.items():
             if key not in job.weights or job.weights[key].shape != weight.shape:
                 raise InputError(f"{self._source} has no {weight.name} of {list(weight.shape)}; check model.overrides")
         return merged_weights(job, self._checkpoint)
+
+
+class PublishedSource:
+    """Files that hold only its other parts are neither downloaded nor read."""
+
+    def __init__(self, source: ModelSource, job: Job, table: Mapping[str, Weight]) -> None:
+        parts = {weight.part for weight in table.values()}
+        self.table, self._unused, self._text_models = table, unused_tensors(source, parts), None
+        if parts != set(PARTS):
+            self._config, text_models = source_config(source)[0], job.architecture.text_models()
+            if text_models and self._config.get("model_type") in text_models.model_types:
+                self._text_models = text_models
+        self._folder = weights_folder(source, self._unused)
+        self.files: dict[str, Path] = {file.name: file for file in weight_files(self._folder, self._unused)}
+
+    def change(self, then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+        name = next(name for name in {**then, **now} if then.get(name) != now.get(name))
+        return f"{name} has changed. Restore the files that the run started from"
+
+    def open(self) -> StoredWeights:
+        if self._text_models:
+            return self._text_models.weights(self._folder, self._config, self.table)
+        return PublishedWeights(self._folder, self.table, self._unused)

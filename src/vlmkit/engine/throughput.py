@@ -15,7 +15,7 @@ from vlmkit.planning.devices import known_gpu
 from vlmkit.planning.flops import FlopCount
 
 _LONG_ENOUGH = 0.003  # Seconds, for one product to show the device's rate.
-_USUAL_MFU = {"cpu": 0.6, "cuda": 0.3}  # Measured on CPU, and assumed for GPUs.
+_USUAL_MFU = {"cpu": 0.75, "cuda": 0.3}  # Measured on CPU, and assumed for GPUs.
 _SIDES = (256, 512, 1024, 2048, 4096, 8192)
 
 

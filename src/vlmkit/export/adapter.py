@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from vlmkit.export.json_files import update_json
+from vlmkit.base.files import update_json
 from vlmkit.export.outline import Outline
 from vlmkit.export.shards import published, save_tensors
 from vlmkit.export.snapshot import Snapshot
 from vlmkit.job.job import Job
 from vlmkit.weights.adapters import Adapter
-from vlmkit.weights.merging import spread_outputs
+from vlmkit.weights.stored import spread_outputs
 from vlmkit.weights.table import StackedExperts, Weight
 
 ADAPTER_FILE = "adapter_model.safetensors"

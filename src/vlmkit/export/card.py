@@ -1,4 +1,7 @@
-"""An export's model card. It lists settings by name and sources by their last name, so it holds no path or secret."""
+"""An export's model card, and its notes on other programs, which the terminal shows too.
+
+It lists settings by name and sources by their last name, so it holds no path or secret.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -7,13 +10,21 @@ from typing import Any
 
 import yaml
 
-from vlmkit.config.schema import Config
-from vlmkit.config.sections.model import ModelConfig
-from vlmkit.export.notes import Note
+from vlmkit.config.schema import Config, ModelConfig
+from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
+from vlmkit.export.adapter import PeftPlan
 from vlmkit.export.request import ExportRequest, lineage
 from vlmkit.job.job import Job
 from vlmkit.job.sources import SOURCE_KEYS, WEIGHT_KEYS, is_hub_id, source_of
 
+Note = tuple[str, str]  # "Note" or "Warning", and the text.
+
+SQUARE_EXPERTS: Note = (
+    "Warning",
+    "transformers 5 would misread the square expert matrices in the published layout, so experts are written as it "
+    "holds them, [experts, outputs, inputs]; transformers 4, vLLM and SGLang expect the published one",
+)
+_IMAGE_SIZES = ((32, 32), (2048, 8192), (8192, 8192))  # From a thumbnail to more than any processor keeps.
 _SETTINGS = {
     "train": ("global_batch", "precision", "seed"),
     "optim": ("lr", "vision_lr", "projector_lr", "schedule", "warmup", "weight_decay", "clip"),
@@ -38,6 +49,34 @@ base = AutoModelForImageTextToText.from_pretrained(adapter.base_model_name_or_pa
 model = PeftModel.from_pretrained(base, folder)
 processor = AutoProcessor.from_pretrained(folder)
 """
+
+
+def model_notes(job: Job, encoder: ChatTaskEncoder) -> Iterator[Note]:
+    if budget := job.config.data.max_image_tokens:
+        yield from _budget_notes(budget, encoder)
+    if job.config.model.capacity_factor:
+        yield "Note", "other programs ignore model.capacity_factor, and give experts all their tokens"
+    if feature := job.architecture.beyond_transformers:
+        yield "Warning", f"transformers' model has no {feature}, so only vlmkit runs this export rightly"
+    yield from (("Warning", text) for text in job.architecture.serving_warnings())
+
+
+def _budget_notes(budget: int, encoder: ChatTaskEncoder) -> Iterator[Note]:
+    costs = {encoder.image_cost(encoder.image_grid(*size)) for size in _IMAGE_SIZES}
+    if len(costs) == 1:  # Training could not scale any image down either.
+        return
+    larger = "images" if max(costs) > budget else "a sample of several images"
+    limit = f"data.max_image_tokens={budget} is for a whole sample and a processor's limit for each image"
+    yield "Note", f"{limit}, so it may keep {larger} larger than training did"
+
+
+def adapter_notes(job: Job, plan: PeftPlan) -> Iterator[Note]:
+    merge = "to serve with them, export without --adapter"
+    if parts := sorted({adapter.base.part for adapter in job.adapters} - {"language"}):
+        where = " and the ".join("tower" if part == "vision" else part for part in parts)
+        yield "Warning", f"by default vLLM and SGLang drop or refuse the adapters on the {where}; {merge}"
+    if plan.whole:
+        yield "Warning", f"vLLM and SGLang do not load an adapter's modules_to_save; {merge}"
 
 
 def model_card(job: Job, request: ExportRequest, step: int, notes: Sequence[Note]) -> str:

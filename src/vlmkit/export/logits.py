@@ -12,17 +12,14 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from vlmkit.base.errors import RunError
-from vlmkit.config.sections.data import DataConfig
-from vlmkit.config.sections.launcher import LauncherConfig
-from vlmkit.config.sections.parallel import ParallelConfig
-from vlmkit.config.sections.peft import PeftConfig
+from vlmkit.config.schema import DataConfig, LauncherConfig, ParallelConfig, PeftConfig
 from vlmkit.data.conversation import Conversation, SampleError, Turn, conversation
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.engine.engine import Engine
 from vlmkit.engine.inputs import task_encoder
 from vlmkit.engine.steps import StepFunctions
 from vlmkit.job.job import Job, Task
-from vlmkit.parallel.alone import alone
+from vlmkit.parallel.groups import alone
 from vlmkit.resolve.settle import job_of
 from vlmkit.verification.oracle import oracle_logits
 from vlmkit.weights.stored import StoredWeights

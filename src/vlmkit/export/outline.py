@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from vlmkit.base.errors import RunError
+from vlmkit.base.errors import RunError, one_line
 from vlmkit.models.architecture import Architecture
 from vlmkit.weights.mapping import published_shapes
 from vlmkit.weights.table import StackedExperts, Weight
@@ -21,9 +21,7 @@ class Outline:
             with torch.device("meta"):
                 self.model: Any = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**copy.deepcopy(config)))
         except Exception as error:  # Its validators raise many kinds.
-            raise RunError(
-                f"transformers refuses the run's model.architecture: {' '.join(str(error).split())}"
-            ) from None
+            raise RunError(f"transformers refuses the run's model.architecture: {one_line(error)}") from None
         self._shapes = {name: tuple(parameter.shape) for name, parameter in self.model.named_parameters()}
         # One of a layer's two expert matrices may be square, but never both, so all are judged together.
         self.holds_experts_as_we_do = all(self._shapes.get(self.name(each)) == each.shape for each in self._experts)

@@ -4,14 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-from vlmkit.base.files import read_json
+from vlmkit.base.files import read_json, update_json
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.engine.processor import MEDIA_FILES, ORIGINALS, TEXT_FILES, read_files, write_files
-from vlmkit.export.json_files import update_json
-from vlmkit.export.spelling import respell_media, respell_tokenizer
 
 # An older spelling of Qwen's limits, which wins over `size` where a file has both.
 _SIZE_ALIASES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+# transformers 4 has these only with the suffix, or else resizes with another library than 5 does.
+_FAST_IMAGE_PROCESSORS = ("Llama4ImageProcessor", "Qwen2VLImageProcessor")
 
 
 def write_processor(folder: Path, encoder: ChatTaskEncoder, stored: Path) -> None:
@@ -22,8 +22,7 @@ def write_processor(folder: Path, encoder: ChatTaskEncoder, stored: Path) -> Non
     respell_media(folder)
     processor = encoder.processor
     if not any(folder.glob("chat_template.*")):  # A processor does not look in its tokenizer's config.
-        template = processor.chat_template or processor.tokenizer.chat_template
-        write_files(folder, {"chat_template.jinja": _default(template).encode()})
+        write_files(folder, {"chat_template.jinja": encoder.template.encode()})
     _carry_changes(folder / "preprocessor_config.json", processor.image_processor)
     if encoder.video:
         videos = processor.video_processor
@@ -31,10 +30,6 @@ def write_processor(folder: Path, encoder: ChatTaskEncoder, stored: Path) -> Non
         videos.min_frames = min(videos.min_frames, videos.max_frames)
         _carry_changes(folder / "video_preprocessor_config.json", videos)
     _name_the_class(folder, processor)
-
-
-def _default(template: str | dict[str, str]) -> str:
-    return template["default"] if isinstance(template, dict) else template
 
 
 def _carry_changes(file: Path, part: Any) -> None:
@@ -57,3 +52,31 @@ def _name_the_class(folder: Path, processor: Any) -> None:
     if not any(file.is_file() and "processor_class" in read_json(file) for file in files):
         file = folder / "preprocessor_config.json"
         update_json(file, read_json(file) | {"processor_class": type(processor).__name__})
+
+
+def respell_tokenizer(folder: Path) -> None:
+    """So that transformers 4.57 reads what 5 saves."""
+    if not (file := folder / "tokenizer_config.json").is_file():
+        return
+    settings = read_json(file)
+    if isinstance(extra := settings.get("extra_special_tokens"), list):
+        del settings["extra_special_tokens"]
+        settings["additional_special_tokens"] = extra
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    update_json(file, settings)
+
+
+def respell_media(folder: Path) -> None:
+    """Give the image and video processors files of their own, as version 5 puts them inside the processor's."""
+    if not (file := folder / "processor_config.json").is_file():
+        return
+    settings = read_json(file)
+    owner = {name: settings[name] for name in ("processor_class",) if name in settings}
+    if images := settings.pop("image_processor", None):
+        if images.get("image_processor_type") in _FAST_IMAGE_PROCESSORS:
+            images["image_processor_type"] += "Fast"
+        update_json(folder / "preprocessor_config.json", images | owner)
+    if videos := settings.pop("video_processor", None):
+        update_json(folder / "video_preprocessor_config.json", videos | owner)
+    update_json(file, settings)

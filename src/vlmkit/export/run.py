@@ -11,27 +11,24 @@ import torch
 from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
-from vlmkit.base.console import Console
 from vlmkit.base.errors import InputError, RunError
-from vlmkit.base.files import read_json
+from vlmkit.base.files import read_json, update_json
 from vlmkit.base.hardware import host_memory
-from vlmkit.base.text import shown, table
+from vlmkit.base.text import Console, shown, table
 from vlmkit.engine.inputs import parameter_dtype
 from vlmkit.export.adapter import ADAPTER_FILE, PeftPlan, adapter_tensors, plan_adapter, write_adapter
-from vlmkit.export.card import model_card
-from vlmkit.export.destination import Destination
-from vlmkit.export.json_files import update_json
+from vlmkit.export.card import SQUARE_EXPERTS, Note, adapter_notes, model_card, model_notes
 from vlmkit.export.logits import largest_difference, our_logits, probe_encoder, probe_job, their_logits
-from vlmkit.export.notes import SQUARE_EXPERTS, Note, adapter_notes, model_notes
 from vlmkit.export.outline import Outline
 from vlmkit.export.processor import write_processor
-from vlmkit.export.request import ExportRequest
+from vlmkit.export.request import Destination, ExportRequest
 from vlmkit.export.settings import model_config, write_generation_config
 from vlmkit.export.shards import plan_shards, write_shards
 from vlmkit.export.snapshot import Snapshot, held_checkpoint
 from vlmkit.job.job import Job
-from vlmkit.job.sources import as_run, local_folder, part_sources, source_of
+from vlmkit.job.sources import local_folder, part_sources, source_of
 from vlmkit.models.family import read_architecture
+from vlmkit.runs.run import Run
 from vlmkit.weights.huggingface import PublishedWeights
 from vlmkit.weights.stored import StoredWeights
 
@@ -177,7 +174,7 @@ class _Export:
         model = self.job.config.model
         if not model.pretrained or {source.name for source in part_sources(model).values()} != {model.pretrained}:
             return "the run did not start from one Hugging Face model"
-        if as_run(model.pretrained):
+        if Run.find(model.pretrained):
             return "the run started from another run"
         if read_architecture(read_json(_base_folder(self.job) / "config.json")) != self.job.architecture:
             return "model.overrides changed the model"

@@ -7,12 +7,11 @@ from typing import Any
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from vlmkit.base.files import read_json
+from vlmkit.base.files import read_json, update_json
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
-from vlmkit.export.json_files import update_json
-from vlmkit.export.spelling import respell_rotary
 from vlmkit.job.job import Job
 from vlmkit.job.sources import GENERATION_FILE
+from vlmkit.specs.stack import Rotary
 
 
 def model_config(job: Job, encoder: ChatTaskEncoder, dtype: str) -> dict[str, Any]:
@@ -74,3 +73,19 @@ def _corrected_ids(settings: dict[str, Any], encoder: ChatTaskEncoder) -> dict[s
 
 def _listed(ids: int | list[int] | None) -> list[int]:
     return [ids] if isinstance(ids, int) else ids or []
+
+
+def respell_rotary(config: dict[str, Any], rotary: Rotary) -> None:
+    """So that 4.57 and the serving engines read what transformers 5 saves. Published files need none."""
+    text, vision = config["text_config"], config["vision_config"]
+    scaling = dict(text.get("rope_scaling") or text.get("rope_parameters") or {})
+    scaling.pop("rope_theta", None)
+    if text.pop("rope_parameters", None) and not rotary.scaling and not rotary.sections:
+        scaling = {}  # Version 4 takes any section in Llama 4 for Llama 3's scaling.
+    if rotary.sections:
+        scaling |= {"mrope_section": list(rotary.sections), "mrope_interleaved": True}
+    if scaling:
+        text["rope_scaling"] = {"rope_type": scaling.get("type", "default")} | scaling
+    text["rope_theta"] = text.get("rope_theta") or rotary.theta
+    if theta := (vision.pop("rope_parameters", None) or {}).get("rope_theta"):
+        vision["rope_theta"] = theta

@@ -14,7 +14,6 @@ from vlmkit.engine.inputs import parameter_dtype
 from vlmkit.engine.starting_weights import saved_weights
 from vlmkit.job.job import Job
 from vlmkit.runs.checkpoint_files import damage
-from vlmkit.runs.folder import RunFolder
 from vlmkit.runs.run import Run
 from vlmkit.weights.checkpoint import SavedWeights
 from vlmkit.weights.stored import MergedWeights, StoredWeights
@@ -65,11 +64,11 @@ def _is_finite(tensor: torch.Tensor) -> bool:
 
 @contextlib.contextmanager
 def held_checkpoint(
-    run: RunFolder, wanted: int | str | None, workspace: Path, say: Callable[[str], None]
+    run: Run, wanted: int | str | None, workspace: Path, say: Callable[[str], None]
 ) -> Iterator[tuple[int, Path]]:
     """Give a sound checkpoint's step, and a folder of it that a live run's pruning leaves alone if that can be had."""
-    links = RunFolder(workspace / "run")
-    step, folder = _sound_checkpoint(Run.open(run.path), wanted, links, say)
+    links = Run(workspace / "run")
+    step, folder = _sound_checkpoint(run, wanted, links, say)
     try:
         yield step, folder
     except RunError as error:
@@ -81,9 +80,7 @@ def held_checkpoint(
         raise type(error)(str(error).replace(str(links.path), str(run.path))) from None
 
 
-def _sound_checkpoint(
-    run: Run, wanted: int | str | None, links: RunFolder, say: Callable[[str], None]
-) -> tuple[int, Path]:
+def _sound_checkpoint(run: Run, wanted: int | str | None, links: Run, say: Callable[[str], None]) -> tuple[int, Path]:
     damaged: dict[int, str] = {}
     while others := [step for step in run.saved_steps() if step not in damaged]:
         if wanted is not None and damaged:

@@ -1,7 +1,5 @@
 """The model's own answers to validation samples. All ranks call these together, with whole parameters."""
 
-import base64
-import io
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,11 +15,11 @@ from vlmkit.base.text import shown
 from vlmkit.data.conversation import Conversation, SampleError, Turn
 from vlmkit.data.corpus import Corpus
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, cook_record, first_turns, supervised_turns
-from vlmkit.data.media.images import load_image
+from vlmkit.data.media.images import load_image, thumbnail_url
 from vlmkit.data.media.video import load_frames
 from vlmkit.engine.engine import Engine
 from vlmkit.engine.ranks import from_all
-from vlmkit.inference.generator import Generator, Request
+from vlmkit.inference.generator import Completion, Generator
 
 _SPARE_TOKENS = 8  # Beyond a reference's length: for white space, and the token that ends the answer.
 _THUMBNAILS, _THUMBNAIL_SIDE = 4, 256
@@ -32,7 +30,7 @@ class _Case:
     number: int
     asked: Conversation  # The turns before the last supervised answer.
     expected: str
-    request: Request
+    completion: Completion
 
 
 class Examiner:
@@ -48,7 +46,7 @@ class Examiner:
             return len(self._encoder.text_of(reference).encode()) + _SPARE_TOKENS
 
         cases = self._answered(numbers, limit, stop_if_wrong=True)
-        exact = [case.request.ended and self._answer(case).strip() == case.expected.strip() for case in cases]
+        exact = [case.completion.ended and self._answer(case).strip() == case.expected.strip() for case in cases]
         return self._generator.sum_over_ranks(sum(exact)), self._generator.sum_over_ranks(len(exact))
 
     def examples(self) -> list[dict[str, Any]]:
@@ -71,13 +69,13 @@ class Examiner:
         def after_step() -> None:
             if seconds := self._config.train.stall_seconds:
                 heartbeat.beat(seconds)
-            for case in (case for case in cases if stop_if_wrong and case.request.is_live):
+            for case in (case for case in cases if stop_if_wrong and case.completion.is_live):
                 if not case.expected.strip().startswith(self._answer(case).rstrip("\ufffd").strip()):
-                    case.request.limit = 0
+                    case.completion.limit = 0
 
         while self._generator.sum_over_ranks(len(batch := next(batches, []))):
             cases = self._load(batch, limit)
-            self._generator.answer([case.request for case in cases], after_step)
+            self._generator.answer([case.completion for case in cases], after_step)
             yield from cases
 
     def _batches(self, numbers: Sequence[int]) -> Iterator[list[int]]:
@@ -99,8 +97,8 @@ class Examiner:
                 prompt, reference = self._encoder.encode_prompt(sample, end), self._encoder.reference(sample, end)
             except SampleError:  # The loss pass meets the same fault, and names it.
                 return None
-            request = Request(prompt, limit(reference))
-            return _Case(number, first_turns(sample, end), self._encoder.text_of(reference), request)
+            completion = Completion(prompt, limit(reference))
+            return _Case(number, first_turns(sample, end), self._encoder.text_of(reference), completion)
 
         samples = [cook_record(self._reader[number]) for number in numbers]
         if not self._config.data.workers:
@@ -109,15 +107,17 @@ class Examiner:
             return list(filter(None, threads.map(load, numbers, samples)))
 
     def _answer(self, case: _Case) -> str:
-        return self._encoder.text_of(case.request.tokens)
+        return self._encoder.text_of(case.completion.tokens)
 
     def _example(self, case: _Case) -> dict[str, Any]:
         return {
             "source": shown(case.asked.source),
             "prompt": _as_text(case.asked.turns),
             "expected": case.expected,
-            "answer": self._answer(case) + ("" if case.request.ended else " [...]"),
-            "images": [_thumbnail(image) for image in itertools.islice(_pictures(case.asked), _THUMBNAILS)],
+            "answer": self._answer(case) + ("" if case.completion.ended else " [...]"),
+            "images": [
+                thumbnail_url(image, _THUMBNAIL_SIDE) for image in itertools.islice(_pictures(case.asked), _THUMBNAILS)
+            ],
         }
 
 
@@ -135,9 +135,3 @@ def _pictures(sample: Conversation) -> Iterator[Image.Image]:
     for video in sample.videos:
         step = -(-len(video["clip"]["seconds"]) // _THUMBNAILS)
         yield from map(Image.fromarray, itertools.islice(load_frames(video), 0, None, step))
-
-
-def _thumbnail(image: Image.Image) -> str:
-    image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-    image.save(encoded := io.BytesIO(), "JPEG", quality=85)
-    return f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"

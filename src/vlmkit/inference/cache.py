@@ -14,7 +14,7 @@ from vlmkit.nn.attention import PackedAttention, attend
 _STEPS_OF_ROOM = 128  # A full store grows by this many steps' tokens.
 
 
-class _Reach:
+class Reach:
     """Which stored keys each sample sees, in all the layers of one kind. A store holds keys as they arrive."""
 
     def __init__(self, ends: np.ndarray, grows: bool, chunk: int | None, device: torch.device) -> None:
@@ -54,7 +54,7 @@ class _Reach:
 
 
 class _LayerStore:
-    def __init__(self, reach: _Reach) -> None:
+    def __init__(self, reach: Reach) -> None:
         self._reach = reach
         self._store: torch.Tensor | None = None  # [2, slots, heads, size]: keys, and values.
 
@@ -81,30 +81,20 @@ class _LayerStore:
         return F.pad(output, (0, 0, 0, 0, 0, len(query) - live))
 
 
-class Cache:
-    """The first pass fills it with a batch of prompts. Each later pass has one token for each live sample."""
-
-    def __init__(self, reaches: list[_Reach]) -> None:
-        self._reaches = reaches
-
-    def advance(self, live: Sequence[int]) -> None:
-        for reach in self._reaches:
-            reach.advance(live)
-
-
 @contextlib.contextmanager
-def caching(chunks: Sequence[VisionLanguageModel], ends: np.ndarray) -> Iterator[Cache]:
+def caching(chunks: Sequence[VisionLanguageModel], ends: np.ndarray) -> Iterator[list[Reach]]:
+    """The first pass fills the stores with a batch of prompts. Advance each reach before each later pass."""
     chunk, device = chunks[0].language_model.shape.chunk, chunks[0].grid.device
     modules = (module for each in chunks for module in each.language_model.modules())
     layers = [module for module in modules if isinstance(module, PackedAttention)]
     reaches = {
-        kind: _Reach(ends, not kind.windowed, chunk if kind.chunked else None, device)
-        for kind in {layer.kind for layer in layers}
+        spec: Reach(ends, not spec.windowed, chunk if spec.chunked else None, device)
+        for spec in {layer.spec for layer in layers}
     }
     try:
         for layer in layers:
-            layer.cache = _LayerStore(reaches[layer.kind])
-        yield Cache(list(reaches.values()))
+            layer.cache = _LayerStore(reaches[layer.spec])
+        yield list(reaches.values())
     finally:
         for layer in layers:
             layer.cache = None

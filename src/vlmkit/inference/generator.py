@@ -1,6 +1,8 @@
-"""The decoding loop, on one rank or under any layout."""
+"""The decoding loop, on one rank or under any layout, and how it chooses the next token."""
 
 import contextlib
+import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,9 +16,11 @@ from vlmkit.data.batch import UNSUPERVISED, EncodedSample, PackedBatch, Picks
 from vlmkit.data.encoding.collate import collate
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.inference.cache import caching
-from vlmkit.inference.sampling import TokenChooser
+from vlmkit.inference.options import Options
 from vlmkit.models.vision_language import VisionLanguageModel
 from vlmkit.parallel.sequence import context_shards
+
+TokenChooser = Callable[[torch.Tensor], int]  # From one token's logits.
 
 
 @dataclass(eq=False)
@@ -32,9 +36,6 @@ class Completion:
     @property
     def is_live(self) -> bool:
         return not self.ended and len(self.tokens) < self.limit
-
-
-Request = Completion
 
 
 class Generator:
@@ -56,7 +57,7 @@ class Generator:
         ends = np.cumsum([len(each.prompt.tokens) for each in completions], dtype=np.int64) - 1
         prompts = self._data_step(self.encoder.batch([[each.prompt for each in completions]]), self.grid.device)
         batch, live = self._asking_at(prompts, ends), list(range(len(completions)))
-        with self.evaluating(), caching(self.chunks, ends) as cache:
+        with self.evaluating(), caching(self.chunks, ends) as reaches:
             while True:
                 writing = [completions[number] for number in live]
                 for completion, token in zip(writing, self._next_tokens(batch, writing), strict=True):
@@ -67,7 +68,8 @@ class Generator:
                 live = [number for number in live if completions[number].is_live]
                 if not self.sum_over_ranks(len(live)):
                     return
-                cache.advance(live)
+                for reach in reaches:
+                    reach.advance(live)
                 step = self._newest_tokens([completions[number] for number in live])
                 batch = self.chunks[0].continuing(prompts, torch.from_numpy(ends[live]), step)
 
@@ -152,3 +154,27 @@ def _keeping_all_tokens(chunks: Sequence[VisionLanguageModel]) -> Iterator[None]
         yield
     finally:
         limit(limits)
+
+
+def sampler(options: Options, number: int) -> TokenChooser | None:
+    """Return None for greedy decoding. Each prompt has its own random numbers, so its batch does not matter."""
+    if options.is_greedy:
+        return None
+    random = np.random.default_rng(None if options.seed is None else [options.seed, number])
+    return functools.partial(_draw, options=options, random=random)
+
+
+def probabilities(logits: torch.Tensor, options: Options) -> torch.Tensor:
+    """Temperature, then top-k, then top-p, in the order of transformers."""
+    logits = (logits.double() - logits.max()) / (options.temperature or 1.0)
+    if options.top_k and options.top_k < len(logits):
+        logits = logits.masked_fill(logits < logits.topk(options.top_k).values[-1], -math.inf)
+    if options.top_p and options.top_p < 1:
+        falling, order = logits.softmax(0).sort(descending=True)
+        logits[order[falling.cumsum(0) - falling >= options.top_p]] = -math.inf
+    return logits.softmax(0)
+
+
+def _draw(logits: torch.Tensor, options: Options, random: np.random.Generator) -> int:
+    sums = probabilities(logits, options).cumsum(0)
+    return int(torch.searchsorted(sums, sums[-1] * (1 - random.random())).clamp(max=len(sums) - 1))

@@ -1,7 +1,5 @@
 """Load a model in this process, to ask it questions. Megatron is imported only once the backend is chosen."""
 
-import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,17 +7,9 @@ from vlmkit.base.errors import InputError
 from vlmkit.base.files import read_json
 from vlmkit.job.job import Job
 from vlmkit.job.sources import GENERATION_FILE, processor_folder, source_of
-from vlmkit.resolve.loading import loading_job
 
 if TYPE_CHECKING:
     from vlmkit.inference.model import Model
-
-
-def load_model(
-    source: str, step: int | str | None = None, dtype: str | None = None, words: Sequence[str] = ()
-) -> "Model":
-    with warnings.catch_warnings(action="ignore"):  # Megatron's, about its own defaults.
-        return load_job(*loading_job(source, step, dtype, words), in_script=True)
 
 
 def load_job(job: Job, checkpoint: Path | None, in_script: bool = False) -> "Model":
@@ -32,8 +22,7 @@ def load_job(job: Job, checkpoint: Path | None, in_script: bool = False) -> "Mod
     from vlmkit.inference.generator import Generator
     from vlmkit.inference.model import Model
     from vlmkit.nn.lora import adapter_parameters
-    from vlmkit.parallel.alone import alone
-    from vlmkit.parallel.groups import local_device
+    from vlmkit.parallel.groups import alone, local_device
 
     encoder = task_encoder(job)
     end_ids = encoder.end_ids if checkpoint else encoder.end_ids | _published_end_ids(job)

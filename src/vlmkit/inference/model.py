@@ -15,10 +15,9 @@ from vlmkit.data.batch import EncodedSample, PackedBatch
 from vlmkit.data.conversation import Problem, SampleError
 from vlmkit.data.readers.formats import parse
 from vlmkit.data.readers.record import RawSample, Record
-from vlmkit.inference.generator import Completion, Generator
+from vlmkit.inference.generator import Completion, Generator, sampler
 from vlmkit.inference.options import Options
-from vlmkit.inference.sampling import sampler
-from vlmkit.parallel.alone import alone
+from vlmkit.parallel.groups import alone
 
 _Show = Callable[[str], None]
 

@@ -9,7 +9,7 @@ from vlmkit.config.layout import Layout
 from vlmkit.config.schema import Config
 from vlmkit.job.sources import part_sources
 from vlmkit.models.family import Architecture
-from vlmkit.runs.folder import RunFolder
+from vlmkit.runs.run import Run
 from vlmkit.weights.adapters import Adapter
 from vlmkit.weights.table import Weight
 
@@ -43,8 +43,8 @@ class Job:
         return frozenset(key for key in self.frozen if self.adapters and self.weights[key].part in sources)
 
     @property
-    def run(self) -> RunFolder:
-        return RunFolder(Path(str(self.config.run.dir)))
+    def run(self) -> Run:
+        return Run(Path(str(self.config.run.dir)))
 
     @property
     def trainable_parameters(self) -> int:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from vlmkit.base.errors import InputError
+from vlmkit.base.errors import InputError, one_line
 from vlmkit.base.files import read_json
 from vlmkit.config.files import typed_path
-from vlmkit.config.sections.model import ModelConfig
+from vlmkit.config.schema import ModelConfig
 from vlmkit.job import hub
 from vlmkit.runs.run import Run
 from vlmkit.weights.table import Part
@@ -74,9 +74,6 @@ def checked_source(key: str, source: str) -> str:
 def is_hub_id(name: str | None) -> bool:
     """For a name that `checked_source` has returned. The default home of runs is never looked for on the hub."""
     return name is not None and not Path(name).is_absolute() and not name.startswith("runs/")
-
-
-as_run = Run.find
 
 
 def commit_of(source: ModelSource) -> str:
@@ -145,4 +142,4 @@ def load_tokenizer(source: ModelSource) -> Any:
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds for a folder that lacks a file.
-        raise InputError(f"{source} has no usable tokenizer ({' '.join(str(error).split())[:200]}); {advice}") from None
+        raise InputError(f"{source} has no usable tokenizer ({one_line(error)}); {advice}") from None

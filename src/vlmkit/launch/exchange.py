@@ -2,53 +2,36 @@
 
 import contextlib
 import json
+import re
+import shlex
 import time
 import uuid
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from vlmkit.base.errors import InputError, RunError
 from vlmkit.base.files import read_json
 from vlmkit.job.job import Job, Task
-from vlmkit.runs.folder import RunFolder
+from vlmkit.runs.run import Run
 
 
-@dataclass(frozen=True)
 class Exchange:
-    folder: Path
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config = folder / "config.yaml"
+        self.console = folder / "console.txt"  # What the first rank says to the user.
+        self.result = folder / "result.json"
+        self.failure = folder / "failure.json"  # The first one. The ranks end when they see it.
+        self.stop = folder / "stop"  # Asks the ranks to save and stop, as if on the signal that it names.
 
     @classmethod
-    def named(cls, run: RunFolder, name: str) -> Self:
+    def named(cls, run: Run, name: str) -> Self:
         return cls(run.logs / "launches" / name)
 
     @classmethod
     def new(cls, job: Job, meeting: str | None = None) -> Self:
         """Processes that start apart find the same one by the name of their `meeting`."""
         return cls.named(job.run, f"{job.task}_{meeting or time.strftime('%Y%m%d-%H%M%S_') + uuid.uuid4().hex[:4]}")
-
-    @property
-    def config(self) -> Path:
-        return self.folder / "config.yaml"
-
-    @property
-    def console(self) -> Path:
-        """What the first rank says to the user."""
-        return self.folder / "console.txt"
-
-    @property
-    def result(self) -> Path:
-        return self.folder / "result.json"
-
-    @property
-    def failure(self) -> Path:
-        """The first failure. The ranks end when they see it."""
-        return self.folder / "failure.json"
-
-    @property
-    def stop(self) -> Path:
-        """Asks the ranks to save and stop, as if on the signal that it names."""
-        return self.folder / "stop"
 
     def logs(self, job: Job) -> Path:
         return job.run.logs if job.task == Task.TRAIN else self.folder
@@ -79,3 +62,16 @@ class Exchange:
 
     def read_result(self) -> dict[str, Any] | None:
         return read_json(self.result) if self.result.exists() else None
+
+
+def rank_script(job: Job, python: str, folders: list[Path], defaults: dict[str, str]) -> str:
+    """What each launched rank runs. NeMo-Run quotes neither arguments nor variables, so it gets a script."""
+    variables = defaults | job.config.launcher.env
+    exports = [f"export {name}={shlex.quote(str(value))}" for name, value in variables.items()]
+    command = [python, "-P", "-m", "vlmkit.launch.rank", job.task, *map(str, folders)]
+    return "\n".join(["trap '' USR1  # Until Python handles it.", *exports, f"exec {shlex.join(command)}"]) + "\n"
+
+
+def is_plain(path: Path) -> bool:
+    """Whether a shell reads the path as it is, with no quotes."""
+    return bool(re.fullmatch(r"[\w@+=./-]+", str(path), re.ASCII))

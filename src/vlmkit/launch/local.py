@@ -20,9 +20,8 @@ from vlmkit.base.interrupts import STOP_SIGNALS, StopRequest, handling
 from vlmkit.base.process import changed
 from vlmkit.config.files import to_yaml
 from vlmkit.job.job import Job
-from vlmkit.launch.exchange import Exchange
+from vlmkit.launch.exchange import Exchange, is_plain, rank_script
 from vlmkit.launch.output import Follower, output_to
-from vlmkit.launch.script import is_plain, rank_script
 from vlmkit.launch.watch import LocalLauncher
 
 _POLL_SECONDS = 0.1

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO, cast
 
+from vlmkit.base.text import Console
+
 
 @contextlib.contextmanager
 def output_to(log: Path) -> Iterator[None]:
@@ -32,6 +34,13 @@ def output_to(log: Path) -> Iterator[None]:
 def copy_of(stream: TextIO) -> TextIO:
     """Return a stream that leads where this one does now, also after `output_to`."""
     return os.fdopen(os.dup(stream.fileno()), "w", errors="backslashreplace")
+
+
+@contextlib.contextmanager
+def quiet_console(stream: TextIO) -> Iterator[Console]:
+    """Only what is said to the console is seen, and not what libraries print."""
+    with copy_of(stream) as out, output_to(Path(os.devnull)):
+        yield Console(out, interactive=out.isatty())
 
 
 class _Tee(io.TextIOBase):

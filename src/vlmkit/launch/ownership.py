@@ -11,10 +11,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from vlmkit.base.errors import InputError
-from vlmkit.base.files import write_whole
+from vlmkit.base.files import read_versioned, write_whole
 from vlmkit.launch import scheduler
 from vlmkit.launch.exchange import Exchange
-from vlmkit.runs.folder import RunFolder, read_versioned
+from vlmkit.runs.run import Run
 
 _RECORD_FORMAT = 1
 _LOCK_SECONDS = 3  # A job that was just killed may need a moment to go, and `jobs status` tries the locks.
@@ -29,12 +29,12 @@ class Launch:
     submitted: bool = False  # By us, and not by the user's own script.
     host: str = field(default_factory=socket.gethostname)
 
-    def record(self, run: RunFolder) -> None:
+    def record(self, run: Run) -> None:
         content = {"format": _RECORD_FORMAT} | dataclasses.asdict(self)
         write_whole(run.logs / "job.json", json.dumps(content, indent=2) + "\n")
 
 
-def latest_launch(run: RunFolder) -> Launch | None:
+def latest_launch(run: Run) -> Launch | None:
     if not (path := run.logs / "job.json").exists():
         return None
     record = read_versioned(path, _RECORD_FORMAT)
@@ -42,12 +42,12 @@ def latest_launch(run: RunFolder) -> Launch | None:
     return Launch(record["name"], slurm, record["submitted"], record["host"])
 
 
-def _locks(run: RunFolder) -> tuple[Path, Path]:
+def _locks(run: Run) -> tuple[Path, Path]:
     """One for whoever starts the ranks, and one for the first rank. Either may outlive the other."""
     return run.logs / "launcher.lock", run.logs / "lock"
 
 
-def is_locked(run: RunFolder) -> bool:
+def is_locked(run: Run) -> bool:
     try:
         for path in _locks(run):
             with FileLock(path).acquire(timeout=0):
@@ -59,12 +59,12 @@ def is_locked(run: RunFolder) -> bool:
     return False
 
 
-def _taken(run: RunFolder, by: str = "another job is writing") -> InputError:
+def _taken(run: Run, by: str = "another job is writing") -> InputError:
     return InputError(f"{by} {run.path}; wait for it, stop it with `vlmkit jobs cancel`, or choose another run.dir")
 
 
 @contextlib.contextmanager
-def _holding(run: RunFolder, path: Path) -> Iterator[None]:
+def _holding(run: Run, path: Path) -> Iterator[None]:
     try:
         lock = FileLock(path).acquire(timeout=_LOCK_SECONDS)
     except Timeout:
@@ -73,11 +73,11 @@ def _holding(run: RunFolder, path: Path) -> Iterator[None]:
         yield
 
 
-def writing(run: RunFolder) -> contextlib.AbstractContextManager[None]:
+def writing(run: Run) -> contextlib.AbstractContextManager[None]:
     return _holding(run, _locks(run)[1])
 
 
-def make_logs(run: RunFolder, exchange: Exchange | None = None) -> None:
+def make_logs(run: Run, exchange: Exchange | None = None) -> None:
     is_ours = run.manifest.exists() or (run.logs / "launches").exists()
     if not is_ours and (run.config.exists() or run.metrics.exists()):
         raise InputError(f"run.dir={run.path} holds files that vlmkit did not write and would replace; choose another")
@@ -88,7 +88,7 @@ def make_logs(run: RunFolder, exchange: Exchange | None = None) -> None:
 
 
 @contextlib.contextmanager
-def launching(run: RunFolder) -> Iterator[None]:
+def launching(run: Run) -> Iterator[None]:
     """Refuse a run folder that a job is writing, or that one in Slurm's queue is going to."""
     make_logs(run)
     with _holding(run, _locks(run)[0]):

@@ -11,27 +11,37 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
 from vlmkit.base.allocation import allocation
-from vlmkit.base.console import Console
 from vlmkit.base.errors import RunError
 from vlmkit.base.files import write_whole
 from vlmkit.base.interrupts import stop_request
+from vlmkit.base.text import Console
 from vlmkit.job.job import Job, Task
 from vlmkit.launch.exchange import Exchange
 from vlmkit.launch.output import copy_of, output_to, tee
 from vlmkit.launch.ownership import writing
 from vlmkit.launch.watch import LocalLauncher, Watch
-from vlmkit.resolve.machine import settle_accelerator
+from vlmkit.resolve.machine import with_accelerator
 from vlmkit.resolve.settle import reopen
-from vlmkit.training.hooks import Hooks
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
 
 _LOST_TOUCH = re.compile(r"Dist(Backend|Network|Store)Error|Connection (closed|reset)|Broken pipe|gloo/transport")
 _SECONDS_FOR_THE_CAUSE = 3
 _FIRST_PORT, _PORTS = 20_000, 10_000
+
+
+class Hooks(NamedTuple):
+    """What a script adds to a training run."""
+
+    callbacks: "Sequence[Callback]"
+    functions: dict[str, Callable[..., Any]]  # By their names in StepFunctions.
 
 
 def run_rank(watch: Watch, out: TextIO | None, interactive: bool, hooks: Hooks | None = None) -> dict[str, Any]:
@@ -91,10 +101,13 @@ def _import_and_run(job: Job, console: Console, hooks: Hooks | None) -> dict[str
     collects = gc.isenabled()
     gc.disable()  # Imports create millions of objects and no garbage, and collecting takes a fifth of their time.
     try:
+        os.environ.update({name: str(value) for name, value in job.config.launcher.env.items()})
+        job = replace(job, config=with_accelerator(job.config))  # A queued rehearsal takes what its node has.
         _set_environment(job)
         from vlmkit.engine.backend_choice import choose_backend
 
         job, backend_reason = choose_backend(job, in_script=hooks is not None)
+        from vlmkit.engine.steps import StepFunctions
         from vlmkit.training.run import evaluate, train
         from vlmkit.verification.run import verify
 
@@ -105,15 +118,13 @@ def _import_and_run(job: Job, console: Console, hooks: Hooks | None) -> dict[str
         if collects:
             gc.enable()
     if hooks:
-        return train(job, console, backend_reason, hooks.step_functions(), hooks.callbacks)
+        return train(job, console, backend_reason, StepFunctions(**hooks.functions), hooks.callbacks)
     return {Task.TRAIN: train, Task.EVAL: evaluate, Task.VERIFY: verify}[job.task](job, console, backend_reason)
 
 
 def _set_environment(job: Job) -> None:
     """Before torch loads. Under srun, it sets what torchrun would have."""
     env, launcher = os.environ, job.config.launcher
-    env.update({name: str(value) for name, value in launcher.env.items()})
-    settle_accelerator(job.config)
     if launcher.accelerator == "cuda" and job.layout.sequence_shards > 1:
         env.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's overlap relies on kernels starting in order.
     if job.task == Task.VERIFY or job.config.train.precision == "fp32":
@@ -141,14 +152,13 @@ def main(task: str, folder: str, launcher_folder: str | None = None) -> None:
         job = reopen((launcher or exchange).config, Task(task))
     except RunError as error:
         if exchange.report(error):
-            print(f"error: {error}", file=sys.stderr)
+            error.show()
         sys.exit(error.exit_status)
     watch = Watch(job, exchange, rank, copy_of(sys.stderr), launcher)
     try:
         run_rank(watch, None if launcher else copy_of(sys.stdout), bool(launcher and launcher.interactive.exists()))
     except RunError as error:  # Of a lone rank.
-        print(f"error: {error}", file=sys.stderr, flush=True)
-        watch.exit(error.exit_status)
+        watch.exit(error.show())
     watch.exit(0)
 
 

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from vlmkit.base.errors import InputError
-from vlmkit.config.sections.launcher import LauncherConfig
+from vlmkit.config.schema import LauncherConfig
 from vlmkit.job.job import Job, Task
 from vlmkit.job.sources import SOURCE_KEYS
-from vlmkit.launch.exchange import Exchange
-from vlmkit.launch.script import is_plain, rank_script
+from vlmkit.launch.exchange import Exchange, is_plain, rank_script
 
 _WARN_SECONDS = 300
 _OWN_KEYS = {

@@ -14,7 +14,7 @@ from vlmkit.base.errors import InputError
 from vlmkit.config.compose import compose
 from vlmkit.config.files import as_literal, to_yaml
 from vlmkit.config.overrides import POINT, parse_overrides, split_word
-from vlmkit.config.sections.launcher import LauncherConfig
+from vlmkit.config.schema import LauncherConfig
 
 REQUEST_FORMAT = 1
 _SSH_FAILED, _NOT_FOUND = 255, 127

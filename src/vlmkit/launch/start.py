@@ -1,6 +1,7 @@
 """Run a job: in this process, as one of the ranks that the user started, on this machine, or through Slurm."""
 
 import contextlib
+import os
 import shlex
 import shutil
 import signal
@@ -25,15 +26,15 @@ from vlmkit.job.sources import part_sources
 from vlmkit.launch import sbatch, scheduler, slurm
 from vlmkit.launch.exchange import Exchange
 from vlmkit.launch.local import launch_local, local_script, meeting_point
-from vlmkit.launch.output import copy_of
+from vlmkit.launch.output import copy_of, quiet_console
 from vlmkit.launch.ownership import Launch, launching, make_logs
-from vlmkit.launch.rank import run_rank
-from vlmkit.launch.sizing import sample_sizes
+from vlmkit.launch.rank import Hooks, run_rank
 from vlmkit.launch.watch import LocalLauncher, Watch
+from vlmkit.resolve.defaults import SampleSizes
 from vlmkit.resolve.downloads import download_sources
 from vlmkit.resolve.settle import resolve
 from vlmkit.runs.checkpoint_files import state_damage
-from vlmkit.training.hooks import Hooks
+from vlmkit.training.added_callbacks import check_recipe_callbacks
 
 _SECONDS_FOR_THE_FIRST_RANK = 5
 
@@ -43,6 +44,8 @@ def prepare(words: Sequence[str], task: Task, dry_run: bool = False) -> Job:
     tasks = allocation()
     try:
         job = resolve(with_allocation(words), task, download=not dry_run, measure=sample_sizes)
+        if task == Task.TRAIN:  # Building them takes seconds, which is worth it before a wait in the queue.
+            check_recipe_callbacks(job.config, build=is_queued(job) and not dry_run)
         if not dry_run and (is_queued(job) or job.config.model.commits):
             _check_early(job)
         if is_queued(job) and not dry_run:
@@ -186,3 +189,16 @@ def describe_launch(job: Job) -> str:
         return "One rank, in the calling process: there is no launch script."
     script = local_script(job, exchange, LocalLauncher(Path("TEMPORARY_FOLDER")))
     return f"NeMo-Run starts {launcher.devices} ranks with torchrun, each running:\n{script}"
+
+
+def sample_sizes(job: Job) -> SampleSizes | None:
+    """The ranks find the index in the cache. Bad samples are theirs to report, and None means that all are bad."""
+    launcher, tasks = job.config.launcher, allocation()
+    if launcher.kind == "local":  # A lone rank runs in this process, and torch reads its variables as it loads.
+        os.environ.update({name: str(value) for name, value in launcher.env.items()})
+    with quiet_console(sys.stderr) as console:
+        from vlmkit.data.splits import open_corpus
+        from vlmkit.engine.inputs import task_encoder
+
+        corpus = open_corpus("train", task_encoder(job), print if tasks and tasks.rank else console.say)
+    return SampleSizes(corpus.lengths, corpus.image_tokens()[:, 0]) if corpus and len(corpus.lengths) else None

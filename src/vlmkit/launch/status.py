@@ -13,7 +13,6 @@ from vlmkit.launch.exchange import Exchange
 from vlmkit.launch.output import Follower
 from vlmkit.launch.ownership import Launch, is_locked, latest_launch
 from vlmkit.launch.slurm import failure_of
-from vlmkit.runs.folder import RunFolder
 from vlmkit.runs.run import Run
 
 ACTIVE = ("pending", "running")
@@ -43,7 +42,7 @@ def launch_of(run: Run) -> Launch:
     return launch
 
 
-def _log(run: RunFolder, launch: Launch) -> Path:
+def _log(run: Run, launch: Launch) -> Path:
     exchange = Exchange.named(run, launch.name)
     if not (launch.slurm and launch.slurm.log):
         return exchange.console
@@ -52,7 +51,7 @@ def _log(run: RunFolder, launch: Launch) -> Path:
     return moved if moved.exists() else recorded
 
 
-def _state(run: RunFolder, launch: Launch, slurm_state: str | None) -> tuple[str, RunError | None]:
+def _state(run: Run, launch: Launch, slurm_state: str | None) -> tuple[str, RunError | None]:
     exchange = Exchange.named(run, launch.name)
     if slurm_state in scheduler.WAITING:
         return "pending", None
@@ -71,7 +70,7 @@ def _state(run: RunFolder, launch: Launch, slurm_state: str | None) -> tuple[str
     return "failed", RunError(f"it was killed, on {launch.host}; the same command resumes it")
 
 
-def status(run: RunFolder, launch: Launch) -> Status:
+def status(run: Run, launch: Launch) -> Status:
     report = launch.slurm.report() if launch.slurm else None
     state, error = _state(run, launch, report.state if report else None)
     lines = [line for line in run.read_metrics() if "loss" in line][-_STEPS_TIMED:]
@@ -94,11 +93,11 @@ def status(run: RunFolder, launch: Launch) -> Status:
     )
 
 
-def _is_active(run: RunFolder, launch: Launch) -> bool:
+def _is_active(run: Run, launch: Launch) -> bool:
     return _state(run, launch, launch.slurm.report().state if launch.slurm else None)[0] in ACTIVE
 
 
-def show_log(run: RunFolder, launch: Launch, out: TextIO, follow: bool) -> None:
+def show_log(run: Run, launch: Launch, out: TextIO, follow: bool) -> None:
     log = Follower(_log(run, launch), out)
     while follow and _is_active(run, launch):
         log.copy()
@@ -111,7 +110,7 @@ def show_log(run: RunFolder, launch: Launch, out: TextIO, follow: bool) -> None:
         print(f"error: {now.error}", file=out)
 
 
-def cancel(run: RunFolder, launch: Launch, seconds: float) -> None:
+def cancel(run: Run, launch: Launch, seconds: float) -> None:
     """Have the job save and stop. Slurm ends one that is waiting, or that takes more than `seconds`."""
     write_whole(Exchange.named(run, launch.name).stop, "SIGTERM")
     deadline, cancelled = time.monotonic() + seconds, False

@@ -33,19 +33,14 @@ def run_sweep(jobs: Sequence[Job]) -> int:
             if job.config.launcher.wait:
                 waiting.append((job, submitted))
         except RunError as error:
-            statuses.append(_shown(error))
+            statuses.append(error.show())
     for job, submitted in waiting:
         print(f"== {shown(job.run.path)}", flush=True)
         try:
             statuses.append(int("stopped" in slurm.follow(*submitted, sys.stdout)))
         except RunError as error:
-            statuses.append(_shown(error))
+            statuses.append(error.show())
     return max(statuses)
-
-
-def _shown(error: RunError) -> int:
-    print(f"error: {error}", file=sys.stderr, flush=True)
-    return error.exit_status
 
 
 def _run_apart(job: Job) -> int:
@@ -55,7 +50,7 @@ def _run_apart(job: Job) -> int:
         try:
             sys.exit(_STOPPED if "stopped" in start(job, sys.stdout) else 0)
         except RunError as error:
-            sys.exit(_shown(error))
+            sys.exit(error.show())
         except KeyboardInterrupt:
             sys.exit(_STOPPED)
 
@@ -69,5 +64,5 @@ def _run_apart(job: Job) -> int:
         process.join()  # The terminal gives Ctrl-C to both.
     status = process.exitcode or 0
     if status < 0 and status != -signal.SIGTERM:
-        return _shown(RunError(f"{shown(job.run.path)} was ended by signal {-status}"))
+        return RunError(f"{shown(job.run.path)} was ended by signal {-status}").show()
     return _STOPPED if status < 0 else status

@@ -24,25 +24,14 @@ _STALLED = "no progress"
 _STDERR = 2
 
 
-@dataclass(frozen=True)
 class LocalLauncher:
     """The private folder of the launcher on this machine."""
 
-    folder: Path
-
-    @property
-    def config(self) -> Path:
-        return self.folder / "config.yaml"
-
-    @property
-    def lifeline(self) -> Path:
-        """Locked for as long as the launcher lives."""
-        return self.folder / "lifeline"
-
-    @property
-    def interactive(self) -> Path:
-        """Exists if the console is shown on a terminal."""
-        return self.folder / "interactive"
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config = folder / "config.yaml"
+        self.lifeline = folder / "lifeline"  # Locked for as long as the launcher lives.
+        self.interactive = folder / "interactive"  # Exists if the console is shown on a terminal.
 
     def pid_file(self, rank: int | str) -> Path:
         """A rank removes its own when it ends, so one that outlasts its process tells of a kill or a crash."""

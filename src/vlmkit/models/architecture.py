@@ -5,10 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from vlmkit.base.errors import InputError
-from vlmkit.models.projectors.projector import Projector
+from vlmkit.models.projectors import Projector
 from vlmkit.models.prompts.formats import PromptFormat
 from vlmkit.models.settings import Settings, SmallSizes
 from vlmkit.models.towers.tower import Tower
@@ -18,7 +19,7 @@ from vlmkit.weights.table import Weight
 
 if TYPE_CHECKING:
     from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
-    from vlmkit.models.text_models import TextModels
+    from vlmkit.weights.stored import StoredWeights
 
 
 @dataclass(frozen=True)
@@ -83,10 +84,6 @@ class Architecture(ABC):
                 return f"support for model_type {' or '.join(unknown)}"
         return self.extension
 
-    @property
-    def idle_keys(self) -> dict[str, str]:
-        return self.prompt_format.idle_keys
-
     def task_encoder_class(self) -> "type[ChatTaskEncoder]":
         return pkgutil.resolve_name(self.prompt_format.task_encoder)
 
@@ -104,3 +101,21 @@ class Architecture(ABC):
     @property
     def parameters(self) -> int:
         return sum(weight.size for weight in self.weights.values())
+
+
+class TextModels(ABC):
+    """What a family supplies if a model without vision can be its language part."""
+
+    model_types: ClassVar[tuple[str, ...]]
+
+    @abstractmethod
+    def extend_tokenizer(self, tokenizer: Any) -> str:
+        """Make a transformers tokenizer and its chat template take images, and return what changed, in words."""
+
+    @abstractmethod
+    def family_config(self, config: Mapping[str, Any], tokenizer: Any) -> dict[str, Any]:
+        """Return the family's config, less its `vision_config`, that computes the same. The tokenizer is extended."""
+
+    @abstractmethod
+    def weights(self, folder: Path, config: Mapping[str, Any], table: Mapping[str, Weight]) -> "StoredWeights":
+        """`config` is the folder's own, and `table` the language part of the family's."""

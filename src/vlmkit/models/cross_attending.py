@@ -6,8 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from vlmkit.data.batch import PackedBatch
-from vlmkit.data.cross_batch import CrossBatch
+from vlmkit.data.batch import CrossBatch, PackedBatch
 from vlmkit.models.vision_language import VisionLanguageModel
 from vlmkit.nn.context import CrossView, Windows
 from vlmkit.parallel.sequence import decoder_shards, take, to_decoder_shards

@@ -7,7 +7,7 @@ from typing import Any
 
 from vlmkit.base.errors import InputError, alternatives
 from vlmkit.config.keys import merged
-from vlmkit.config.sections.parallel import ParallelConfig
+from vlmkit.config.schema import ParallelConfig
 from vlmkit.models.architecture import Architecture
 from vlmkit.models.families.llama4 import Llama4Architecture
 from vlmkit.models.families.mllama import MllamaArchitecture

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
 from vlmkit.base.errors import InputError
-from vlmkit.config.sections.parallel import ParallelConfig
-from vlmkit.specs.rotary import Llama3Scaling, YarnScaling
+from vlmkit.config.schema import ParallelConfig
+from vlmkit.specs.stack import Scaling
 
 
 class Settings:
@@ -153,7 +153,7 @@ def rotary_settings(parent: Settings, default_theta: float) -> tuple[Settings, f
     return rotary, theta
 
 
-def rotary_scaling(rotary: Settings) -> Llama3Scaling | YarnScaling | None:
+def rotary_scaling(rotary: Settings) -> Scaling | None:
     kind, parent = rotary.get("rope_type") or rotary.get("type", "default"), rotary.parent
     if kind == "default":
         return None
@@ -164,22 +164,12 @@ def rotary_scaling(rotary: Settings) -> Llama3Scaling | YarnScaling | None:
     if factor < 1:
         rotary.refuse("factor", "must be at least 1")
     length = (parent if parent.get(length_key) else rotary).size(length_key, parent.get("max_position_embeddings"))
-    if kind == "llama3":
-        return Llama3Scaling(factor, rotary.number("low_freq_factor"), rotary.number("high_freq_factor"), length)
-    return YarnScaling(
-        factor,
-        length,
-        attention_factor=rotary.number("attention_factor", _yarn_attention_factor(rotary, factor)),
-        beta_fast=rotary.number("beta_fast", 0) or 32.0,
-        beta_slow=rotary.number("beta_slow", 0) or 1.0,
-        truncate=rotary.flag("truncate", True),
-    )
-
-
-def _yarn_attention_factor(rotary: Settings, factor: float) -> float:
-    """The YaRN paper's 0.1 ln(factor) + 1, or DeepSeek's ratio of two such terms."""
-    growth, above, below = 0.1 * math.log(factor), rotary.number("mscale", 0), rotary.number("mscale_all_dim", 0)
-    return (above * growth + 1) / (below * growth + 1) if above and below else growth + 1
+    names = ["low_freq_factor", "high_freq_factor"]
+    if kind == "yarn":
+        optional = ("attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow")
+        names = [name for name in optional if rotary.get(name) is not None]
+    truncate = [("truncate", rotary.flag("truncate", True))] if kind == "yarn" else []
+    return Scaling(kind, length, (("factor", factor), *truncate, *((name, rotary.number(name)) for name in names)))
 
 
 def attention_heads(text: Settings, heads: int = 32, kv_heads: int | None = None) -> tuple[int, int]:

@@ -1,5 +1,7 @@
 """The model that all families share: encode, project, merge, decode. One instance is one pipeline chunk."""
 
+import pkgutil
+
 import torch
 from megatron.core.enums import ModelType
 from megatron.core.transformer import MegatronModule, TransformerConfig
@@ -26,7 +28,7 @@ class VisionLanguageModel(MegatronModule):
         super().__init__(config)
         self.grid = options.grid
         if chunk == 0:
-            self.vision_model = architecture.tower.build(options)
+            self.vision_model = pkgutil.resolve_name(architecture.tower.module)(architecture.tower, options)
             self.projector = architecture.projector.build(options)
             place_in_tower(self, self.grid)
         self.language_model = LanguageModel(config, architecture.decoder, options, chunk)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -10,24 +9,15 @@ from megatron.core.transformer import TransformerConfig
 
 from vlmkit.data.batch import Segments
 from vlmkit.nn.context import DecoderContext, SequenceContext
+from vlmkit.nn.elementwise import rms_norm
 from vlmkit.nn.linear import remade_by
-from vlmkit.nn.norms import rms_norm
 from vlmkit.parallel.accelerator import accelerator_of
 from vlmkit.parallel.sequence import exchanged_heads, heads_to_tokens, tokens_to_heads
-
-
-@dataclass(frozen=True)
-class AttentionKind:
-    causal: bool
-    rotary: bool = True
-    chunked: bool = False
-    weightless_qk_norm: bool = False
-    windowed: bool = False
-
+from vlmkit.specs.attention import Attention
 
 # Takes query, key and value as [length, heads, size], then the queries' and the keys' segments.
 Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Segments, Segments], torch.Tensor]
-KernelBuilder = Callable[[TransformerConfig, int, int, AttentionKind], Kernel]  # With heads and key-value heads.
+KernelBuilder = Callable[[TransformerConfig, int, int, Attention], Kernel]  # With heads and key-value heads.
 
 
 class LayerCache(Protocol):
@@ -51,14 +41,14 @@ class PackedAttention(torch.nn.Module):
         return self.cache is not None and self.cache.is_filled
 
     def __init__(
-        self, kind: AttentionKind, kernel: KernelBuilder, *, config: TransformerConfig, pg_collection: Any, **_: Any
+        self, spec: Attention, kernel: KernelBuilder, *, config: TransformerConfig, pg_collection: Any, **_: Any
     ) -> None:
         super().__init__()
-        self.kind, self.eps, self.context_group = kind, config.layernorm_epsilon, pg_collection.cp
+        self.spec, self.eps, self.context_group = spec, config.layernorm_epsilon, pg_collection.cp
         heads, kv_heads = (
             count // pg_collection.tp.size() for count in (config.num_attention_heads, config.num_query_groups)
         )
-        self.kernel = kernel(config, *exchanged_heads(heads, kv_heads, pg_collection.cp.size()), kind)
+        self.kernel = kernel(config, *exchanged_heads(heads, kv_heads, pg_collection.cp.size()), spec)
 
     def forward(
         self,
@@ -72,19 +62,19 @@ class PackedAttention(torch.nn.Module):
         context, heads = packed_seq_params, query.shape[1]
         query, key, value = tokens_to_heads(query, key, value, self.context_group)
         segments = context.segments
-        if self.kind.rotary and context.rotation:
+        if self.spec.rotary and context.rotation:
             query, key = context.rotation(query), context.rotation(key)
-        if self.kind.weightless_qk_norm:
+        if self.spec.rotary and self.spec.qk_norm == "weightless":
             query, key = (rms_norm(each, None, self.eps) for each in (query, key))
         if isinstance(context, DecoderContext):
-            if not self.kind.rotary and context.query_scale is not None:
+            if not self.spec.rotary and context.query_scale is not None:
                 query = (query * context.query_scale).to(query.dtype)
-            if self.kind.chunked and context.chunks:
+            if self.spec.chunked and context.chunks:
                 segments = context.chunks
         if self.cache and self.is_decoding:
             return heads_to_tokens(self.cache.attend(query, key, value), heads, self.context_group)
         key_segments = segments
-        if self.kind.windowed and (windows := context.windows):
+        if self.spec.windowed and (windows := context.windows):
             segments, key_segments = windows.queries, windows.keys
             key, value = key.index_select(0, windows.key_index), value.index_select(0, windows.key_index)
             query = query.contiguous()  # Or it would keep the first copy of the keys and values.
@@ -93,8 +83,8 @@ class PackedAttention(torch.nn.Module):
         return heads_to_tokens(self.kernel(query, key, value, segments, key_segments), heads, self.context_group)
 
 
-def torch_kernel(config: TransformerConfig, heads: int, kv_heads: int, kind: AttentionKind) -> Kernel:
-    return functools.partial(attend, causal=kind.causal)
+def torch_kernel(config: TransformerConfig, heads: int, kv_heads: int, spec: Attention) -> Kernel:
+    return functools.partial(attend, causal=spec.causal)
 
 
 def attend(

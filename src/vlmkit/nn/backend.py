@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from vlmkit.nn.attention import KernelBuilder, torch_kernel
-from vlmkit.nn.experts import GroupedExperts
+from vlmkit.nn.elementwise import torch_norm
 from vlmkit.nn.linear import ColumnLinear, RowLinear
-from vlmkit.nn.norms import torch_norm
+from vlmkit.nn.moe import GroupedExperts
 from vlmkit.parallel.groups import Grid
 
 

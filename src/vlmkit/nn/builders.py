@@ -1,4 +1,4 @@
-"""One builder for each kind of spec. It says what Megatron is to make of it, under either backend."""
+"""One builder for each kind of spec, which says what Megatron is to make of it, and each stack's config."""
 
 import copy
 import functools
@@ -16,12 +16,13 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 
 from vlmkit.base.errors import InputError
-from vlmkit.nn.attention import AttentionKind, PackedAttention
+from vlmkit.nn.attention import PackedAttention
 from vlmkit.nn.backend import BuildOptions
 from vlmkit.nn.cross_attention import CrossAttentionLayer, GroupedCrossAttention
 from vlmkit.nn.layers import GatedResidual, RemakingLayer, SharedExpert, WholeMLP
 from vlmkit.nn.moe import RowBalancedRouter, ShardedMoELayer
 from vlmkit.specs.attention import Attention, CrossAttention
+from vlmkit.specs.decoder import Decoder
 from vlmkit.specs.mlp import Activation, Experts, Mlp
 from vlmkit.specs.stack import Layer, Stack
 from vlmkit.specs.sublayer import Sublayer
@@ -48,11 +49,9 @@ def build(sublayer: Sublayer, options: BuildOptions) -> Built:
 @build.register
 def _attention(spec: Attention, options: BuildOptions) -> Built:
     backend, qk_norm = options.backend, spec.qk_norm == "learned"
-    weightless = spec.rotary and spec.qk_norm == "weightless"
-    kind = AttentionKind(spec.causal, spec.rotary, spec.chunked, weightless, spec.windowed)
     parts = SelfAttentionSubmodules(
         linear_qkv=backend.norm_and_column_linear or backend.column_linear,
-        core_attention=functools.partial(PackedAttention, kind, backend.attention_kernel),
+        core_attention=functools.partial(PackedAttention, spec, backend.attention_kernel),
         linear_proj=backend.row_linear,
         q_layernorm=backend.norm if qk_norm else None,
         k_layernorm=backend.norm if qk_norm else None,
@@ -63,7 +62,7 @@ def _attention(spec: Attention, options: BuildOptions) -> Built:
 
 @build.register
 def _cross_attention(spec: CrossAttention, options: BuildOptions) -> Built:
-    module = ModuleSpec(GroupedCrossAttention, params={"backend": options.backend})
+    module = ModuleSpec(GroupedCrossAttention, params={"spec": spec, "backend": options.backend})
     return Built({"cross_attention": module}, _heads(spec), ("pre_cross_attn_layernorm", "cross_attention.linear_q"))
 
 
@@ -135,3 +134,59 @@ def stack_settings(stack: Stack, options: BuildOptions) -> dict[str, Any]:
             if settings.setdefault(name, value) != value:
                 raise InputError(f"layers that differ in Megatron's {name} are not implemented; make them alike")
     return settings
+
+
+def _shared(stack: Stack, options: BuildOptions) -> dict[str, Any]:
+    settings = stack_settings(stack, options)
+    if options.recompute == "selective":
+        # The MLPs hold most activations; with flash attention, recomputing attention would save next to nothing.
+        modules = ["mlp", "moe"] if "num_moe_experts" in settings else ["mlp"]
+        settings |= {"recompute_granularity": "selective", "recompute_modules": modules}
+    elif options.recompute == "full":
+        settings |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    return settings | {
+        "num_layers": stack.layers,
+        "hidden_size": stack.hidden,
+        "normalization": stack.norm.kind,
+        "layernorm_epsilon": stack.norm.eps,
+        "params_dtype": options.dtype,
+        "pipeline_dtype": options.dtype,
+        "bf16": options.dtype == torch.bfloat16,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "perform_initialization": False,  # vlmkit.weights fills them, with the same values under every layout.
+        "use_cpu_initialization": options.grid.device.type != "cuda",
+        "transformer_impl": "transformer_engine" if options.backend.name == "te" else "local",
+        "hetereogenous_dist_checkpoint": True,  # One key per layer.
+    }
+
+
+def tower_config(tower: Stack, options: BuildOptions) -> TransformerConfig:
+    tp = options.grid.layout.encoder_tp
+    return TransformerConfig(tensor_model_parallel_size=tp, sequence_parallel=tp > 1, **_shared(tower, options))
+
+
+def decoder_config(decoder: Decoder, options: BuildOptions) -> TransformerConfig:
+    layout, settings = options.grid.layout, _shared(decoder, options)
+    if layout.stages > 1:
+        stages = [["decoder"] * layers for layers in layout.stage_layers]
+        stages[0].insert(0, "embedding")
+        stages[-1].append("loss")
+        settings["pipeline_model_parallel_layout"] = stages
+    if options.fp8:  # Scales come from each tensor as it passes, so there is no state to save.
+        settings |= {"fp8": "hybrid", "fp8_recipe": "tensorwise"}
+    if decoder.experts:
+        settings["moe_layer_freq"] = [int(number in decoder.expert_layers) for number in range(decoder.layers)]
+    return TransformerConfig(
+        tensor_model_parallel_size=layout.tp,
+        expert_tensor_parallel_size=layout.etp,
+        sequence_parallel=layout.sp,
+        context_parallel_size=layout.cp,
+        pipeline_model_parallel_size=layout.stages,
+        virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
+        variable_seq_lengths=True,
+        batch_p2p_comm=False,
+        moe_token_dispatcher_type="alltoall",
+        calculate_per_token_loss=True,  # So that Megatron adds gradients up and scales nothing.
+        **settings,
+    )

@@ -5,17 +5,20 @@ from typing import Any
 import torch
 from megatron.core.transformer import MegatronModule, TransformerConfig
 
-from vlmkit.nn.attention import AttentionKind, PackedAttention
+from vlmkit.nn.attention import PackedAttention
 from vlmkit.nn.backend import Backend
 from vlmkit.nn.context import DecoderContext
 from vlmkit.nn.layers import RemakingLayer
 from vlmkit.parallel.replicas import sum_whole_parameters, tag
+from vlmkit.specs.attention import Attention
 
 
 class GroupedCrossAttention(MegatronModule):
     """Megatron's CrossAttention has neither grouped queries nor QK norms."""
 
-    def __init__(self, backend: Backend, config: TransformerConfig, pg_collection: Any, **_: Any) -> None:
+    def __init__(
+        self, spec: Attention, backend: Backend, config: TransformerConfig, pg_collection: Any, **_: Any
+    ) -> None:
         super().__init__(config)
         self.tp_group = pg_collection.tp
         hidden, size = config.hidden_size, config.kv_channels
@@ -29,9 +32,8 @@ class GroupedCrossAttention(MegatronModule):
         self.k_layernorm = backend.norm(config=config, hidden_size=size, eps=config.layernorm_epsilon)
         for norm in (self.q_layernorm, self.k_layernorm):  # Each tensor rank applies them to other heads.
             sum_whole_parameters(norm)
-        kind = AttentionKind(causal=False, rotary=False, windowed=True)
         self.core_attention = PackedAttention(
-            kind, backend.attention_kernel, config=config, pg_collection=pg_collection
+            spec, backend.attention_kernel, config=config, pg_collection=pg_collection
         )
         self.linear_proj = backend.row_linear(queries, hidden, input_is_parallel=True, **linear)
 

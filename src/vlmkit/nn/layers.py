@@ -12,8 +12,8 @@ from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.transformer.transformer_block import TransformerBlock
 from megatron.core.transformer.transformer_layer import TransformerLayer
 
-from vlmkit.nn.activations import activate, activate_gated
 from vlmkit.nn.backend import BuildOptions
+from vlmkit.nn.elementwise import activate, activate_gated
 from vlmkit.nn.linear import remaking
 
 

@@ -9,13 +9,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import tensor_parallel as regions
 
-from vlmkit.config.sections.peft import PeftConfig
-from vlmkit.nn.experts import GroupedExperts
+from vlmkit.config.schema import PeftConfig
 from vlmkit.nn.linear import linear
+from vlmkit.nn.moe import GroupedExperts
 from vlmkit.parallel.replicas import place_in_tower, tag
 from vlmkit.weights.adapters import Adapter, pieces, splits_inputs
-from vlmkit.weights.merging import spread_outputs
 from vlmkit.weights.placement import Placed, Slab, placed_parameters
+from vlmkit.weights.stored import spread_outputs
 from vlmkit.weights.table import Weight
 
 _KERNEL_MULTIPLE = 8  # Grouped products need rows of a multiple of 16 bytes.

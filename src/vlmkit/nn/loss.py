@@ -9,11 +9,9 @@ import torch.distributed as dist
 from megatron.core.tensor_parallel import ColumnParallelLinear, gather_from_tensor_model_parallel_region
 from torch.utils.checkpoint import checkpoint
 
+from vlmkit.base.hardware import LOSS_CHUNK_ROWS
 from vlmkit.nn.linear import gradient_buffer
-
-# Logits held at a time. Each chunk adds into the whole weight gradient, so GPUs want few chunks.
-_CHUNK_ENTRIES = {"cuda": 1 << 28, "cpu": 1 << 23}
-_FEWEST_ROWS = 256  # With fewer, the products would wait for memory.
+from vlmkit.parallel.accelerator import accelerator_of
 
 
 @dataclass(frozen=True)
@@ -44,10 +42,6 @@ class Head:
         chunks = zip(*(each.split(rows) for each in (self.hidden, *by_token)), strict=True)
         return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
 
-    @property
-    def total(self) -> torch.Tensor:
-        return self.cross_entropy()
-
 
 class OutputLayer(ColumnParallelLinear):
     def forward(
@@ -65,7 +59,7 @@ def _logits(hidden: torch.Tensor, weight: torch.Tensor, vocab: int, group: dist.
 
 
 def _chunk_rows(hidden: torch.Tensor, columns: int) -> int:
-    return max(_FEWEST_ROWS, _CHUNK_ENTRIES[hidden.device.type] // columns)
+    return max(LOSS_CHUNK_ROWS, accelerator_of(hidden.device).loss_chunk_entries // columns)
 
 
 class _CrossEntropy(torch.autograd.Function):

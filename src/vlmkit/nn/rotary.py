@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from vlmkit.parallel.accelerator import accelerator_of
-from vlmkit.specs.rotary import Llama3Scaling, Rotary, YarnScaling
+from vlmkit.specs.stack import Rotary
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,10 @@ def image_rotation(rotary: Rotary, head_dim: int, coordinates: torch.Tensor) -> 
     return _rotation(rotary, coordinates, *_image_frequencies(rotary, head_dim, coordinates.device))
 
 
-def _rotation(rotary: Rotary, positions: torch.Tensor, frequencies: torch.Tensor, axes: torch.Tensor) -> Rotation:
+def _rotation(
+    rotary: Rotary, positions: torch.Tensor, frequencies: torch.Tensor, axes: torch.Tensor, gain: float = 1.0
+) -> Rotation:
     angles = (positions.index_select(1, axes).float() * frequencies).unsqueeze(1)
-    gain = rotary.scaling.attention_factor if isinstance(rotary.scaling, YarnScaling) else 1.0
     return Rotation(angles.cos() * gain, angles.sin() * gain, rotary.adjacent_pairs)
 
 
@@ -74,23 +75,16 @@ def _image_frequencies(rotary: Rotary, head_dim: int, device: torch.device) -> t
 
 
 @functools.cache
-def _text_frequencies(rotary: Rotary, head_dim: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return each pair's frequency, and the position axis that it turns with."""
-    if rotary.scaling:
-        frequencies = _scaled_frequencies(rotary.scaling, rotary.theta, head_dim)
-    else:
-        frequencies = _plain_frequencies(rotary.theta, head_dim)
+def _text_frequencies(rotary: Rotary, head_dim: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor, float]:
+    """Return each pair's frequency, the position axis that it turns with, and YaRN's gain."""
+    frequencies, gain = _plain_frequencies(rotary.theta, head_dim), 1.0
+    if scaling := rotary.scaling:
+        config = PreTrainedConfig(head_dim=head_dim, hidden_size=head_dim, num_attention_heads=1)
+        rope = {"rope_theta": rotary.theta, "original_max_position_embeddings": scaling.original_length}
+        config.rope_parameters = rope | dict(scaling.settings)
+        frequencies, gain = ROPE_INIT_FUNCTIONS[scaling.kind](config, "cpu")
     axes = torch.zeros(head_dim // 2, dtype=torch.int64, device="cpu")
     if rotary.sections:  # Time, height, width, time, ... until height and width have their share.
         for axis in (1, 2):
             axes[axis : 3 * rotary.sections[axis] : 3] = axis
-    return frequencies.to(device), axes.to(device)
-
-
-def _scaled_frequencies(scaling: Llama3Scaling | YarnScaling, theta: float, head_dim: int) -> torch.Tensor:
-    rope = {"rope_theta": theta, "original_max_position_embeddings": scaling.original_length, **vars(scaling)}
-    if isinstance(scaling, Llama3Scaling):
-        rope |= {"low_freq_factor": scaling.low_frequency_factor, "high_freq_factor": scaling.high_frequency_factor}
-    config = PreTrainedConfig(head_dim=head_dim, hidden_size=head_dim, num_attention_heads=1)
-    config.rope_parameters = rope
-    return ROPE_INIT_FUNCTIONS["llama3" if isinstance(scaling, Llama3Scaling) else "yarn"](config, "cpu")[0]
+    return frequencies.to(device), axes.to(device), gain

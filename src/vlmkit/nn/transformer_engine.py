@@ -13,13 +13,13 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, TEGroupedMLP
 
 from vlmkit.data.batch import Segments
-from vlmkit.nn.attention import AttentionKind
+from vlmkit.specs.attention import Attention
 
 
 class FusedAttention(torch.nn.Module):
     """Transformer Engine sees this rank's heads over the whole sequence, as if there were no parallelism."""
 
-    def __init__(self, config: TransformerConfig, heads: int, kv_heads: int, kind: AttentionKind) -> None:
+    def __init__(self, config: TransformerConfig, heads: int, kv_heads: int, spec: Attention) -> None:
         super().__init__()
         alone = copy.copy(config)
         groups = ProcessGroupCollection.use_mpu_process_groups(required_pgs=["tp"])
@@ -27,8 +27,8 @@ class FusedAttention(torch.nn.Module):
         alone.tensor_model_parallel_size = groups.tp.size()
         alone.num_attention_heads, alone.num_query_groups = heads * groups.tp.size(), kv_heads * groups.tp.size()
         alone.context_parallel_size, alone.sequence_parallel = 1, False
-        self.mask = AttnMaskType.padding_causal if kind.causal else AttnMaskType.padding
-        keys_from = "cross" if kind.windowed else "self"
+        self.mask = AttnMaskType.padding_causal if spec.causal else AttnMaskType.padding
+        keys_from = "cross" if spec.windowed else "self"
         self.attention = te.TEDotProductAttention(alone, 1, self.mask, keys_from, pg_collection=groups)
 
     def forward(

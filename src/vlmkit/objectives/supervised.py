@@ -1,9 +1,8 @@
 """Supervised tuning: the mean cross-entropy of a step's supervised tokens."""
 
 from vlmkit.data.batch import PackedBatch
-from vlmkit.engine.objective import Objective
+from vlmkit.engine.steps import Loss, Objective
 from vlmkit.nn.loss import Head
-from vlmkit.nn.loss_sum import Loss
 
 
 class Supervised(Objective):

@@ -15,7 +15,6 @@ from torch.nn.attention import varlen
 from vlmkit.base.hardware import LOSS_CHUNK_ENTRIES
 from vlmkit.data.batch import Segments
 from vlmkit.parallel import cpu, cpu_kernels, heap
-from vlmkit.parallel.cpu_bf16 import MultiplyInFp32
 
 _VARLEN_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
 _NORM_PIECE = 1 << 20
@@ -130,7 +129,7 @@ class Cpu(Accelerator):
 
     def fast_products(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
         is_slow = dtype == torch.bfloat16 and not torch.cpu._is_avx512_bf16_supported()
-        return MultiplyInFp32() if is_slow else nullcontext()
+        return cpu_kernels.MultiplyInFp32() if is_slow else nullcontext()
 
     def keep_freed_memory(self) -> None:
         self._undo.enter_context(heap.keeping_freed_memory())

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -12,7 +13,9 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
 
+from vlmkit.base.errors import InputError
 from vlmkit.config.layout import Layout
+from vlmkit.parallel import groups
 from vlmkit.parallel.accelerator import Accelerator, accelerator_of
 
 _until_leaving = contextlib.ExitStack()  # Lightning joins and leaves in different calls, so no `with` can hold it.
@@ -94,3 +97,14 @@ def leave() -> None:
         parallel_state.destroy_model_parallel()
         if dist.is_initialized():
             dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def alone(layout: Layout, device: torch.device) -> Iterator[groups.Grid]:
+    """Megatron's layers need groups even in a lone process. These last for a call, so it can train afterwards."""
+    if dist.is_initialized() or parallel_state.is_initialized():
+        raise InputError("this process is in a process group, as during training; load and use a model outside it")
+    try:
+        yield groups.join(layout, device, seed=0)
+    finally:
+        groups.leave()

@@ -28,10 +28,6 @@ def _set_thresholds(kept: int, largest_reused: int) -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, largest_reused)
 
 
-def keep_freed_memory() -> None:
-    _set_thresholds(_KEPT_BYTES, _LARGEST_REUSED)
-
-
 def return_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -2,15 +2,13 @@
 
 from dataclasses import replace
 
+from vlmkit.base.hardware import LOSS_CHUNK_ENTRIES, LOSS_CHUNK_ROWS
 from vlmkit.config.layout import Layout
 from vlmkit.job.job import Job
 from vlmkit.planning.blocks import BlockUse, skips_unread_rows
 from vlmkit.planning.memory import weight_bytes
 from vlmkit.specs.costs import Held, TensorSizes, Work
 from vlmkit.specs.stack import Layer
-
-LOSS_CHUNK_ENTRIES = {"cuda": 1 << 28, "cpu": 1 << 23}
-LOSS_CHUNK_ROWS = 256  # At least.
 
 
 class Activations:

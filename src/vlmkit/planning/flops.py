@@ -6,12 +6,15 @@ Padding, the masked half of causal attention, gradients that nothing needs and r
 import functools
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vlmkit.job.job import Job
 from vlmkit.planning.blocks import block_uses, skips_unread_rows
 from vlmkit.planning.work import batch_work
 from vlmkit.specs.costs import Work
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 class FlopCount:
@@ -42,3 +45,14 @@ def _rates(job: Job, images: bool) -> Counter[str]:
         for flops in use.flops():
             rates[flops.per] += flops.forward + flops.backward
     return rates
+
+
+def sample_costs(job: Job, lengths: "np.ndarray", images: "np.ndarray") -> "np.ndarray":
+    """`images` is [samples, 2]: the sum of its images' tokens, and of their squares. Returns FLOPs."""
+    import numpy as np  # `vlmkit plan` does without it.
+
+    tower, (tokens, squares) = job.architecture.tower, images.astype(np.float64).T
+    typical, places = np.unique(np.rint(squares / np.maximum(tokens, 1)), return_inverse=True)
+    spans = np.array([tower.span(size, job.config.data) for size in typical.tolist()])[places]
+    patches = tokens * tower.patches_per_token
+    return FlopCount(job).of_sample(lengths.astype(np.float64), patches, patches * spans)

@@ -1,24 +1,26 @@
 """Settle a layout, or say which numbers clash and which values work."""
 
+import functools
 import math
 
 from vlmkit.base.errors import InputError, alternatives
 from vlmkit.config.layout import Layout
-from vlmkit.config.sections.parallel import ParallelConfig
-from vlmkit.config.sections.training import TrainConfig
+from vlmkit.config.schema import ParallelConfig, TrainConfig
 from vlmkit.models.architecture import Architecture
 
 _MOST_SUGGESTED = 128
 
 
-def _divisors(number: int) -> list[int]:
-    return [value for value in range(1, min(number, _MOST_SUGGESTED) + 1) if number % value == 0]
+@functools.cache
+def divisors(number: int) -> list[int]:
+    return [value for value in range(1, number + 1) if number % value == 0]
 
 
 def _check_divides(key: str, degree: int, sizes: list[tuple[str, int]], model: str, also: int = 0) -> None:
     for what, size in sizes:
         if size % degree:
-            working = alternatives(_divisors(math.gcd(also, *(size for _, size in sizes))))
+            common = math.gcd(also, *(size for _, size in sizes))
+            working = alternatives(each for each in divisors(common) if each <= _MOST_SUGGESTED)
             raise InputError(f"{key}={degree} does not divide the {size:,} {what} of {model}; use {working}")
 
 
@@ -28,7 +30,7 @@ def check_degrees(parallel: ParallelConfig, architecture: Architecture, model: s
 
     encoder_tp = parallel.encoder_tp or parallel.tp
     if parallel.tp % encoder_tp:
-        working = alternatives(_divisors(parallel.tp))
+        working = alternatives(divisors(parallel.tp))
         raise InputError(f"parallel.encoder_tp={encoder_tp} does not divide parallel.tp={parallel.tp}; use {working}")
     sizes = [*architecture.tower.split_sizes(), *architecture.projector.split_sizes()]
     _check_divides("parallel.encoder_tp", encoder_tp, sizes, model, also=parallel.tp)

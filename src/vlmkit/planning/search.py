@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 from vlmkit.base.errors import InputError
 from vlmkit.config.layout import Layout
-from vlmkit.config.schema import Config
-from vlmkit.config.sections.parallel import ParallelConfig
+from vlmkit.config.schema import Config, ParallelConfig
 from vlmkit.planning.estimate import Estimate, Planner
-from vlmkit.planning.layout import check_degrees, settle_layout, stage_layers
+from vlmkit.planning.layout import check_degrees, divisors, settle_layout, stage_layers
 from vlmkit.planning.work import heaviest_work
 
 DEGREES = ("tp", "sp", "pp", "vpp", "pp_layers", "cp", "ep", "etp", "encoder_pp", "encoder_tp")
@@ -172,13 +171,13 @@ class Search:
         """Yield the valid layouts, in groups that differ only in how they use the same stages."""
         train, decoder, per_node = self.planner.job.config.train, self.architecture.decoder, self.planner.per_node
         for tp in self._values("tp", ranks, per_node):
-            fitting = (size for size in reversed(_divisors(tp)) if self._allows(tp=tp, encoder_tp=size))
+            fitting = (size for size in reversed(divisors(tp)) if self._allows(tp=tp, encoder_tp=size))
             encoder_tp = self.fixed.get("parallel.encoder_tp") or next(fitting, 1)
             if not self._allows(tp=tp, encoder_tp=encoder_tp):
                 continue
             # Context ranks beyond the heads would work on padding.
             for cp in self._values("cp", math.gcd(ranks // tp, decoder.heads // tp), _MOST_CP):
-                for stages in _divisors(ranks // (tp * cp)) if ranks % (tp * cp) == 0 else ():
+                for stages in divisors(ranks // (tp * cp)) if ranks % (tp * cp) == 0 else ():
                     rounds, odd = divmod(train.global_batch, ranks // (tp * cp * stages) * train.micro_batch)
                     pipelines = [] if odd else list(self._pipelines(stages, rounds))
                     for ep, etp in self._expert_splits(ranks // stages, tp) if pipelines else ():
@@ -192,7 +191,7 @@ class Search:
     def _values(self, name: str, whole: int, most: int) -> list[int]:
         if value := self.fixed.get(f"parallel.{name}"):
             return [value]
-        return [value for value in _divisors(whole) if value <= most]
+        return [value for value in divisors(whole) if value <= most]
 
     def _pipelines(self, stages: int, rounds: int) -> Iterator[dict[str, Any]]:
         split, layers = self.fixed.get("parallel.pp_layers"), self.architecture.decoder.layers
@@ -225,11 +224,6 @@ class Search:
         except InputError:
             return False
         return True
-
-
-@functools.cache
-def _divisors(number: int) -> list[int]:
-    return [value for value in range(1, number + 1) if number % value == 0]
 
 
 def _levelled(layout: Layout, front: float, head: float) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ import yaml
 
 from vlmkit.base.errors import InputError
 from vlmkit.base.files import read_json
-from vlmkit.runs.folder import RunFolder
+from vlmkit.runs.run import Run
 
 Point = tuple[int, float | None]  # A step and its value, which is None where it was not finite.
 
@@ -46,7 +46,7 @@ class ExpertLoad:
 
 @dataclass
 class ReportContent:
-    run: RunFolder
+    run: Run
     series: dict[str, list[Point]] = field(default_factory=dict)  # By the metric's name, in the order of steps.
     total_steps: int | None = None
     config: str | None = None
@@ -55,7 +55,7 @@ class ReportContent:
     warnings: list[str] = field(default_factory=list)
 
 
-def read_content(run: RunFolder) -> ReportContent:
+def read_content(run: Run) -> ReportContent:
     content = ReportContent(run)
 
     def optional[T](path: Path, read: Callable[[Path], T]) -> T | None:
@@ -75,7 +75,7 @@ def read_content(run: RunFolder) -> ReportContent:
     return content
 
 
-def _series(run: RunFolder, warnings: list[str]) -> dict[str, list[Point]]:
+def _series(run: Run, warnings: list[str]) -> dict[str, list[Point]]:
     whole_lines = run.metrics.read_bytes().count(b"\n")  # The last may be half written.
     lines = [line for line in run.read_metrics() if 0 <= line["step"] < _LARGEST]
     if len(lines) < whole_lines:

@@ -1,4 +1,4 @@
-"""Settle a job's architecture from where its weights come from."""
+"""Settle a job's architecture from its sources, and pin those on the hub to the run's commit or else the hub's."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -7,14 +7,12 @@ from typing import Any
 
 from vlmkit.base.errors import InputError
 from vlmkit.config.keys import with_keys
-from vlmkit.config.schema import Config
-from vlmkit.config.sections.model import ModelConfig
-from vlmkit.job.adapters import targets_within, what_trains
-from vlmkit.job.freeze import within
-from vlmkit.job.sources import PARTS_NOTE, SOURCE_KEYS, WEIGHT_KEYS, checked_source
+from vlmkit.config.schema import Config, ModelConfig
+from vlmkit.job import hub
+from vlmkit.job.sources import PARTS_NOTE, SOURCE_KEYS, WEIGHT_KEYS, checked_source, commit_of, is_hub_id, source_of
+from vlmkit.job.trainable import targets_within, what_trains, within
 from vlmkit.models.family import Architecture, read_architecture, shrunk
 from vlmkit.resolve.parts import assembled, without_source
-from vlmkit.resolve.revisions import with_pinned_commits, with_recalled_commits, without_unused_commits
 from vlmkit.runs.run import Run
 
 # What each source decides, so that typing it would have no effect.
@@ -70,3 +68,61 @@ def at_small_width(config: Config, real: Architecture, typed: Mapping[str, Any])
     weights = read_architecture(settings).weights
     freeze, peft = within(config.freeze, weights), targets_within(config.peft, weights)
     return replace(config, model=replace(model, architecture=settings), freeze=freeze, peft=peft)
+
+
+def with_recalled_commits(model: ModelConfig, typed: Collection[str], run: Run | None) -> ModelConfig:
+    """Take over the commits that the recipe or the run folder records. It asks the hub nothing."""
+    model = _with_own_revision(model, typed)
+    if not any(is_hub_id(getattr(model, key)) for key in SOURCE_KEYS):
+        return model
+    own, earlier = dict(model.commits or {}), run.recorded.model if run and run.can_resume else ModelConfig()
+    if "model.revision" in typed:
+        own.pop(str(model.pretrained), None)
+    commits = (earlier.commits or {}) | own
+    commit = commits.get(str(model.pretrained))
+    if commit and model.revision in (None, commit, earlier.revision_name):
+        name = earlier.revision_name or model.revision_name
+        return replace(model, commits=commits, revision=commit, revision_name=name)
+    return replace(model, commits=commits, revision_name=None if model.revision else model.revision_name)
+
+
+def with_pinned_commits(model: ModelConfig, keys: Collection[str], ask: bool) -> ModelConfig:
+    """Unless it may `ask` the hub, it records only the commits that are known by now."""
+    commits = dict(model.commits or {})
+    for key in keys:
+        if not is_hub_id(getattr(model, key)):
+            continue
+        source = source_of(model, key)
+        revision = source.revision or hub.MAIN
+        if not (commit := commit_of(source) if ask else hub.known_commit(source.name, revision)):
+            continue
+        commits[source.name] = commit
+        if key == "pretrained" and commit != revision:
+            model = replace(model, revision=commit, revision_name=revision)
+    return without_unused_commits(replace(model, commits=commits))
+
+
+def without_unused_commits(model: ModelConfig) -> ModelConfig:
+    names = [getattr(model, key) for key in SOURCE_KEYS]
+    commits = {name: commit for name, commit in (model.commits or {}).items() if name in names}
+    model = replace(model, commits=commits or None)
+    return model if is_hub_id(model.pretrained) else replace(model, revision=None, revision_name=None)
+
+
+def _with_own_revision(model: ModelConfig, typed: Collection[str]) -> ModelConfig:
+    """A recipe's revision goes with its model, when another takes that one's place."""
+    commits = model.commits or {}
+    if not all(isinstance(commit, str) and hub.is_commit(commit) for commit in commits.values()):
+        raise InputError("model.commits must map hub ids to whole commit hashes; correct it, or set it to null")
+    if not model.revision:
+        return model
+    is_inherited = "model.revision" not in typed
+    is_another_models = model.revision in commits.values() and model.pretrained not in commits
+    if is_inherited and (is_another_models or ("model.pretrained" in typed and not is_hub_id(model.pretrained))):
+        return replace(model, revision=None, revision_name=None)
+    if not is_hub_id(model.pretrained):
+        raise InputError(
+            f"model.revision={model.revision} has no effect, as model.pretrained={model.pretrained or 'null'} is not "
+            "a hub id; leave model.revision out"
+        )
+    return model

@@ -4,7 +4,6 @@ from collections.abc import Collection, Set
 from pathlib import Path
 
 from vlmkit.base.files import read_json
-from vlmkit.job.freeze import published_names
 from vlmkit.job.job import Job, Task
 from vlmkit.job.sources import (
     PARTS,
@@ -16,6 +15,7 @@ from vlmkit.job.sources import (
     source_config,
     source_of,
 )
+from vlmkit.job.trainable import published_names
 from vlmkit.models.family import read_architecture
 from vlmkit.resolve.settle import job_of
 from vlmkit.runs.run import Run

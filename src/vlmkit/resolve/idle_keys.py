@@ -27,7 +27,7 @@ def _of_model(job: Job) -> Iterator[tuple[str, str]]:
         yield "model.pretrained", "each part comes from another source"
     if not (freeze.language or freeze.vision or freeze.projector or freeze.patterns):
         yield "freeze.except_patterns", "no other freeze key is set"
-    yield from architecture.idle_keys.items()
+    yield from architecture.prompt_format.idle_keys.items()
 
 
 def _of_data(job: Job) -> Iterator[tuple[str, str]]:

@@ -11,10 +11,7 @@ from vlmkit.base.hardware import host_memory, visible_gpus
 from vlmkit.config.compose import compose
 from vlmkit.config.keys import with_keys
 from vlmkit.config.overrides import split_word
-from vlmkit.config.schema import Config
-from vlmkit.config.sections.launcher import LauncherConfig
-from vlmkit.config.sections.model import ModelConfig
-from vlmkit.config.sections.parallel import ParallelConfig
+from vlmkit.config.schema import Config, LauncherConfig, ModelConfig, ParallelConfig
 from vlmkit.job.hub import MAIN
 from vlmkit.job.job import Job, Task
 from vlmkit.job.sources import ModelSource, checked_source, is_hub_id, local_folder

@@ -7,8 +7,7 @@ from vlmkit.base.allocation import allocation
 from vlmkit.base.errors import InputError
 from vlmkit.base.hardware import visible_gpus
 from vlmkit.config.keys import with_keys
-from vlmkit.config.schema import Config
-from vlmkit.config.sections.launcher import KEYS_OF_KIND, LauncherConfig
+from vlmkit.config.schema import KEYS_OF_KIND, Config, LauncherConfig
 from vlmkit.models.family import Architecture
 from vlmkit.planning.devices import named_gpu
 from vlmkit.planning.layout import fewest_ranks
@@ -92,10 +91,6 @@ def with_accelerator(config: Config) -> Config:
     if asked == "cuda" and not visible_gpus():
         raise InputError("launcher.accelerator=cuda, but nvidia-smi shows no GPU; use auto or cpu")
     return _for_accelerator(config, "cuda" if asked != "cpu" and visible_gpus() else "cpu")
-
-
-def settle_accelerator(config: Config) -> None:
-    vars(config).update(vars(with_accelerator(config)))
 
 
 def _for_accelerator(config: Config, accelerator: str) -> Config:

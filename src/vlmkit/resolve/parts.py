@@ -10,11 +10,10 @@ from typing import Any
 
 from vlmkit.base.errors import InputError
 from vlmkit.config.keys import merged
-from vlmkit.config.sections.model import ModelConfig
+from vlmkit.config.schema import ModelConfig
 from vlmkit.job.sources import PARTS_NOTE, checked_source, load_tokenizer, named_parts, source_config, source_of
 from vlmkit.models.family import Architecture, read_architecture
-from vlmkit.resolve.quantized import refuse_quantized
-from vlmkit.resolve.unread import refuse_misspelt, refuse_unread
+from vlmkit.resolve.refusals import refuse_misspelt, refuse_quantized, refuse_unread
 
 TOKENIZER_NOTE = "_tokenizer"
 _OWN = "model.architecture"

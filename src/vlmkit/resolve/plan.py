@@ -6,12 +6,9 @@ from typing import Any
 
 from vlmkit.base.errors import InputError
 from vlmkit.config.compose import Command, compose
-from vlmkit.config.schema import Config
-from vlmkit.config.sections.model import FreezeConfig
-from vlmkit.config.sections.parallel import ParallelConfig
-from vlmkit.config.sections.peft import PeftConfig
-from vlmkit.job.adapters import what_trains
+from vlmkit.config.schema import Config, FreezeConfig, ParallelConfig, PeftConfig
 from vlmkit.job.job import Job
+from vlmkit.job.trainable import what_trains
 from vlmkit.planning.devices import device_of
 from vlmkit.planning.estimate import Estimate, Planner, planner_of
 from vlmkit.planning.flops import FlopCount
@@ -19,8 +16,8 @@ from vlmkit.planning.memory import checkpoint_bytes
 from vlmkit.planning.search import Search, as_words, keys_of, worth_typing
 from vlmkit.planning.timing import bubble
 from vlmkit.planning.work import assumed_rows
-from vlmkit.resolve.auto import CHOSEN, fixed_keys, leaves_layout_open
 from vlmkit.resolve.defaults import SampleSizes
+from vlmkit.resolve.fit import CHOSEN, fixed_keys, leaves_layout_open
 from vlmkit.resolve.idle_keys import idle_keys
 from vlmkit.resolve.machine import is_elsewhere
 from vlmkit.resolve.settle import Measure, job_for

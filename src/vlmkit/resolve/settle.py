@@ -16,18 +16,17 @@ from vlmkit.base.errors import InputError
 from vlmkit.config.compose import Command, compose, read_config
 from vlmkit.config.keys import with_keys
 from vlmkit.config.schema import CONFIG_FORMAT, Config
-from vlmkit.job.adapters import what_trains
 from vlmkit.job.job import Job, Task
 from vlmkit.job.sources import SOURCE_KEYS, checked_source
+from vlmkit.job.trainable import what_trains
 from vlmkit.models.family import Architecture
 from vlmkit.planning.layout import check_batch, check_degrees, micro_batch_multiple, settle_layout
 from vlmkit.planning.search import layout_keys
 from vlmkit.planning.work import assumed_rows
-from vlmkit.resolve import auto, defaults
+from vlmkit.resolve import defaults, fit
 from vlmkit.resolve.architecture import architecture_of, at_small_width, is_on_hub, with_architecture
 from vlmkit.resolve.data import checked_data
 from vlmkit.resolve.defaults import SampleSizes
-from vlmkit.resolve.fit import check_fit, shortfall
 from vlmkit.resolve.idle_keys import idle_keys
 from vlmkit.resolve.machine import is_elsewhere, on_cluster, on_machine, rank_count
 from vlmkit.resolve.tiny import tiny_keys
@@ -47,10 +46,10 @@ def resolve(
     job, sizes = settled(), None
     # Reading the data takes a download and a while, so a job that no data would let fit is refused first.
     needs_sizes = job.awaits_data or _may_be_overestimated(job)
-    if needs_sizes and not shortfall(job_for(command.typing({"plan.row_tokens": 1}), task)):
+    if needs_sizes and not fit.shortfall(job_for(command.typing({"plan.row_tokens": 1}), task)):
         sizes = measure(settled(download=True))
         job = settled(download=True, sizes=sizes)
-    check_fit(job, words, lambda suggested: job_for(compose(suggested), task, sizes=sizes))
+    fit.check_fit(job, words, lambda suggested: job_for(compose(suggested), task, sizes=sizes))
     if download and is_on_hub(job.config.model):
         job = settled(download=True, sizes=sizes)
     if not ((tasks := allocation()) and tasks.rank):
@@ -75,7 +74,7 @@ def _may_be_overestimated(job: Job) -> bool:
     """Without packing, rows are as long as the samples, and the planner has taken them to be full."""
     config = job.config
     is_assumed = not (config.data.pack or config.plan.row_tokens or config.plan.sample_tokens)
-    return job.task == Task.TRAIN and is_assumed and shortfall(job) is not None
+    return job.task == Task.TRAIN and is_assumed and fit.shortfall(job) is not None
 
 
 def job_for(
@@ -89,10 +88,10 @@ def job_for(
 ) -> Job:
     """A job `for_plan` is by default for the recipe's own cluster. `say` hears what `parallel=auto` took."""
     _check_command(command)
-    if task == Task.VERIFY and auto.leaves_layout_open(command.config):  # It tries the layout that `train` takes.
+    if task == Task.VERIFY and fit.leaves_layout_open(command.config):  # It tries the layout that `train` takes.
         trained = job_for(command, download=download, sizes=sizes).config
-        say(f"parallel=auto would train with {auto.shown_layout(trained)}")
-        command = command.typing(layout_keys(trained) | auto.CHOSEN)
+        say(f"parallel=auto would train with {fit.shown_layout(trained)}")
+        command = command.typing(layout_keys(trained) | fit.CHOSEN)
     typed, shrink = command.typed, command.config.scale == "tiny" and not command.is_shrunk
 
     config = defaults.choose_name(command.config)
@@ -125,7 +124,7 @@ def job_for(
         config = defaults.choose_for_data(config, sizes, _round_rows(config, architecture))
         config = defaults.finish_choosing(config)
         if config.parallel.auto:
-            config, note = auto.with_best_layout(job_of(config, task), typed, elsewhere)
+            config, note = fit.with_best_layout(job_of(config, task), typed, elsewhere)
             say(note)
         if task == Task.VERIFY or (shrink and "train.global_batch" not in typed):
             config = _with_small_batch(config, architecture, task)
@@ -133,11 +132,11 @@ def job_for(
 
     assumed_rows(config, architecture)
     if config.parallel.auto and run.can_resume:  # The run's own layout stays, wherever that can still run.
-        kept = with_keys(config, layout_keys(run.recorded) | auto.fixed_keys(config, typed) | auto.CHOSEN)
+        kept = with_keys(config, layout_keys(run.recorded) | fit.fixed_keys(config, typed) | fit.CHOSEN)
         with contextlib.suppress(InputError):
             check_degrees(kept.parallel, architecture, kept.name, fp8=kept.train.precision == "fp8")
-            if not shortfall(job := placed(kept)):
-                say(f"parallel=auto keeps the run's layout: {auto.shown_layout(job.config)}")
+            if not fit.shortfall(job := placed(kept)):
+                say(f"parallel=auto keeps the run's layout: {fit.shown_layout(job.config)}")
                 return job
     return placed(config)
 

@@ -1,15 +1,12 @@
 """A checkpoint's folder as files: its state, its checksums, and how it appears and goes. Imports no torch."""
 
 import json
-import shutil
 import zlib
 from pathlib import Path
 from typing import Any
 
 from vlmkit.base.errors import InputError, RunError
-from vlmkit.base.files import flush_to_disk, read_json, write_whole
-from vlmkit.config.sections.training import CheckpointConfig
-from vlmkit.runs.folder import RunFolder, read_versioned
+from vlmkit.base.files import flush_to_disk, read_json, read_versioned, write_whole
 
 CHECKPOINT_FORMAT = 1
 STATE_FILE = "state.json"
@@ -78,25 +75,3 @@ def set_aside(folder: Path) -> Path:
     """Keep a damaged checkpoint under a name that no run reads."""
     earlier = len(list(folder.parent.glob(f"{folder.name}.damaged*")))
     return folder.rename(folder.with_name(f"{folder.name}.damaged{f'_{earlier + 1}' * bool(earlier)}"))
-
-
-def best_saved(run: RunFolder) -> tuple[float, int] | None:
-    """Return the lowest validation loss that a checkpoint has, and its step."""
-    saved = set(run.saved_steps())
-    lines = (line for line in run.read_metrics() if line["step"] in saved and line.get("val_loss") is not None)
-    return min(((line["val_loss"], line["step"]) for line in lines), default=None)
-
-
-def clear_partial(run: RunFolder) -> None:
-    """Delete what a crash left. No save may be under way."""
-    for stale in run.path.glob("checkpoints/.step_*.partial"):
-        shutil.rmtree(stale)
-
-
-def prune(run: RunFolder, config: CheckpointConfig) -> None:
-    """Delete the checkpoints that are no longer wanted. No save may be under way."""
-    clear_partial(run)
-    best = best_saved(run) if config.keep_best else None
-    for step in run.saved_steps()[: -config.keep]:
-        if not best or step != best[1]:
-            shutil.rmtree(run.checkpoint(step).rename(partial_folder(run.checkpoint(step))))

@@ -1,24 +1,38 @@
-"""The one way to open a run, for every command."""
+"""A run's folder, which every command opens, reads and writes through this. docs/runs.md describes the format."""
 
+import contextlib
+import json
 import os
-from dataclasses import dataclass
+import re
+import shutil
 from functools import cached_property
+from importlib import metadata
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from vlmkit.base.errors import InputError, alternatives
-from vlmkit.base.files import read_json
+from vlmkit.base.files import read_json, read_versioned, write_whole
 from vlmkit.config.compose import read_config
 from vlmkit.config.files import typed_path
 from vlmkit.config.keys import with_keys
-from vlmkit.config.schema import Config
-from vlmkit.runs.checkpoint_files import best_saved
-from vlmkit.runs.folder import RUN_FORMAT, RunFolder, read_versioned
+from vlmkit.config.schema import CheckpointConfig, Config
+from vlmkit.runs.checkpoint_files import partial_folder
+
+RUN_FORMAT = 1
+PACKAGES = ("vlmkit", "torch", "megatron-core", "megatron-energon", "lightning", "transformers")
 
 
-@dataclass(frozen=True)
-class Run(RunFolder):
-    """A run folder in a format that this vlmkit reads."""
+class Run:
+    def __init__(self, path: Path) -> None:
+        """For a folder whose format has been checked. A user's path goes through `open`."""
+        self.path = path
+        self.config = path / "config.yaml"
+        self.manifest = path / "manifest.json"
+        self.metrics = path / "metrics.jsonl"
+        self.expert_load = path / "expert_load.json"
+        self.samples = path / "samples.json"
+        self.logs = path / "logs"
+        self.processor = path / "processor"
 
     @classmethod
     def open(cls, path: Path | str, key: str = "RUN_DIR", *, even_if_damaged: bool = False) -> Self:
@@ -31,7 +45,7 @@ class Run(RunFolder):
     @classmethod
     def find(cls, path: Path | str) -> Self | None:
         """Open the folder if a run has started in it. The path may also be a model's folder, or a hub id."""
-        folder = RunFolder(typed_path("RUN_DIR", str(path)))
+        folder = cls(typed_path("RUN_DIR", str(path)))
         return cls.open(path) if folder.manifest.is_file() and folder.config.is_file() else None
 
     @property
@@ -45,6 +59,17 @@ class Run(RunFolder):
         has_moved = os.path.realpath(config.run.dir or "") != os.path.realpath(self.path)
         return with_keys(config, {"run.dir": str(self.path)}) if has_moved else config
 
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step_{step}"
+
+    def saved_steps(self) -> list[int]:
+        names = (re.fullmatch(r"step_(\d+)", path.name) for path in self.path.glob("checkpoints/step_*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def latest_checkpoint(self) -> Path | None:
+        steps = self.saved_steps()
+        return self.checkpoint(steps[-1]) if steps else None
+
     def step(self, wanted: int | str | None = None) -> int:
         """`wanted` is a number, "best" for the lowest validation loss, or "latest" or None."""
         if not (steps := self.saved_steps()):
@@ -52,12 +77,45 @@ class Run(RunFolder):
         if wanted in (None, "latest"):
             return steps[-1]
         if wanted == "best":
-            if not (best := best_saved(self)):
+            if not (best := self.best_saved()):
                 raise InputError(f"no checkpoint of {self.path} has a validation loss; use step {alternatives(steps)}")
             return best[1]
         if str(wanted) not in map(str, steps):
             raise InputError(f"{self.path} has no checkpoint of step {wanted}; use {alternatives([*steps, 'best'])}")
         return int(str(wanted))
+
+    def best_saved(self) -> tuple[float, int] | None:
+        """Return the lowest validation loss that a checkpoint has, and its step."""
+        saved = set(self.saved_steps())
+        lines = (line for line in self.read_metrics() if line["step"] in saved and line.get("val_loss") is not None)
+        return min(((line["val_loss"], line["step"]) for line in lines), default=None)
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Return the whole lines. A crash can leave the last one cut."""
+        lines = []
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
+            with contextlib.suppress(ValueError, RecursionError):
+                if isinstance(metrics := json.loads(line), dict) and type(metrics.get("step")) is int:
+                    lines.append(metrics)
+        return lines
+
+    def write_manifest(self, steps: int) -> None:
+        versions = {name: metadata.version(name) for name in PACKAGES}
+        content = {"format": RUN_FORMAT, "steps": steps, "packages": versions}
+        write_whole(self.manifest, json.dumps(content, indent=2) + "\n")
+
+    def clear_partial(self) -> None:
+        """Delete what a crash left. No save may be under way."""
+        for stale in self.path.glob("checkpoints/.step_*.partial"):
+            shutil.rmtree(stale)
+
+    def prune(self, config: CheckpointConfig) -> None:
+        """Delete the checkpoints that are no longer wanted. No save may be under way."""
+        self.clear_partial()
+        best = self.best_saved() if config.keep_best else None
+        for step in self.saved_steps()[: -config.keep]:
+            if not best or step != best[1]:
+                shutil.rmtree(self.checkpoint(step).rename(partial_folder(self.checkpoint(step))))
 
 
 def _is_readable(path: Path) -> bool:

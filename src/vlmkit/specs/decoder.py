@@ -7,8 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from vlmkit.specs.mlp import Experts
-from vlmkit.specs.rotary import Rotary
-from vlmkit.specs.stack import Block, Stack
+from vlmkit.specs.stack import Block, Rotary, Stack
 from vlmkit.specs.sublayer import under
 from vlmkit.weights.table import EMBEDDING_KEY, MLP_ROLES, OUTPUT_KEY, Weight
 

@@ -9,13 +9,27 @@ from typing import Literal, NamedTuple
 from vlmkit.specs.attention import Attention, CrossAttention
 from vlmkit.specs.costs import Product
 from vlmkit.specs.mlp import Experts, Mlp
-from vlmkit.specs.rotary import Rotary
 from vlmkit.specs.sublayer import Norm, Stream, Sublayer
 from vlmkit.weights.table import Weight
 
 # `projector` is all that lies between the tower's layers and the decoder, and `head` all after the decoder's.
 Place = Literal["patches", "tower", "projector", "embedding", "decoder", "head"]
 RESIDUAL_GATE = "residual gate"  # The `module` of such a weight.
+
+
+@dataclass(frozen=True)
+class Scaling:
+    kind: str  # transformers' `rope_type`, whose formula it is.
+    original_length: int
+    settings: tuple[tuple[str, float], ...]  # The formula's other `rope_parameters`.
+
+
+@dataclass(frozen=True)
+class Rotary:
+    theta: float
+    adjacent_pairs: bool  # Whether channel 2i turns with 2i + 1, rather than i with i + half.
+    scaling: Scaling | None = None
+    sections: tuple[int, ...] | None = None  # M-RoPE: the frequencies given to time, height and width.
 
 
 @dataclass(frozen=True)

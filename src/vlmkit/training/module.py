@@ -8,15 +8,14 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule, seed_everything
+from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
 from megatron.core import parallel_state, tensor_parallel
 
 from vlmkit.base.errors import RunError
 from vlmkit.data.loader import StepBatch, StepLoader
 from vlmkit.data.order.packing import Cursor, Row
 from vlmkit.engine.engine import Engine, Totals
-from vlmkit.engine.optimizer import ShardedAdamW
-from vlmkit.engine.schedule import rate_factor
+from vlmkit.engine.optimizer import ShardedAdamW, rate_factor
 from vlmkit.engine.starting_weights import Fill
 from vlmkit.engine.steps import StepFunctions
 from vlmkit.engine.throughput import Throughput
@@ -163,3 +162,19 @@ class VisionLanguageModule(LightningModule):
         if totals.skipped:
             results["skipped_samples"] = totals.skipped
         return results
+
+
+class Schedule(Callback):
+    """Sets the coming step's rates and number before other callbacks look at them."""
+
+    def __init__(self, module: VisionLanguageModule) -> None:
+        self._module = module
+
+    def on_train_start(self, trainer: Trainer, *_: object) -> None:
+        self.on_train_batch_start(trainer)
+
+    def on_train_batch_start(self, trainer: Trainer, *_: object) -> None:
+        step = trainer.global_step + 1
+        self._module.optimizer.scale_rates(self._module.rate_factor(step))
+        # Loggers file callbacks' figures under this count. Lightning's starts at 0, and metrics.jsonl's at 1.
+        trainer.fit_loop.epoch_loop._batches_that_stepped = step

@@ -8,31 +8,28 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from vlmkit.base.console import Console
 from vlmkit.base.errors import InputError
 from vlmkit.base.files import write_whole
 from vlmkit.base.interrupts import handling, shielded_workers, stop_request
-from vlmkit.base.text import shown, table
+from vlmkit.base.text import Console, shown, table
 from vlmkit.config.files import to_yaml
 from vlmkit.data.splits import is_demo
 from vlmkit.engine import summary
-from vlmkit.engine.objective import build_objective
 from vlmkit.engine.processor import store_processor
 from vlmkit.engine.ranks import check_same_data, check_shared, connected
 from vlmkit.engine.resume import newest_sound_step, was_validated
 from vlmkit.engine.starting_weights import BaseWeights
-from vlmkit.engine.steps import StepFunctions
+from vlmkit.engine.steps import StepFunctions, build_objective
 from vlmkit.job.identity import check_same, check_same_model, model_identity, training_identity
 from vlmkit.job.job import Job
 from vlmkit.job.sources import part_sources
-from vlmkit.runs.checkpoint_files import clear_partial, set_aside
+from vlmkit.runs.checkpoint_files import set_aside
 from vlmkit.training.added_callbacks import check_need_no_validation, recipe_callbacks
 from vlmkit.training.callbacks.checkpointer import Stopped
-from vlmkit.training.callbacks.metrics import MetricsWriter
 from vlmkit.training.callbacks.progress import Progress, describe_results
+from vlmkit.training.callbacks.writers import MetricsWriter
 from vlmkit.training.data_module import ChatDataModule
 from vlmkit.training.module import VisionLanguageModule
-from vlmkit.training.outlook import outlook
 from vlmkit.training.strategy import MegatronStrategy
 from vlmkit.training.trainer import fitting_trainer, validating_trainer
 
@@ -83,7 +80,7 @@ def _train(
     if console.is_first_rank:
         for damaged in (later for later in run.saved_steps() if later > step):
             console.say(f"The damaged checkpoint is kept as {shown(set_aside(run.checkpoint(damaged)))}")
-        clear_partial(run)
+        run.clear_partial()
     if step >= data.total_steps:
         if data.validates and not was_validated(run, step):  # The last step is saved before it is validated.
             trainer = validating_trainer(module, [MetricsWriter(module), Progress(module, console)])
@@ -100,7 +97,7 @@ def _train(
     lines += data.summary()
     if _spares_validation(job):
         lines.append(("Validation", "none, as it would take hours on CPU at this size; data.val=FILE asks for it"))
-    console.say(table(lines + outlook(job, data, step)))
+    console.say(table(lines + summary.outlook(job, data, step)))
     if console.is_first_rank:
         run.path.mkdir(parents=True, exist_ok=True)
         run.write_manifest(data.total_steps)

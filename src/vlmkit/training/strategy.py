@@ -23,7 +23,7 @@ from vlmkit.engine.starting_weights import check_added_parameters
 from vlmkit.parallel import groups
 from vlmkit.parallel.heap import return_freed_memory
 from vlmkit.parallel.replicas import is_first_copy
-from vlmkit.runs.checkpoint_files import prune, read_state
+from vlmkit.runs.checkpoint_files import read_state
 from vlmkit.training import callback_states
 from vlmkit.training.module import VisionLanguageModule
 from vlmkit.weights.checkpoint import SavedWeights, host_copy, load_tensors, save_checkpoint, weights_to_write
@@ -141,7 +141,7 @@ class MegatronStrategy(DDPStrategy):
             flush_to_disk(self.job.run.metrics)
         save_checkpoint(folder, tensors, state, self._savers)
         if self.is_global_zero:
-            prune(self.job.run, self.job.config.checkpoint)
+            self.job.run.prune(self.job.config.checkpoint)
         dist.barrier(self._savers)  # So that no rank begins the next save while the first is pruning.
 
     def _has_room_for(self, tensors: list[Placed]) -> bool:

@@ -1,25 +1,27 @@
 """Lightning's Trainer, with the callbacks and loggers of a run."""
 
 import contextlib
+import dataclasses
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
-from vlmkit.base.console import Console
-from vlmkit.job.job import Task
+from vlmkit.base.text import Console
+from vlmkit.config.targets import named_class, starting
+from vlmkit.job.job import Job, Task
+from vlmkit.runs.run import Run
 from vlmkit.training.callbacks.checkpointer import Checkpointer
-from vlmkit.training.callbacks.expert_load import ExpertLoadWriter
-from vlmkit.training.callbacks.metrics import MetricsWriter
-from vlmkit.training.callbacks.non_finite import NonFiniteGuard
+from vlmkit.training.callbacks.guards import NonFiniteGuard, StallGuard
 from vlmkit.training.callbacks.profile import Profile
 from vlmkit.training.callbacks.progress import Progress
-from vlmkit.training.callbacks.samples import SampleWriter
-from vlmkit.training.callbacks.schedule import Schedule
-from vlmkit.training.callbacks.stall import StallGuard
-from vlmkit.training.loggers import RunTensorBoard, recipe_loggers
-from vlmkit.training.module import VisionLanguageModule
+from vlmkit.training.callbacks.writers import ExpertLoadWriter, MetricsWriter, SampleWriter
+from vlmkit.training.module import Schedule, VisionLanguageModule
 from vlmkit.training.strategy import MegatronStrategy
+
+_MAY_HOLD_PASSWORDS = ("launcher", "loggers", "callbacks")
 
 
 def fitting_trainer(
@@ -66,3 +68,31 @@ def _trainer(strategy: MegatronStrategy, callbacks: Sequence[Callback], **option
         enable_autolog_hparams=False,
         **options,
     )
+
+
+class RunTensorBoard(TensorBoardLogger):
+    def __init__(self, run: Run, resumed_step: int) -> None:
+        super().__init__(run.path, "tensorboard", version="", default_hp_metric=False, purge_step=resumed_step + 1)
+
+    @property
+    def log_dir(self) -> str:
+        return self.root_dir  # Lightning's would expand a $NAME in the run's path, and write elsewhere.
+
+
+def recipe_loggers(job: Job) -> list[Logger]:
+    """Only training calls this, and only on its first rank."""
+    entries = job.config.loggers.items()
+    return [_logger(f"loggers.{name}", entry, job) for name, entry in entries if entry is not None]
+
+
+def _logger(key: str, entry: object, job: Job) -> Logger:
+    kind, arguments = named_class(key, entry, Logger, "lightning.pytorch.loggers.CSVLogger")  # type: ignore[type-abstract]
+    folder = inspect.signature(kind).parameters.get("save_dir")
+    if folder and folder.default is folder.empty:
+        arguments.setdefault("save_dir", str(job.run.path))
+    with starting(key, f"set {key}=null"):
+        logger = kind(**arguments)
+        getattr(logger, "experiment", None)  # This is when a logger signs in.
+        config = dataclasses.asdict(job.config)
+        logger.log_hyperparams({name: value for name, value in config.items() if name not in _MAY_HOLD_PASSWORDS})
+    return logger

@@ -55,7 +55,7 @@ def write_model(job: Job, folder: Path) -> None:
     folder.mkdir()
     save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
     encoder = architecture.task_encoder_class()
-    processor = encoder.builtin_processor(architecture)
+    processor = encoder.builtin_processor(architecture.tower)
     processor.save_pretrained(folder)
     tokens = architecture.prompt_format.token_settings
     ids = {key: processor.tokenizer.convert_tokens_to_ids(token) for key, token in tokens.items()}

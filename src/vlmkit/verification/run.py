@@ -4,18 +4,16 @@ import dataclasses
 import math
 from typing import Any
 
-from vlmkit.base.console import Console
 from vlmkit.base.files import read_json
-from vlmkit.base.text import table
+from vlmkit.base.text import Console, table
 from vlmkit.config.keys import with_keys
-from vlmkit.config.sections.parallel import ParallelConfig
+from vlmkit.config.schema import ParallelConfig
+from vlmkit.engine import summary
 from vlmkit.job.job import Job
 from vlmkit.parallel import groups
 from vlmkit.resolve.settle import job_of
-from vlmkit.training import summary
 from vlmkit.verification import fixture
-from vlmkit.verification.compare import Comparison, compare_exactly, compare_with_noise
-from vlmkit.verification.measure import measure
+from vlmkit.verification.measure import Comparison, compare_exactly, compare_with_noise, measure
 
 _STEPS = 3
 

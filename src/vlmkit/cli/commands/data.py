@@ -1,21 +1,18 @@
 """`vlmkit data check`, `show` and `prepare`."""
 
 import argparse
-import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from vlmkit.base.console import Console
 from vlmkit.base.errors import InputError, RunError
 from vlmkit.cli.commands import add_command
 from vlmkit.config.compose import compose
 from vlmkit.job.job import Task
-from vlmkit.launch.output import output_to
-from vlmkit.launch.sizing import sample_sizes
+from vlmkit.launch.output import quiet_console
+from vlmkit.launch.start import sample_sizes
 from vlmkit.resolve.data import checked_data
 from vlmkit.resolve.settle import settle, settle_with_data
 
@@ -36,16 +33,9 @@ def register(subparsers: Any) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
 
 
-@contextlib.contextmanager
-def _console(stream: TextIO) -> Iterator[Console]:
-    """Only what is said to the console is seen, and not what libraries print."""
-    with os.fdopen(os.dup(stream.fileno()), "w", errors="backslashreplace") as out, output_to(Path(os.devnull)):
-        yield Console(out, interactive=out.isatty())
-
-
 def check(arguments: argparse.Namespace) -> int:
     job = settle_with_data(arguments.overrides, sample_sizes)
-    with _console(sys.stderr if arguments.json else sys.stdout) as console:
+    with quiet_console(sys.stderr if arguments.json else sys.stdout) as console:
         from vlmkit.cli.data_commands import check_data
 
         result = check_data(job, console)
@@ -58,7 +48,7 @@ def show(arguments: argparse.Namespace) -> int:
     if arguments.samples < 1:
         raise InputError(f"--samples {arguments.samples} must be at least 1")
     job = settle(arguments.overrides)
-    with _console(sys.stdout) as console:
+    with quiet_console(sys.stdout) as console:
         from vlmkit.cli.data_commands import show_data
 
         colour = console.interactive and not os.environ.get("NO_COLOR")
@@ -69,7 +59,7 @@ def show(arguments: argparse.Namespace) -> int:
 def prepare(arguments: argparse.Namespace) -> int:
     # Shards serve every model, so only the data keys matter.
     data = checked_data(compose(["recipe=demo", *arguments.overrides]).config.data, Task.TRAIN)
-    with _console(sys.stdout) as console:
+    with quiet_console(sys.stdout) as console:
         from vlmkit.cli.data_commands import prepare_data
 
         prepare_data(data, console, arguments.out)

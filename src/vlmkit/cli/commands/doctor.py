@@ -9,17 +9,8 @@ from typing import Any
 
 from vlmkit.base.hardware import host_memory, usable_cores, visible_gpus
 from vlmkit.cli.commands import add_command
+from vlmkit.runs.run import PACKAGES
 
-_PACKAGES = (
-    "vlmkit",
-    "torch",
-    "megatron-core",
-    "megatron-energon",
-    "lightning",
-    "transformers",
-    "hydra-core",
-    "nemo-run",
-)
 _PROBE_SECONDS = 300
 _TRAINING = "import sys; sys.modules['transformer_engine'] = None; import vlmkit.training.run"
 _CUDA = "import sys, torch; torch.cuda.is_available() or sys.exit(f'torch {torch.__version__} cannot use the GPUs')"
@@ -33,7 +24,7 @@ def register(subparsers: Any) -> None:
 def doctor(arguments: argparse.Namespace) -> int:
     gpus = visible_gpus()
     _row("Python", platform.python_version())
-    for package in _PACKAGES:
+    for package in (*PACKAGES, "hydra-core", "nemo-run"):
         _row(package, _version(package))
     _row("CPU", f"{usable_cores()} cores, {host_memory() / 2**30:.1f} GiB")
     _row("GPUs", ", ".join(f"{gpu.name} ({gpu.memory / 2**30:.0f} GiB)" for gpu in gpus) or "none, so runs use the CPU")

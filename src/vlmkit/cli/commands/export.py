@@ -1,17 +1,14 @@
 """`vlmkit export`."""
 
 import argparse
-import os
 import sys
-from pathlib import Path
 from typing import Any
 
-from vlmkit.base.console import Console
 from vlmkit.base.errors import InputError
 from vlmkit.cli.commands import add_command
 from vlmkit.config.files import typed_path
 from vlmkit.export.request import DTYPES, ExportRequest, checked
-from vlmkit.launch.output import copy_of, output_to
+from vlmkit.launch.output import quiet_console
 
 
 def register(subparsers: Any) -> None:
@@ -42,11 +39,11 @@ def export(arguments: argparse.Namespace) -> int:
         compare_logits=not arguments.skip_logits,
     )
     job, destination = checked(request)
-    with copy_of(sys.stdout) as out, output_to(Path(os.devnull)):
+    with quiet_console(sys.stdout) as console:
         from vlmkit.engine.backend_choice import hide_transformer_engine
 
         hide_transformer_engine()  # Before Megatron is imported.
         from vlmkit.export.run import export as export_run
 
-        export_run(request, job, destination, Console(out, out.isatty()))
+        export_run(request, job, destination, console)
     return 0

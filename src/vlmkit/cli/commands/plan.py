@@ -20,7 +20,7 @@ def register(subparsers: Any) -> None:
 
 
 def plan(arguments: argparse.Namespace) -> int:
-    from vlmkit.launch.sizing import sample_sizes
+    from vlmkit.launch.start import sample_sizes
     from vlmkit.resolve.plan import plan
 
     gc.disable()  # The search makes many objects and the process ends at once.

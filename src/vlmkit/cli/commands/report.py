@@ -7,7 +7,7 @@ from typing import Any
 from vlmkit.base.text import shown
 from vlmkit.cli.commands import add_command
 from vlmkit.config.files import typed_path
-from vlmkit.report.write import write_report
+from vlmkit.report.page import write_report
 from vlmkit.runs.run import Run
 
 

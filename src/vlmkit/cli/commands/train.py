@@ -1,6 +1,7 @@
-"""`vlmkit train`."""
+"""`vlmkit train`, `eval` and `verify`: the commands that start ranks."""
 
 import argparse
+import json
 import sys
 from typing import Any
 
@@ -8,8 +9,7 @@ from vlmkit.base.allocation import allocation
 from vlmkit.base.errors import InputError, RunError
 from vlmkit.cli.commands import add_command, add_word
 from vlmkit.config.files import to_yaml
-from vlmkit.config.overrides import POINT
-from vlmkit.config.sweep import sweep_points
+from vlmkit.config.overrides import POINT, sweep_points
 from vlmkit.job.job import Job, Task
 from vlmkit.launch.ssh import forward_job, remote_launcher
 from vlmkit.launch.start import describe_launch, prepare, start
@@ -23,6 +23,11 @@ def register(subparsers: Any) -> None:
     parser.add_argument("--dry-run", action="store_true", help="print the resolved config and the launch script")
     parser.add_argument("--multirun", "-m", action="store_true", help="one run for each of KEY=A,B,... in turn")
     add_word(parser, POINT, help=argparse.SUPPRESS)
+    for name, purpose in (
+        ("eval", "Loss on data.val of the latest checkpoint, or of model.pretrained."),
+        ("verify", "Compare a layout and backend with one rank and with transformers."),
+    ):
+        add_command(subparsers, name, check, purpose, overrides=True, json=True)
 
 
 def train(arguments: argparse.Namespace) -> int:
@@ -47,3 +52,13 @@ def train(arguments: argparse.Namespace) -> int:
 def _as_recipe(job: Job) -> str:
     """The script is a comment, so that the output is a recipe."""
     return to_yaml(job.config) + "\n".join(f"# {line}" for line in describe_launch(job).splitlines())
+
+
+def check(arguments: argparse.Namespace) -> int:
+    if launcher := remote_launcher(arguments.overrides):
+        command = [arguments.command, "--json"] if arguments.json else [arguments.command]
+        return forward_job(launcher, command, arguments.overrides)
+    result = start(prepare(arguments.overrides, Task(arguments.command)), sys.stderr if arguments.json else sys.stdout)
+    if arguments.json:
+        print(json.dumps(result))
+    return 0 if result.get("passed", True) else RunError.exit_status

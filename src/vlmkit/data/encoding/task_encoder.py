@@ -7,14 +7,14 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from megatron.energon import Cooker, TaskEncoder, stateless
 from PIL import Image
 
 from vlmkit.base.errors import InputError
-from vlmkit.config.sections.data import DataConfig
+from vlmkit.config.schema import DataConfig
 from vlmkit.data.batch import UNSUPERVISED, EncodedSample, PackedBatch, Patches
 from vlmkit.data.conversation import (
     VIDEO,
@@ -71,7 +71,16 @@ class VideoEncoder(ABC):
         """All that a video's length depends on, as JSON."""
 
 
-class ChatTaskEncoder(TaskEncoder):
+class WithTower[Tower](Protocol):
+    """An architecture, as a prompt format sees it."""
+
+    title: ClassVar[str]
+
+    @property
+    def tower(self) -> Tower: ...
+
+
+class ChatTaskEncoder[Tower](TaskEncoder):
     cookers = (Cooker(cook_record),)
     decoder = None  # Energon's own ignores EXIF rotation and unpickles .pkl files.
 
@@ -79,21 +88,17 @@ class ChatTaskEncoder(TaskEncoder):
     feature_token: str  # What the tower's features replace.
     enlarged_pixels = 0  # The area up to which the processor scales small images, if it scales them all.
 
-    def __init__(self, architecture: Any, processor: Any, data: DataConfig, form: BatchForm) -> None:
-        """`architecture` is the family's own, and `processor` a transformers processor."""
+    def __init__(self, architecture: WithTower[Tower], processor: Any, data: DataConfig, form: BatchForm) -> None:
+        """`processor` is transformers'."""
         super().__init__()
         self.architecture, self.processor, self.data, self.form = architecture, processor, data, form
+        self.tower = architecture.tower
         self.max_length = data.max_sample_length or data.seq_length
         template = processor.chat_template or processor.tokenizer.chat_template
-        self._template = template.get("default") if isinstance(template, dict) else template
-        if not self._template:
+        self.template: str = template.get("default", "") if isinstance(template, dict) else template
+        if not self.template:
             raise InputError("the processor has no chat template; take an Instruct model's with model.processor")
-        if (size := len(processor.tokenizer)) > architecture.decoder.vocab:
-            raise InputError(
-                f"the tokenizer has {size} tokens but the model's vocabulary has {architecture.decoder.vocab}; "
-                f"set model.overrides.text_config.vocab_size, or choose another model.processor"
-            )
-        self.chat = ChatTokenizer(processor.tokenizer, self._template)
+        self.chat = ChatTokenizer(processor.tokenizer, self.template)
         self.feature_id, self._placeholder_id = self.token_id(self.feature_token), self.token_id(self.placeholder)
         self.configure_images(data.min_pixels, data.max_pixels)
         self.video = self.video_encoder()
@@ -104,7 +109,7 @@ class ChatTaskEncoder(TaskEncoder):
 
     @classmethod
     @abstractmethod
-    def builtin_processor(cls, architecture: Any) -> Any:
+    def builtin_processor(cls, tower: Tower) -> Any:
         """Return a processor with a byte-level tokenizer in the family's chat format."""
 
     @abstractmethod
@@ -159,7 +164,7 @@ class ChatTaskEncoder(TaskEncoder):
         images.pop("processor_class", None)
         keys = [self.max_length, self.data.max_image_tokens, self.data.pixel_boxes]
         video = self.video and self.video.settings()
-        settings = [tokenizer, self._template, images, video, keys, len(self.image_tokens((1, 1)))]
+        settings = [tokenizer, self.template, images, video, keys, len(self.image_tokens((1, 1)))]
         return hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()
 
     def fit(self, sample: Conversation) -> tuple[Conversation, int]:

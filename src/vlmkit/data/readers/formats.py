@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vlmkit.base.text import counted
-from vlmkit.config.sections.data import DataConfig
+from vlmkit.config.schema import DataConfig
 from vlmkit.data.conversation import (
     VIDEO,
     Conversation,

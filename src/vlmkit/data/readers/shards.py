@@ -16,7 +16,7 @@ from megatron.energon.flavors.webdataset.empty_dataset_error import EmptyDataset
 from megatron.energon.flavors.webdataset.field_access import FieldAccessError, field_access, split_field_access
 from megatron.energon.flavors.webdataset.metadata import WebdatasetMeta
 
-from vlmkit.base.errors import InputError, alternatives
+from vlmkit.base.errors import InputError, alternatives, one_line
 from vlmkit.data.conversation import SampleError, ShardPart
 from vlmkit.data.media.files import read_shard_sample
 from vlmkit.data.paths import ENERGON_FOLDER
@@ -37,7 +37,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     try:
         content = yaml.safe_load(path.read_bytes())
     except (OSError, yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{path} cannot be read as YAML: {' '.join(str(error).split())}") from None
+        raise InputError(f"{path} cannot be read as YAML: {one_line(error)}") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold keys and values")
     return content
@@ -106,7 +106,7 @@ def _split(folder: Path, split: str) -> WebdatasetMeta | None:
     except Exception as error:  # Energon raises many kinds for a file that is missing or wrong.
         if isinstance(error, AssertionError) and "split part" in str(error):
             return None
-        reason = " ".join(str(error).split())[:200]
+        reason = one_line(error)
         raise InputError(f"{folder / ENERGON_FOLDER} cannot be read ({reason}); rerun `energon prepare`") from None
 
 

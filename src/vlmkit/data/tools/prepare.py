@@ -18,7 +18,7 @@ import yaml
 from megatron.energon import BaseWebdatasetFactory
 
 from vlmkit.base.errors import InputError
-from vlmkit.config.sections.data import DataConfig
+from vlmkit.config.schema import DataConfig
 from vlmkit.data.conversation import VIDEO, Conversation, Media, Problem, SampleError, TurnPart
 from vlmkit.data.corpus import held_out_bound, nothing_to_train_on, too_many_skipped
 from vlmkit.data.encoding.task_encoder import supervised_turns

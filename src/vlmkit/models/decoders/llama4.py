@@ -1,31 +1,27 @@
 """Llama 4's decoder: chunked attention, layers without rotary, and one routed expert beside a shared one."""
 
+from dataclasses import replace
 from typing import Literal
 
-from vlmkit.models.settings import Settings, attention_heads, head_size, rotary_scaling, rotary_settings
+from vlmkit.models.decoders.llama import read_decoder
+from vlmkit.models.settings import Settings, attention_heads, head_size
 from vlmkit.specs.attention import Attention
 from vlmkit.specs.decoder import Decoder, DecoderNames, Temperature
 from vlmkit.specs.mlp import Experts, Mlp, gated_names
-from vlmkit.specs.rotary import Rotary
 from vlmkit.specs.stack import Layer
-from vlmkit.specs.sublayer import Norm
 
 
 def read_llama4(text: Settings, names: DecoderNames) -> Decoder:
     text.require(hidden_act="silu", attention_bias=False, attention_dropout=0.0, num_experts_per_tok=1)
     layers = text.size("num_hidden_layers", 48)
     chunk = None if text.is_null("attention_chunk_size") else text.size("attention_chunk_size", 8192)
-    rotary, theta = rotary_settings(text, default_theta=5e5)
     temperature = Temperature(text.number("attn_scale", 0.1), text.size("floor_scale", 8192))
-    return Decoder(
-        names=names,
-        stack=tuple(map(Layer, _read_attentions(text, layers, chunk), _read_mlps(text, layers))),
-        vocab=text.size("vocab_size", 202048),
-        hidden=text.size("hidden_size", 5120),
-        norm=Norm("RMSNorm", text.number("rms_norm_eps", 1e-5)),
-        init_std=text.number("initializer_range", 0.02),
+    stack = map(Layer, _read_attentions(text, layers, chunk), _read_mlps(text, layers))
+    decoder = read_decoder(text, names, stack, text.size("hidden_size", 5120), vocab=202048, eps=1e-5, theta=5e5)
+    return replace(
+        decoder,
         tied=text.flag("tie_word_embeddings", False),
-        rotary=Rotary(theta, adjacent_pairs=True, scaling=rotary_scaling(rotary)),
+        rotary=replace(decoder.rotary, adjacent_pairs=True),
         temperature=temperature if text.flag("attn_temperature_tuning", True) else None,
         chunk=chunk,
     )

@@ -2,13 +2,12 @@
 
 from dataclasses import replace
 
-from vlmkit.models.settings import Settings, attention_heads, head_size, rotary_scaling, rotary_settings
+from vlmkit.models.decoders.llama import read_decoder
+from vlmkit.models.settings import Settings, attention_heads, head_size, rotary_settings
 from vlmkit.specs.attention import Attention
 from vlmkit.specs.decoder import Decoder, DecoderNames
 from vlmkit.specs.mlp import Experts, Mlp, gated_names
-from vlmkit.specs.rotary import Rotary
 from vlmkit.specs.stack import Layer
-from vlmkit.specs.sublayer import Norm
 
 
 def qwen3_width(text: Settings, moe: bool) -> int:
@@ -23,17 +22,8 @@ def read_qwen3(text: Settings, names: DecoderNames, tied: bool, moe: bool = Fals
     attention = Attention(heads, kv_heads, head_size(text, hidden // heads if moe else 128), qk_norm="learned")
     dense = Mlp(text.size("intermediate_size", 5632 if moe else 22016), "silu", gated=True, names=gated_names("mlp"))
     experts = _read_experts(text, layers) if moe else {}
-    rotary, theta = rotary_settings(text, default_theta=theta)
-    return Decoder(
-        names=names,
-        stack=tuple(Layer(attention, experts.get(number, dense)) for number in range(layers)),
-        vocab=text.size("vocab_size", 151936),
-        hidden=hidden,
-        norm=Norm("RMSNorm", text.number("rms_norm_eps", 1e-6)),
-        init_std=text.number("initializer_range", 0.02),
-        tied=tied,
-        rotary=Rotary(theta, adjacent_pairs=False, scaling=rotary_scaling(rotary)),
-    )
+    stack = (Layer(attention, experts.get(number, dense)) for number in range(layers))
+    return replace(read_decoder(text, names, stack, hidden, vocab=151936, eps=1e-6, theta=theta), tied=tied)
 
 
 def read_qwen3_vl(text: Settings, names: DecoderNames, tied: bool, moe: bool, deepstack_levels: int) -> Decoder:

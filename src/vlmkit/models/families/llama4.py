@@ -1,19 +1,15 @@
 """Llama 4 Omni: Scout, Maverick and shapes of our own."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-from vlmkit.models.architecture import Architecture
+from vlmkit.models.architecture import Architecture, TextModels
 from vlmkit.models.decoders.llama4 import read_llama4
-from vlmkit.models.projectors.projector import LinearProjector
+from vlmkit.models.projectors import LinearProjector
 from vlmkit.models.prompts.formats import LLAMA4
 from vlmkit.models.settings import Settings, SmallSizes
 from vlmkit.models.towers.llama4 import read_llama4_tower
 from vlmkit.specs.decoder import DecoderNames
-from vlmkit.specs.rotary import YarnScaling
-
-if TYPE_CHECKING:
-    from vlmkit.models.text_models import TextModels
 
 _DECODER = DecoderNames("language_model.model", "language_model.lm_head")
 _CONTEXT = 131072  # transformers' default.
@@ -56,7 +52,7 @@ class Llama4Architecture(Architecture):
         return {"text_config": text, "vision_config": vision}
 
     @classmethod
-    def text_models(cls) -> "TextModels":
+    def text_models(cls) -> TextModels:
         from vlmkit.models.families.llama4_text import LlamaModels
 
         return LlamaModels()
@@ -75,7 +71,7 @@ class Llama4Architecture(Architecture):
             yield "vLLM and SGLang need evenly spaced layers of experts, so they cannot load this model"
         if any(layer.mixer.rotary != (number % 4 != 3) for number, layer in enumerate(self.decoder.stack)):
             yield "SGLang leaves the rotary out of every fourth layer, so it would run this model wrongly"
-        if isinstance(self.decoder.rotary.scaling, YarnScaling):
+        if self.decoder.rotary.scaling and self.decoder.rotary.scaling.kind == "yarn":
             yield "Llama 4 has no YaRN under transformers 4, so this model needs version 5"
 
     def _expert_layer_step(self) -> int | None:

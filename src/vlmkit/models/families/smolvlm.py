@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from vlmkit.models.architecture import Architecture
 from vlmkit.models.decoders.llama import read_llama
-from vlmkit.models.projectors.projector import LinearProjector
+from vlmkit.models.projectors import LinearProjector
 from vlmkit.models.prompts.formats import SMOLVLM
 from vlmkit.models.settings import Settings, SmallSizes
 from vlmkit.models.towers.siglip import read_siglip, small_siglip

@@ -16,22 +16,17 @@ from vlmkit.data.batch import Patches, Segments
 from vlmkit.data.encoding.byte_tokenizer import byte_tokenizer, chat_template
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, ImageGrid
 from vlmkit.models.towers.llama4 import Llama4Tower
-from vlmkit.models.towers.tower import WithTower
 
 _CHAT_TOKENS = ("begin_of_text", "end_of_text", "header_start", "header_end", "eot", "finetune_right_pad")
 IMAGE_TOKENS = ("image_start", "image_end", "tile_x_separator", "tile_y_separator", "image", "patch")
 
 
-class Llama4TaskEncoder(ChatTaskEncoder):
+class Llama4TaskEncoder(ChatTaskEncoder[Llama4Tower]):
     placeholder = "<|image|>"
     feature_token = "<|patch|>"
 
-    @property
-    def tower(self) -> Llama4Tower:
-        return self.architecture.tower
-
     @classmethod
-    def builtin_processor(cls, architecture: WithTower[Llama4Tower]) -> Any:
+    def builtin_processor(cls, tower: Llama4Tower) -> Any:
         tokenizer = byte_tokenizer(
             [f"<|{name}|>" for name in _CHAT_TOKENS + IMAGE_TOKENS],
             bos_token="<|begin_of_text|>",
@@ -41,8 +36,8 @@ class Llama4TaskEncoder(ChatTaskEncoder):
         template = chat_template(
             "<|begin_of_text|>", "<|header_start|>", "<|header_end|>\n\n", cls.placeholder, "<|eot|>"
         )
-        images = Llama4ImageProcessor(size={"height": architecture.tower.tile, "width": architecture.tower.tile})
-        return Llama4Processor(images, tokenizer, patch_size=architecture.tower.patch, chat_template=template)
+        images = Llama4ImageProcessor(size={"height": tower.tile, "width": tower.tile})
+        return Llama4Processor(images, tokenizer, patch_size=tower.patch, chat_template=template)
 
     def configure_images(self, min_pixels: int | None, max_pixels: int | None) -> None:
         images, tile = self.processor.image_processor, self.tower.tile

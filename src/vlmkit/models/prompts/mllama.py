@@ -19,26 +19,20 @@ from transformers import MllamaImageProcessor, MllamaProcessor
 from transformers.models.mllama.image_processing_mllama import get_optimal_tiled_canvas
 
 from vlmkit.base.errors import InputError
-from vlmkit.config.sections.data import DataConfig
-from vlmkit.data.batch import EncodedSample, Patches, Segments
-from vlmkit.data.cross_batch import CrossBatch
+from vlmkit.config.schema import DataConfig
+from vlmkit.data.batch import CrossBatch, EncodedSample, Patches, Segments
 from vlmkit.data.encoding.byte_tokenizer import byte_tokenizer, chat_template
 from vlmkit.data.encoding.collate import BatchForm
-from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, ImageGrid
+from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, ImageGrid, WithTower
 from vlmkit.models.towers.mllama import MllamaTower
-from vlmkit.models.towers.tower import WithTower
 
 _SPECIAL_TOKENS = ("begin_of_text", "end_of_text", "start_header_id", "end_header_id", "eot_id", "python_tag", "image")
 _UNPACKED_MULTIPLE = 64
 _FP8_ROWS = 16  # The features feed the decoder's linears, which in FP8 take rows in multiples of this.
 
 
-class MllamaTaskEncoder(ChatTaskEncoder):
+class MllamaTaskEncoder(ChatTaskEncoder[MllamaTower]):
     placeholder = feature_token = "<|image|>"
-
-    @property
-    def tower(self) -> MllamaTower:
-        return self.architecture.tower
 
     def __init__(self, architecture: WithTower[MllamaTower], processor: Any, data: DataConfig, form: BatchForm) -> None:
         if not data.pack:
@@ -47,13 +41,13 @@ class MllamaTaskEncoder(ChatTaskEncoder):
         super().__init__(architecture, processor, data, form)
 
     @classmethod
-    def builtin_processor(cls, architecture: WithTower[MllamaTower]) -> Any:
+    def builtin_processor(cls, tower: MllamaTower) -> Any:
         start, end = "<|begin_of_text|>", "<|eot_id|>"
         tokenizer = byte_tokenizer(
             [f"<|{name}|>" for name in _SPECIAL_TOKENS], bos_token=start, eos_token=end, pad_token="<|end_of_text|>"
         )
         template = chat_template(start, "<|start_header_id|>", "<|end_header_id|>\n\n", cls.placeholder, end)
-        size, tiles = dict.fromkeys(("height", "width"), architecture.tower.tile), architecture.tower.tiles
+        size, tiles = dict.fromkeys(("height", "width"), tower.tile), tower.tiles
         return MllamaProcessor(MllamaImageProcessor(size=size, max_image_tiles=tiles), tokenizer, template)
 
     def configure_images(self, min_pixels: int | None, max_pixels: int | None) -> None:

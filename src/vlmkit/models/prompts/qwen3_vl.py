@@ -16,28 +16,23 @@ from vlmkit.data.encoding.byte_tokenizer import byte_tokenizer, chat_template
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, ImageGrid, VideoEncoder
 from vlmkit.models.prompts.qwen3_vl_video import VIDEO_MARKUP, Qwen3VLVideoEncoder
 from vlmkit.models.towers.qwen3_vl import Qwen3VLTower
-from vlmkit.models.towers.tower import WithTower
 
 _SPECIAL_TOKENS = ("endoftext", "im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad")
 
 
-class Qwen3VLTaskEncoder(ChatTaskEncoder):
+class Qwen3VLTaskEncoder(ChatTaskEncoder[Qwen3VLTower]):
     placeholder = feature_token = "<|image_pad|>"
 
-    @property
-    def tower(self) -> Qwen3VLTower:
-        return self.architecture.tower
-
     @classmethod
-    def builtin_processor(cls, architecture: WithTower[Qwen3VLTower]) -> Any:
+    def builtin_processor(cls, tower: Qwen3VLTower) -> Any:
         tokenizer = byte_tokenizer(
             [f"<|{name}|>" for name in _SPECIAL_TOKENS], eos_token="<|im_end|>", pad_token="<|endoftext|>"
         )
         template = chat_template(
             "", "<|im_start|>", "\n", "<|vision_start|><|image_pad|><|vision_end|>", "<|im_end|>\n", VIDEO_MARKUP
         )
-        token_pixels = (architecture.tower.patch * architecture.tower.merge) ** 2
-        settings = _patch_settings(architecture.tower) | {
+        token_pixels = (tower.patch * tower.merge) ** 2
+        settings = _patch_settings(tower) | {
             "size": {"shortest_edge": 4 * token_pixels, "longest_edge": 1024 * token_pixels},
             "image_mean": [0.5] * 3,
             "image_std": [0.5] * 3,

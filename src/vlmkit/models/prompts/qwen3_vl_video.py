@@ -10,7 +10,7 @@ import torch
 from torchvision.transforms.v2.functional import InterpolationMode, resize
 from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
 
-from vlmkit.config.sections.data import DataConfig
+from vlmkit.config.schema import DataConfig
 from vlmkit.data.batch import Patches
 from vlmkit.data.conversation import Clip, SampleError, Video
 from vlmkit.data.encoding.task_encoder import ImageGrid, VideoEncoder

@@ -17,7 +17,6 @@ from vlmkit.data.encoding.byte_tokenizer import byte_tokenizer
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, ImageGrid
 from vlmkit.data.media.images import Size, load_image
 from vlmkit.models.towers.siglip import SiglipTower
-from vlmkit.models.towers.tower import WithTower
 
 _AROUND, _WHOLE, _END_OF_TURN = "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"
 _BUILTIN_TILES_ALONG = 4
@@ -32,20 +31,16 @@ _BUILTIN_TEMPLATE = (
 )
 
 
-class SmolVLMTaskEncoder(ChatTaskEncoder):
+class SmolVLMTaskEncoder(ChatTaskEncoder[SiglipTower]):
     placeholder = feature_token = "<image>"
 
-    @property
-    def tower(self) -> SiglipTower:
-        return self.architecture.tower
-
     @classmethod
-    def builtin_processor(cls, architecture: WithTower[SiglipTower]) -> Any:
+    def builtin_processor(cls, tower: SiglipTower) -> Any:
         along, start, pad = range(_BUILTIN_TILES_ALONG), "<|im_start|>", "<|im_end|>"
         places = [_place(row, column) for row in along for column in along]
         tokens = [start, pad, _END_OF_TURN, _AROUND, _WHOLE, cls.placeholder, *places]
         tokenizer = byte_tokenizer(tokens, bos_token=start, eos_token=_END_OF_TURN, pad_token=pad)
-        tile, tile_tokens = architecture.tower.tile, architecture.tower.tokens_per_tile
+        tile, tile_tokens = tower.tile, tower.tokens_per_tile
         images = Idefics3ImageProcessor(size={"longest_edge": len(along) * tile}, max_image_size={"longest_edge": tile})
         return Idefics3Processor(images, tokenizer, tile_tokens, chat_template=_BUILTIN_TEMPLATE)
 

@@ -2,24 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from vlmkit.config.sections.data import DataConfig
+from vlmkit.config.schema import DataConfig
 from vlmkit.models.settings import Settings, rotary_settings, tower_width
-from vlmkit.models.towers.tower import Tower
+from vlmkit.models.towers.tower import Tower, read_encoder
 from vlmkit.specs.attention import Attention
 from vlmkit.specs.mlp import Mlp, MlpNames
-from vlmkit.specs.rotary import Rotary
-from vlmkit.specs.stack import Block, Layer, Stack
-from vlmkit.specs.sublayer import Norm, linear
-
-if TYPE_CHECKING:
-    from vlmkit.nn.backend import BuildOptions
-    from vlmkit.nn.towers.patches import PatchEncoder
+from vlmkit.specs.stack import Block, Layer, Rotary
+from vlmkit.specs.sublayer import linear
 
 
 @dataclass(frozen=True, kw_only=True)
 class Llama4Tower(Tower):
+    module = "vlmkit.models.towers.encoders:Llama4Encoder"
+
     tile: int  # Pixels along one side of a tile.
     adapter_width: int
     drop_class_token: bool
@@ -58,12 +54,6 @@ class Llama4Tower(Tower):
             *linear("adapter.linear_fc2", ["vision_adapter.mlp.fc2"], (adapter, adapter), "fc2", std),
         )
 
-    def build(self, options: "BuildOptions") -> "PatchEncoder":
-        from vlmkit.nn.towers.llama4 import Llama4Encoder
-
-        sizes = self.patch_values, self.grid, self.merge, self.adapter_width
-        return Llama4Encoder(self.encoder, options, *sizes, self.drop_class_token)
-
     def split_sizes(self) -> list[tuple[str, int]]:
         return [*super().split_sizes(), ("adapter channels", self.adapter_width)]
 
@@ -85,13 +75,8 @@ def read_llama4_tower(vision: Settings, published: str) -> Llama4Tower:
         Attention(heads, heads, hidden // heads, causal=False, bias=True),
         Mlp(4 * hidden, "gelu", gated=False, names=MlpNames(("mlp.fc1",), "mlp.fc2"), bias=True),
     )
-    encoder = Stack(
-        stack=(layer,) * vision.size("num_hidden_layers", 34),
-        hidden=hidden,
-        norm=Norm("LayerNorm", 1e-5),
-        init_std=vision.number("initializer_range", 0.02),
-        rotary=Rotary(theta, adjacent_pairs=True),
-    )
+    layers = vision.size("num_hidden_layers", 34)
+    encoder = read_encoder(vision, layer, layers, 1e-5, Rotary(theta, adjacent_pairs=True))
     return Llama4Tower(
         published=published,
         encoder=encoder,

@@ -7,25 +7,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
-from vlmkit.config.sections.data import DataConfig
+from vlmkit.config.schema import DataConfig
 from vlmkit.models.settings import Settings, tower_width
-from vlmkit.models.towers.tower import Tower
+from vlmkit.models.towers.tower import Tower, read_encoder
 from vlmkit.specs.attention import Attention
 from vlmkit.specs.costs import ImageWork, pairs_within
 from vlmkit.specs.mlp import Mlp, MlpNames
 from vlmkit.specs.stack import RESIDUAL_GATE, Block, Layer, Stack
-from vlmkit.specs.sublayer import Norm
 from vlmkit.weights.table import Weight
 
 if TYPE_CHECKING:
-    from vlmkit.data.batch import PackedBatch
-    from vlmkit.data.cross_batch import CrossBatch
-    from vlmkit.nn.backend import BuildOptions
-    from vlmkit.nn.towers.patches import PatchEncoder
+    from vlmkit.data.batch import CrossBatch, PackedBatch
 
 
 @dataclass(frozen=True, kw_only=True)
 class MllamaTower(Tower):
+    module = "vlmkit.models.towers.encoders:MllamaEncoder"
+
     global_encoder: Stack
     tile: int  # Pixels along one side of a tile.
     tiles: int  # Each image is padded to this many.
@@ -75,12 +73,6 @@ class MllamaTower(Tower):
         """The table has the global layers' gates last, and an export's files follow its order."""
         return sorted(super().weights(), key=lambda weight: weight.module == RESIDUAL_GATE)
 
-    def build(self, options: "BuildOptions") -> "PatchEncoder":
-        from vlmkit.nn.towers.mllama import MllamaEncoder
-
-        sizes = self.patch_values, self.tiles, self.tile_tokens, self.aspect_ratios
-        return MllamaEncoder(self.encoder, self.global_encoder, options, *sizes, self.tapped_layers)
-
     def span(self, image_tokens: float, data: DataConfig) -> float:
         return self.patches_per_token
 
@@ -122,8 +114,7 @@ def read_mllama_tower(vision: Settings, published: str) -> MllamaTower:
         Attention(heads, heads, hidden // heads, causal=False, rotary=False, windowed=True),
         Mlp(vision.size("intermediate_size", 5120), "gelu", gated=False, names=names, bias=True),
     )
-    std, gated = vision.number("initializer_range", 0.02), replace(layer, gates=("gate_attn", "gate_ffn"))
-    encoder = Stack(stack=(layer,) * layers, hidden=hidden, norm=Norm("LayerNorm", 1e-5), init_std=std, rotary=None)
+    encoder, gated = read_encoder(vision, layer, layers, 1e-5), replace(layer, gates=("gate_attn", "gate_ffn"))
     return MllamaTower(
         published=published,
         encoder=encoder,

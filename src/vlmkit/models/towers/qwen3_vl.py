@@ -3,20 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from vlmkit.config.sections.data import DataConfig
+from vlmkit.config.schema import DataConfig
 from vlmkit.models.settings import Settings, rotary_settings, tower_width
-from vlmkit.models.towers.tower import Tower
+from vlmkit.models.towers.tower import Tower, read_encoder
 from vlmkit.specs.attention import Attention, AttentionNames
 from vlmkit.specs.mlp import Mlp, MlpNames
-from vlmkit.specs.rotary import Rotary
-from vlmkit.specs.stack import Block, Layer, Stack
-from vlmkit.specs.sublayer import Norm
-
-if TYPE_CHECKING:
-    from vlmkit.nn.backend import BuildOptions
-    from vlmkit.nn.towers.patches import PatchEncoder
+from vlmkit.specs.stack import Block, Layer, Rotary
 
 _ATTENTION = AttentionNames("norm1", ("attn.qkv",), "attn.proj")
 _MLP = MlpNames(("mlp.linear_fc1",), "mlp.linear_fc2", "norm2")
@@ -25,6 +18,8 @@ _MLP = MlpNames(("mlp.linear_fc1",), "mlp.linear_fc2", "norm2")
 @dataclass(frozen=True, kw_only=True)
 class Qwen3VLTower(Tower):
     """It gives a list, for `Mergers`: the last layer's patches, then those of each DeepStack layer."""
+
+    module = "vlmkit.models.towers.encoders:Qwen3VLEncoder"
 
     frames_per_patch: int
     position_grid: int  # Entries along one side of the learned position table.
@@ -41,11 +36,6 @@ class Qwen3VLTower(Tower):
             self.position_table("pos_embed.weight", self.position_grid**2, self.encoder.init_std),
         )
         yield from self.layer_blocks(self.encoder, "encoder", "blocks")
-
-    def build(self, options: "BuildOptions") -> "PatchEncoder":
-        from vlmkit.nn.towers.qwen3_vl import Qwen3VLEncoder
-
-        return Qwen3VLEncoder(self.encoder, options, self.patch_values, self.position_grid, self.deepstack_layers)
 
     def span(self, image_tokens: float, data: DataConfig) -> float:
         patches = image_tokens * self.patches_per_token
@@ -70,16 +60,9 @@ def read_qwen3_vl_tower(vision: Settings, published: str) -> Qwen3VLTower:
         Attention(heads, heads, hidden // heads, _ATTENTION, causal=False, bias=True),
         Mlp(vision.size("intermediate_size", 4304), "gelu_pytorch_tanh", gated=False, names=_MLP, bias=True),
     )
-    encoder = Stack(
-        stack=(layer,) * layers,
-        hidden=hidden,
-        norm=Norm("LayerNorm", 1e-6),
-        init_std=vision.number("initializer_range", 0.02),
-        rotary=Rotary(theta, adjacent_pairs=False),
-    )
     return Qwen3VLTower(
         published=published,
-        encoder=encoder,
+        encoder=read_encoder(vision, layer, layers, 1e-6, Rotary(theta, adjacent_pairs=False)),
         patch=vision.size("patch_size", 16),
         merge=vision.size("spatial_merge_size", 2),
         frames_per_patch=vision.size("temporal_patch_size", 2),

@@ -2,19 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from vlmkit.config.sections.data import DataConfig
+from vlmkit.config.schema import DataConfig
 from vlmkit.models.settings import Settings, SmallSizes
-from vlmkit.models.towers.tower import Tower
+from vlmkit.models.towers.tower import Tower, read_encoder
 from vlmkit.specs.attention import Attention, AttentionNames
 from vlmkit.specs.mlp import Mlp, MlpNames
-from vlmkit.specs.stack import Block, Layer, Stack
-from vlmkit.specs.sublayer import Norm
-
-if TYPE_CHECKING:
-    from vlmkit.nn.backend import BuildOptions
-    from vlmkit.nn.towers.patches import PatchEncoder
+from vlmkit.specs.stack import Block, Layer
 
 _ATTENTION = AttentionNames("layer_norm1", output="self_attn.out_proj")
 _MLP = MlpNames(("mlp.fc1",), "mlp.fc2", "layer_norm2")
@@ -22,6 +17,8 @@ _MLP = MlpNames(("mlp.fc1",), "mlp.fc2", "layer_norm2")
 
 @dataclass(frozen=True, kw_only=True)
 class SiglipTower(Tower):
+    module = "vlmkit.models.towers.encoders:SiglipEncoder"
+
     tile: int  # Pixels along one side of a tile.
 
     @property
@@ -42,11 +39,6 @@ class SiglipTower(Tower):
         yield from self.layer_blocks(self.encoder, "encoder", "encoder.layers")
         yield self.block("projector", *self.norm("output_norm", "post_layernorm"))
 
-    def build(self, options: "BuildOptions") -> "PatchEncoder":
-        from vlmkit.nn.towers.siglip import SiglipEncoder
-
-        return SiglipEncoder(self.encoder, options, self.patch_values, self.grid, self.merge)
-
     def span(self, image_tokens: float, data: DataConfig) -> float:
         return self.grid**2
 
@@ -65,13 +57,7 @@ def read_siglip(settings: Settings, published: str) -> SiglipTower:
         Attention(heads, heads, hidden // heads, _ATTENTION, causal=False, rotary=False, bias=True),
         Mlp(vision.size("intermediate_size", 3072), "gelu_pytorch_tanh", gated=False, names=_MLP, bias=True),
     )
-    encoder = Stack(
-        stack=(layer,) * vision.size("num_hidden_layers", 12),
-        hidden=hidden,
-        norm=Norm("LayerNorm", vision.number("layer_norm_eps", 1e-6)),
-        init_std=vision.number("initializer_range", 0.02),
-        rotary=None,
-    )
+    encoder = read_encoder(vision, layer, vision.size("num_hidden_layers", 12), vision.number("layer_norm_eps", 1e-6))
     return SiglipTower(published=published, encoder=encoder, patch=patch, merge=merge, tile=tile)
 
 

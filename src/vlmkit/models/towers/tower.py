@@ -3,22 +3,24 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, ClassVar
 
-from vlmkit.config.sections.data import DataConfig
+from vlmkit.config.schema import DataConfig
+from vlmkit.models.settings import Settings
 from vlmkit.specs.costs import ImageWork, pairs_within
-from vlmkit.specs.stack import Block, Place, Stack
-from vlmkit.specs.sublayer import linear, under
+from vlmkit.specs.stack import Block, Layer, Place, Rotary, Stack
+from vlmkit.specs.sublayer import Norm, linear, under
 from vlmkit.weights.table import Plain, Weight
 
 if TYPE_CHECKING:
     from vlmkit.data.batch import PackedBatch
-    from vlmkit.nn.backend import BuildOptions
-    from vlmkit.nn.towers.patches import PatchEncoder
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tower(ABC):
+    # As `module:class`, since it needs torch. It takes a micro-batch, and gives this rank's rows of `output_width`.
+    module: ClassVar[str]
+
     published: str  # The module in which the family keeps it.
     encoder: Stack
     patch: int  # Pixels along one side of a patch.
@@ -27,10 +29,6 @@ class Tower(ABC):
     @abstractmethod
     def blocks(self) -> Iterator[Block]:
         """In the order of use."""
-
-    @abstractmethod
-    def build(self, options: "BuildOptions") -> "PatchEncoder":
-        """Return a module that takes a micro-batch, and gives this rank's rows of `output_width`."""
 
     @abstractmethod
     def span(self, image_tokens: float, data: DataConfig) -> float:
@@ -96,8 +94,6 @@ class Tower(ABC):
         return self.encoder.norm.weights(f"{key}.", published, self.encoder.hidden)
 
 
-class WithTower[T: Tower](Protocol):
-    """An architecture, as a prompt format sees it."""
-
-    @property
-    def tower(self) -> T: ...
+def read_encoder(vision: Settings, layer: Layer, layers: int, eps: float, rotary: Rotary | None = None) -> Stack:
+    norm, std = Norm("LayerNorm", eps), vision.number("initializer_range", 0.02)
+    return Stack(stack=(layer,) * layers, hidden=layer.mixer.width, norm=norm, init_std=std, rotary=rotary)

@@ -11,7 +11,6 @@ from lightning.pytorch import Callback, Trainer
 from vlmkit.base.interrupts import STOP_SIGNALS, handling, stop_request
 from vlmkit.engine.ranks import from_all
 from vlmkit.engine.resume import was_validated
-from vlmkit.runs.checkpoint_files import best_saved, prune
 from vlmkit.training import callback_states
 from vlmkit.training.strategy import MegatronStrategy
 
@@ -64,8 +63,8 @@ class Checkpointer(Callback):
             return
         self._strategy.finish_saving()
         if trainer.is_global_zero:  # This step's loss was not known when it was saved.
-            prune(self._job.run, self._job.config.checkpoint)
-        best = from_all(best_saved(self._job.run) if trainer.is_global_zero else None)[0]
+            self._job.run.prune(self._job.config.checkpoint)
+        best = from_all(self._job.run.best_saved() if trainer.is_global_zero else None)[0]
         if self._module.validation_results()["loss"] < (best[0] if best else math.inf):
             self._save(trainer, background=not trainer.should_stop)
 

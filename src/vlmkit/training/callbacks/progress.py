@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from tqdm import tqdm
 
-from vlmkit.base.console import Console
+from vlmkit.base.text import Console
 from vlmkit.training.module import VisionLanguageModule
 
 _SECONDS_BETWEEN_LINES = 15

@@ -1,12 +1,15 @@
-"""Append to metrics.jsonl, and give each line to the trainer's loggers."""
+"""Write what a run's report shows: metrics.jsonl, whose lines the loggers get too, the experts' load and answers."""
 
 import json
 import math
+import time
 
 from lightning.pytorch import Callback, Trainer
 
 from vlmkit.base.files import write_whole
 from vlmkit.training.module import VisionLanguageModule
+
+_SECONDS_BETWEEN_WRITES = 30
 
 
 class MetricsWriter(Callback):
@@ -33,3 +36,24 @@ class MetricsWriter(Callback):
                 stream.write(json.dumps(line) + "\n")
         for logger in trainer.loggers:
             logger.log_metrics({name: value for name, value in metrics.items() if name != "step"}, int(metrics["step"]))
+
+
+class ExpertLoadWriter(Callback):
+    def __init__(self, module: VisionLanguageModule) -> None:
+        self._module, self._written = module, -math.inf
+
+    def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
+        is_due = trainer.should_stop or time.monotonic() - self._written > _SECONDS_BETWEEN_WRITES
+        if trainer.is_global_zero and is_due and (layers := self._module.engine.expert_tokens):
+            self._written = time.monotonic()
+            write_whole(self._module.job.run.expert_load, json.dumps({"step": trainer.global_step, "layers": layers}))
+
+
+class SampleWriter(Callback):
+    def __init__(self, module: VisionLanguageModule) -> None:
+        self._module, self._run = module, module.job.run
+
+    def on_validation_epoch_end(self, trainer: Trainer, *_: object) -> None:
+        samples = self._module.examiner.examples()
+        if trainer.is_global_zero:
+            write_whole(self._run.samples, json.dumps({"step": self._module.steps_trained, "samples": samples}))

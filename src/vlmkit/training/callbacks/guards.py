@@ -1,4 +1,4 @@
-"""Keep a run whose loss or gradient is not finite from going on."""
+"""End a run that cannot go on: one whose loss or gradient is not finite, or one that is stuck."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from vlmkit.base.errors import RunError
+from vlmkit.base.interrupts import heartbeat
 from vlmkit.base.text import shown
 from vlmkit.data.loader import StepBatch
 from vlmkit.engine.ranks import from_all
@@ -54,3 +55,20 @@ class NonFiniteGuard(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._in_a_row = state_dict["in_a_row"]
+
+
+class StallGuard(Callback):
+    """Beats after each batch. The launcher's watch in each rank ends the job when a beat is overdue."""
+
+    def __init__(self, seconds: int) -> None:
+        self._seconds = seconds
+
+    def _beat(self, *details: Any, **more: Any) -> None:
+        if self._seconds:
+            heartbeat.beat(self._seconds)
+
+    def _rest(self, *details: Any, **more: Any) -> None:
+        heartbeat.rest()
+
+    on_train_start = on_train_batch_start = on_train_batch_end = on_validation_start = on_validation_batch_end = _beat
+    teardown = on_exception = _rest

@@ -1,12 +1,40 @@
-"""An MLP's activation, of which only the input is kept for the backward pass."""
+"""Norms and activations, of which only the input is kept for the backward pass."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from megatron.core.transformer import TransformerConfig
 
 from vlmkit.nn.linear import remade_by
+from vlmkit.parallel.accelerator import accelerator_of
+from vlmkit.parallel.replicas import tag
+
+
+def torch_norm(config: TransformerConfig, hidden_size: int, eps: float) -> torch.nn.Module:
+    kind = RMSNorm if config.normalization == "RMSNorm" else LayerNorm
+    norm = kind(hidden_size, eps=eps, dtype=config.params_dtype)
+    for parameter in norm.parameters():
+        tag(parameter, sequence_parallel=config.sequence_parallel)
+    return norm
+
+
+class LayerNorm(torch.nn.LayerNorm):
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return remade_by(super().forward(hidden), super().forward, hidden)
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return remade_by(self._normalize(hidden), self._normalize, hidden)
+
+    def _normalize(self, hidden: torch.Tensor) -> torch.Tensor:
+        return rms_norm(hidden, self.weight, self.eps)
+
+
+def rms_norm(hidden: torch.Tensor, weight: torch.Tensor | None, eps: Any) -> torch.Tensor:
+    return accelerator_of(hidden.device).rms_norm(hidden, weight, eps)
 
 
 def activate(function: Callable[[torch.Tensor], torch.Tensor], inputs: torch.Tensor) -> torch.Tensor:

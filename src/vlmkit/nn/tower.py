@@ -9,11 +9,10 @@ from megatron.core.transformer.transformer_block import TransformerBlock, Transf
 
 from vlmkit.data.batch import Patches
 from vlmkit.nn.backend import BuildOptions
-from vlmkit.nn.builders import layer_module
+from vlmkit.nn.builders import layer_module, tower_config
 from vlmkit.nn.context import SequenceContext, Windows
 from vlmkit.nn.layers import block_input
 from vlmkit.nn.rotary import image_rotation
-from vlmkit.nn.settings import tower_config
 from vlmkit.parallel.sequence import own_shard, take
 from vlmkit.specs.stack import Stack
 

@@ -1,1 +1,0 @@
-"""The groups of keys, with their types and defaults."""

@@ -1,1 +1,0 @@
-"""The specs of what turns a tower's output into image tokens."""

@@ -1,1 +1,0 @@
-"""The modules of vision towers."""
