@@ -7,10 +7,9 @@ import itertools
 
 import numpy as np
 
-from vlmkit.data.order.dealing import deal
-from vlmkit.data.order.packing import Cursor, RowPlan
+from vlmkit.data.order import Cursor, RowPlan, deal
 from vlmkit.job.job import Job
-from vlmkit.planning.flops import FlopCount, sample_costs
+from vlmkit.planning.work import FlopCount, sample_costs
 from vlmkit.resolve.settle import settle
 from vlmkit.specs.costs import ImageWork, Work
 

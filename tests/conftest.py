@@ -22,8 +22,7 @@ def cheap_forks():
     importlib.import_module("transformers.models.auto.processing_auto")
     for family in ("llama4", "qwen3_vl", "mllama", "smolvlm"):
         importlib.import_module(f"vlmkit.models.prompts.{family}")
-    for tower in ("llama4", "qwen3_vl", "mllama", "siglip"):
-        importlib.import_module(f"vlmkit.nn.towers.{tower}")
+    importlib.import_module("vlmkit.models.towers.encoders")
     gc.freeze()
     # Ranks outnumber cores, and gloo's threads spin on a lock whenever they preempt its holder.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -10,7 +10,7 @@ from vlmkit.base.files import read_json
 from vlmkit.models.family import read_architecture
 from vlmkit.resolve.settle import settle
 from vlmkit.verification.fixture import write_model
-from vlmkit.weights.adapters import pieces
+from vlmkit.weights.table import pieces
 
 MODES = ("full", "frozen tower", "LoRA")
 

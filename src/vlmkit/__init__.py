@@ -7,7 +7,8 @@ if TYPE_CHECKING:
     from vlmkit.api import compose, load_model, train
     from vlmkit.base.errors import InputError, RunError
     from vlmkit.engine.steps import Loss, Objective
-    from vlmkit.models.family import Architecture, register_family
+    from vlmkit.models.architecture import Architecture
+    from vlmkit.models.family import register_family
 
 __all__ = [
     "Architecture",
@@ -21,19 +22,14 @@ __all__ = [
     "train",
 ]
 
-# Each is imported on first use, so that the command line starts at once.
-_HOMES = {
-    "api": ("compose", "load_model", "train"),
-    "base.errors": ("InputError", "RunError"),
-    "engine.objective": ("Loss", "Objective"),
-    "models.family": ("Architecture", "register_family"),
-}
+# Each is imported on first use, so that the command line starts at once. The lighter modules come first.
+_HOMES = ("base.errors", "models.family", "api", "engine.steps")
 
 
 def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    for home in _HOMES if name in __all__ else ():
+        if found := getattr(importlib.import_module(f"{__name__}.{home}"), name, None):
+            return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from omegaconf import OmegaConf
 
-from vlmkit.base.allocation import allocation
 from vlmkit.base.errors import InputError
+from vlmkit.base.hardware import allocation
 from vlmkit.base.process import left_as_found
 from vlmkit.config.files import as_literal
 from vlmkit.inference.loading import load_job

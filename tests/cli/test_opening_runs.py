@@ -52,7 +52,7 @@ def test_export_generate_and_report_read_the_new_place():
     assert Path("out/model.safetensors.index.json").is_file()
     assert succeeds("generate").out == vlmkit("generate", "out", *COMMANDS["generate"][2:]).out != ""
     succeeds("report")
-    assert f"{step_metrics(MOVED)[-1]['loss']:.4f}" in (MOVED / "report.html").read_text()
+    assert f"{step_metrics(MOVED)[-1]['loss']:.4g}" in (MOVED / "report.html").read_text()
 
 
 def test_jobs_finds_the_log_in_the_new_place_also_if_slurm_wrote_it(monkeypatch):

@@ -19,7 +19,7 @@ from tests.support.data import encode_all, energon_dataset, open_data, supervise
 from tests.support.ranks import run_alone
 from tests.support.samples import chat, write_jsonl
 from vlmkit.data.media.images import load_image
-from vlmkit.data.readers.values import as_text
+from vlmkit.data.readers.record import as_text
 
 PROMPT = "Describe this image."
 ANSWERS = ["Un café, 猫 🙂", "3.50", "42"]

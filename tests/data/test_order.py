@@ -14,10 +14,9 @@ from tests.support.commands import make_job, train_on_ranks, vlmkit
 from tests.support.data import conversations, encode_all, energon_dataset, model_words, open_data, typed_as
 from tests.support.samples import chat, noise_image, write_jsonl
 from vlmkit.base.errors import InputError
+from vlmkit.data import order
 from vlmkit.data.loader import Share, StepLoader
-from vlmkit.data.order import packing
-from vlmkit.data.order.dealing import deal
-from vlmkit.data.order.packing import Cursor, Quota, RowPlan
+from vlmkit.data.order import Cursor, Quota, RowPlan, deal
 
 
 def numbered(name, count, start=0):
@@ -35,7 +34,7 @@ def epoch_of(plan, epoch):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_random_plans_hold_each_sample_once_and_resume_anywhere(monkeypatch, seed):
-    monkeypatch.setattr(packing, "WINDOW", 32)
+    monkeypatch.setattr(order, "WINDOW", 32)
     rng = np.random.RandomState(seed)
     lengths, capacity = rng.randint(2, 70, rng.randint(1, 150)), [64, 64, None][seed % 3]
     plan = RowPlan(lengths, capacity, seed if seed % 4 else None, epochs=2)

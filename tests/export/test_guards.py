@@ -19,7 +19,7 @@ from tests.support.samples import chat, write_jsonl
 from vlmkit.base.errors import InputError
 from vlmkit.cli.main import main
 from vlmkit.export import run as exporting
-from vlmkit.export import shards
+from vlmkit.export import weights
 from vlmkit.export.request import Destination
 
 QUICK = ("--skip-logits", "--shard-gb", "0.0005")
@@ -47,12 +47,12 @@ def contents(folder="."):
 
 
 def after_the_first_shard(action):
-    def save(file, tensors, save_tensors=shards.save_tensors):
+    def save(file, tensors, save_tensors=weights.save_tensors):
         save_tensors(file, tensors)
         if "-00001-" in file.name:
             action(file)
 
-    return mock.patch.object(shards, "save_tensors", save).start
+    return mock.patch.object(weights, "save_tensors", save).start
 
 
 def flip_last_byte(file):

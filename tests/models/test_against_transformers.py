@@ -34,7 +34,7 @@ def our_logits(job, model, rows):
     return model.eval()(dataclasses.replace(batch, labels=None))
 
 
-def assert_logits_match(job, reference=None, packed=True):
+def assert_logits_match(job, reference=None):
     """Each sample alone, and all of them in two packed rows, against transformers on each sample alone."""
 
     @torch.no_grad()
@@ -45,9 +45,8 @@ def assert_logits_match(job, reference=None, packed=True):
         expected = [oracle.oracle_logits(theirs, data.encoder.processor, sample) for sample in samples]
         for sample, wanted in zip(samples, expected, strict=True):
             torch.testing.assert_close(our_logits(job, model, [[sample]]), wanted, atol=LOGIT_TOLERANCE, rtol=0)
-        if packed:
-            together = our_logits(job, model, [samples[:4], samples[4:]])
-            torch.testing.assert_close(together, torch.cat(expected), atol=LOGIT_TOLERANCE, rtol=0)
+        together = our_logits(job, model, [samples[:4], samples[4:]])
+        torch.testing.assert_close(together, torch.cat(expected), atol=LOGIT_TOLERANCE, rtol=0)
 
     on_grid(job, check)
 

@@ -23,6 +23,7 @@ from vlmkit.config.schema import ParallelConfig
 from vlmkit.models.families.llama4_text import text_config
 from vlmkit.models.family import keys_read, read_architecture, shrunk
 from vlmkit.models.settings import Settings
+from vlmkit.nn.rotary import text_rotation
 
 KINDS = [kind for kind in FAMILIES if kind not in ("qwen3_vl_tied", "llama4_maverick")]
 SECTIONS = ("text_config", "vision_config")
@@ -252,9 +253,11 @@ def test_yarn_takes_the_outer_length_and_deepseeks_scales(checkpoint):
     rotary = YARN | {"original_max_position_embeddings": 64, "mscale": 2.0, "mscale_all_dim": 0.5}
     text = {"rope_parameters": None, "rope_scaling": rotary, "original_max_position_embeddings": 16}
     config = merged(config_in(checkpoint("qwen3_vl")), {"text_config": text})
-    theirs, ours = their_config(config).text_config, read_architecture(config).decoder.rotary.scaling
-    assert ours.attention_factor == pytest.approx(ROPE_INIT_FUNCTIONS["yarn"](theirs)[1], rel=1e-12)
-    assert ours.original_length == theirs.rope_parameters["original_max_position_embeddings"] == 16
+    theirs, ours = their_config(config).text_config, read_architecture(config).decoder
+    frequencies, gain = ROPE_INIT_FUNCTIONS["yarn"](theirs)
+    rotation = text_rotation(ours.rotary, ours.head_dim, torch.ones(1, 3, dtype=torch.int64))
+    assert gain != 1 and torch.equal(rotation.sin[0, 0], frequencies.sin() * gain)
+    assert ours.rotary.scaling.original_length == theirs.rope_parameters["original_max_position_embeddings"] == 16
 
 
 def saved_by_other_tools(config):

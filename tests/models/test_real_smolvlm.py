@@ -4,18 +4,22 @@ from pathlib import Path
 
 import pytest
 import sklearn.datasets.images
+import torch
 
 import vlmkit
-from tests.models.test_against_transformers import assert_logits_match
+from tests.models.test_against_transformers import conversations, our_logits
 from tests.support.commands import make_job
 from tests.support.generation import their_tokens
 from tests.support.measuring import assert_equal, measured, on_grid
 from tests.support.ranks import run_alone
 from tests.support.samples import chat, write_jsonl
+from vlmkit.engine.build import build_chunks
+from vlmkit.engine.starting_weights import starting_weights
 from vlmkit.job.hub import HubError
 from vlmkit.job.sources import ModelSource, processor_folder
 from vlmkit.resolve.downloads import weights_folder
 from vlmkit.verification import oracle
+from vlmkit.verification.measure import training_data
 
 NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PHOTOS = Path(sklearn.datasets.images.__file__).parent
@@ -66,7 +70,20 @@ def test_loss_and_every_gradient(along, published):
 
 @pytest.mark.parametrize("along", [1, pytest.param(4, marks=pytest.mark.exhaustive)], ids=["1 tile", "13 tiles"])
 def test_logits(along, published):
-    assert_logits_match(make_job(*tuning(with_tiles_along(published, along), FLOWER)), packed=False)
+    """They reach 25, where transformers' own fp32 is over 1e-4 from its fp64. So both are measured against fp64."""
+    job = make_job(*tuning(with_tiles_along(published, along), FLOWER))
+
+    @torch.no_grad()
+    def errors(grid):
+        (model,), data = build_chunks(job, grid, starting_weights(job)), training_data(job)
+        (sample,), oracle_model = conversations(data), oracle.load_oracle(job.config.model.pretrained)
+        theirs = oracle.oracle_logits(oracle_model, data.encoder.processor, sample)
+        exact = oracle.oracle_logits(oracle_model.double(), data.encoder.processor, sample)
+        return [(logits - exact).abs().max().item() for logits in (our_logits(job, model, [[sample]]), theirs)]
+
+    ((ours, theirs),) = on_grid(job, errors)
+    print(f"from fp64: ours {ours:.1e}, theirs {theirs:.1e}")
+    assert ours < 2 * theirs < 1e-3
 
 
 @pytest.mark.parametrize("along", [1, pytest.param(2, marks=pytest.mark.exhaustive)], ids=["1 tile", "5 tiles"])

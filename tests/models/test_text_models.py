@@ -30,7 +30,7 @@ from vlmkit.engine.starting_weights import BaseWeights, saved_weights, starting_
 from vlmkit.resolve.settle import resolve
 from vlmkit.verification import oracle
 from vlmkit.verification.measure import training_data
-from vlmkit.weights.mapping import to_published
+from vlmkit.weights.huggingface import to_published
 from vlmkit.weights.table import EMBEDDING_KEY, OUTPUT_KEY
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

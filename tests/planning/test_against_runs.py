@@ -13,8 +13,8 @@ from vlmkit.engine.starting_weights import starting_weights
 from vlmkit.engine.steps import StepFunctions
 from vlmkit.planning.devices import device_of
 from vlmkit.planning.estimate import planner_of
-from vlmkit.planning.flops import FlopCount
 from vlmkit.planning.memory import exact_state
+from vlmkit.planning.work import FlopCount
 from vlmkit.verification.measure import training_data
 
 BF16, LORA = "train.precision=bf16", "peft=lora"

@@ -77,7 +77,7 @@ def test_a_recipe_keeps_its_batch_unless_that_is_left_to_vlmkit(one_line):
 def test_each_command_goes_without_a_recipe(one_line, chats):
     chosen = resolved(*one_line)["data"]["seq_length"]
     assert vlmkit("plan", *one_line, "--json").json()["assumed"]["row_tokens"] == chosen
-    assert vlmkit("eval", *one_line, f"data.val={chats}", "--json").json()["val_samples"] == 11
+    assert vlmkit("eval", *one_line, f"data.val={chats}", "--json").json()["samples"] == 11
     assert vlmkit("verify", one_line[0], CPU, "peft=lora", "--json").json()["passed"]
     assert resolved(*one_line, "scale=tiny")["model"]["pretrained"] is None
     assert run_alone(lambda: api.compose(*one_line).data.seq_length) == chosen

@@ -13,11 +13,9 @@ from tests.support.commands import make_job, vlmkit
 from vlmkit.base.errors import InputError
 from vlmkit.base.hardware import Gpu
 from vlmkit.config.files import to_yaml
-from vlmkit.config.layout import Layout
-from vlmkit.config.schema import ParallelConfig
+from vlmkit.config.schema import Layout, ParallelConfig
 from vlmkit.job.job import Task
-from vlmkit.nn import loss
-from vlmkit.planning import activations, devices, estimate
+from vlmkit.planning import devices, estimate
 from vlmkit.planning.devices import GPUS, known_gpu
 from vlmkit.planning.estimate import planner_of
 from vlmkit.planning.layout import check_batch, check_degrees, settle_layout
@@ -140,10 +138,6 @@ def test_the_micro_batches_in_flight_are_those_of_megatrons_schedule(stages, vpp
             held -= sizes[-1 - turns[turn - ahead]] if turn >= ahead else 0
         moments = estimate._in_flight(stages, vpp, micro_batches, stage)
         assert max(sum(n * size for n, size in zip(counts, sizes, strict=True)) for counts in moments) == most
-
-
-def test_the_planner_and_the_loss_agree_on_its_chunks():
-    assert (activations.LOSS_CHUNK_ENTRIES, activations.LOSS_CHUNK_ROWS) == (loss._CHUNK_ENTRIES, loss.LOSS_CHUNK_ROWS)
 
 
 def test_a_batch_too_small_for_the_recipes_cluster_is_planned_on_part_of_it():

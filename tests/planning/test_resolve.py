@@ -53,10 +53,8 @@ def test_tiny_keeps_the_features_and_the_kinds_of_parallelism_within_8_ranks(rec
 
     def features(job):
         decoder = job.architecture.decoder
-        kinds = [
-            (decoder.is_moe(n), n in decoder.nope_layers, n in decoder.chunked_layers) for n in range(decoder.layers)
-        ]
-        return set(kinds), decoder.tied, decoder.qk_norm, decoder.rotary.scaling, decoder.deepstack_levels
+        kinds = {(type(each.mlp), each.mixer.rotary, each.mixer.chunked, each.mixer.qk_norm) for each in decoder.stack}
+        return kinds, decoder.tied, decoder.rotary.scaling, decoder.deepstack_levels
 
     assert features(tiny) == features(full)
 

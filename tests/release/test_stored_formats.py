@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from transformers import AutoConfig
 
 from tests.release.observations import GENERATE, export_settings, figures, generated_tokens, tensor_sums
 from tests.support.commands import train_on_ranks, vlmkit
@@ -61,6 +62,11 @@ def test_an_export_has_the_same_tensors_and_settings(words, results):
     succeed("export", *words.split(), "out")
     expected, settings = results["exports"][words], export_settings("out")
     assert tensor_sums("out") == pytest.approx(expected["sums"], rel=1e-6, abs=1e-6)
+    if "--adapter" not in words:  # The rotary is spelt for version 4 too, and must mean what it did.
+        config = AutoConfig.from_pretrained("out")
+        for section in ("text_config", "vision_config"):
+            rotary = getattr(getattr(config, section), "rope_parameters", None) or {}
+            settings |= {f"{section}.rope_parameters.{name}": value for name, value in rotary.items()}
     assert {key: settings[key] for key in expected["settings"]} == expected["settings"]
 
 
@@ -88,4 +94,4 @@ def test_prepared_shards_train_to_the_same_losses(results):
 def test_a_report_shows_the_last_loss(name, results):
     outcome = vlmkit("report", f"runs/{name}", "--out", "page.html")
     assert (outcome.status, outcome.err) == (0, "")
-    assert f"{results['status'][name]['loss']:.4f}" in Path("page.html").read_text()
+    assert f"{results['status'][name]['loss']:.4g}" in Path("page.html").read_text()

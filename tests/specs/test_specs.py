@@ -15,7 +15,7 @@ from vlmkit.planning import blocks
 from vlmkit.planning.devices import GPUS
 from vlmkit.planning.estimate import planner_of
 from vlmkit.planning.layout import check_degrees
-from vlmkit.specs import sublayer
+from vlmkit.specs import layers
 from vlmkit.weights.placement import placed_parameters
 
 TINY_MOE = ("recipe=qwen3_vl_30b_a3b", "scale=tiny", "parallel=single")
@@ -82,6 +82,6 @@ def test_a_plan_does_not_depend_on_what_the_layers_weights_are_called(recipe, mo
         return replace(weight, **changes | ({"key": changes["key"][::-1]} if "layer" in changes else {}))
 
     keys, *figures = planned()
-    monkeypatch.setattr(sublayer, "replace", scrambled)
+    monkeypatch.setattr(layers, "replace", scrambled)
     other_keys, *other_figures = planned()
     assert len(keys & other_keys) < len(keys) / 10 and other_figures == figures

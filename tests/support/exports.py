@@ -46,7 +46,8 @@ def their_chats(path):
     for sample in map(json.loads, path.read_text().splitlines()):
         for message in sample["messages"]:
             first, *others = ({"type": "text", "text": text} for text in message["content"].split("<image>"))
-            message["content"] = [first, *(part for text in others for part in ({"type": "image"}, text))]
+            parts = [first, *(part for text in others for part in ({"type": "image"}, text))]
+            message["content"] = [part for part in parts if part.get("text") != ""] or [first]
         yield sample["messages"], [Image.open(path.parent / name) for name in sample["images"]]
 
 

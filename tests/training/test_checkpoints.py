@@ -22,7 +22,7 @@ from tests.support.runs import (
     untimed,
     write_samples,
 )
-from vlmkit.parallel.cpu import adapt_megatron
+from vlmkit.parallel.cpu import adapted_megatron
 from vlmkit.runs import checkpoint_files
 from vlmkit.training import strategy
 from vlmkit.training.module import VisionLanguageModule
@@ -185,9 +185,9 @@ def test_keep_best_keeps_the_lowest_validation_loss_through_a_resume(data, monke
 
 def test_megatrons_own_loader_opens_a_checkpoint(whole):
     def load():
-        adapt_megatron()
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        loaded = dist_checkpointing.load_plain_tensors(str(whole / "checkpoints/step_6"))
+        with adapted_megatron():
+            loaded = dist_checkpointing.load_plain_tensors(str(whole / "checkpoints/step_6"))
         assert_same_tensors({key: each for key, each in loaded.items() if torch.is_tensor(each)}, saved_tensors(whole))
 
     run_alone(load)

@@ -18,10 +18,11 @@ from tests.support.runs import (
     write_samples,
 )
 from vlmkit.base.errors import InputError
+from vlmkit.config.compose import read_config
 from vlmkit.engine.starting_weights import saved_weights
 from vlmkit.job.job import Task
 from vlmkit.planning.memory import checkpoint_bytes
-from vlmkit.resolve.settle import reopen
+from vlmkit.resolve.settle import job_of
 
 NORM = "language_model.decoder.final_layernorm.weight"
 LORA = ("peft=lora", "peft.rank=4", "optim.lr=1e-3", "launcher.devices=null", "eval.generate=false", "eval.samples=0")
@@ -32,7 +33,7 @@ def weights_of(folder):
 
 
 def reopened(folder):
-    job = reopen(Path(folder, "config.yaml").absolute(), Task.EVAL)
+    job = job_of(read_config(Path(folder), "config.yaml").absolute(), Task.EVAL)
     return saved_weights(job, job.run.latest_checkpoint())
 
 

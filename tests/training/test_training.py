@@ -19,7 +19,7 @@ from tests.support.samples import chat, write_jsonl
 from vlmkit.config import files
 from vlmkit.config.schema import OptimConfig
 from vlmkit.data.encoding.task_encoder import cook_record
-from vlmkit.data.order.packing import Cursor
+from vlmkit.data.order import Cursor
 from vlmkit.engine.optimizer import rate_factor
 from vlmkit.engine.steps import StepFunctions
 from vlmkit.verification import oracle

@@ -17,7 +17,7 @@ from vlmkit.config.files import to_yaml
 from vlmkit.engine.starting_weights import BaseWeights
 from vlmkit.job.job import Task
 from vlmkit.job.sources import part_sources
-from vlmkit.weights.mapping import to_published
+from vlmkit.weights.huggingface import to_published
 
 RECIPES = {"qwen3_vl": "qwen3_vl_2b", "llama4": "llama4_omni_8b", "mllama": "mllama_11b", "smolvlm": "smolvlm_256m"}
 # How transformers' names of each part begin, most specific first.

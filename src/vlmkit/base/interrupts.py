@@ -45,8 +45,9 @@ class Heartbeat:
     deadline = math.inf
 
     def beat(self, seconds: float) -> None:
-        self.deadline = time.monotonic() + seconds
-        faulthandler.dump_traceback_later(seconds, file=_STDERR)  # Works also while a stuck call holds the GIL.
+        if seconds:  # None are due where train.stall_seconds is 0.
+            self.deadline = time.monotonic() + seconds
+            faulthandler.dump_traceback_later(seconds, file=_STDERR)  # Works also while a stuck call holds the GIL.
 
     def rest(self) -> None:
         self.deadline = math.inf

@@ -16,7 +16,7 @@ from vlmkit.config.schema import DataConfig
 from vlmkit.data.cache import cached_folder
 from vlmkit.data.conversation import Problem
 from vlmkit.data.index import SampleIndex
-from vlmkit.data.order.packing import WINDOW, Cursor, Quota, RowPlan
+from vlmkit.data.order import WINDOW, Cursor, Quota, RowPlan
 
 _PROBLEMS_SHOWN = 5
 

@@ -15,8 +15,7 @@ from vlmkit.data.batch import EncodedSample, PackedBatch
 from vlmkit.data.conversation import Problem, SampleError
 from vlmkit.data.corpus import Corpus
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
-from vlmkit.data.order.dealing import deal
-from vlmkit.data.order.packing import Cursor, Row, RowPlan
+from vlmkit.data.order import Cursor, Row, RowPlan, deal
 
 _Hand = tuple[list[list[Row]], Cursor]  # A rank's rows by micro-batch, and the cursor after the step.
 

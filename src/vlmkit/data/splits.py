@@ -1,17 +1,23 @@
 """Which sources, and which of their samples, the data keys give to training and to validation."""
 
+import json
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
 from vlmkit.base.errors import InputError
 from vlmkit.config.schema import DataConfig
+from vlmkit.data.cache import cached_folder
 from vlmkit.data.corpus import Corpus, Member
-from vlmkit.data.demo import demo_file
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.data.index import load_index
 from vlmkit.data.paths import may_have_splits
 from vlmkit.data.readers.sources import DataSource, blended, find_sources
+
+_SIDE = 32
 
 
 def is_demo(data: DataConfig, split: str) -> bool:
@@ -55,3 +61,28 @@ def open_corpus(split: str, encoder: ChatTaskEncoder, say: Callable[[str], None]
     if data.val_fraction:
         return Corpus.part_of(indexes, data.val_fraction, held_out=split == "val")
     return Corpus([Member(index) for index in indexes]) if indexes else None
+
+
+def demo_file(split: str) -> Path:
+    """Return the JSONL of the "train" or "val" split of the 1,797 handwritten digits that scikit-learn ships.
+
+    They are the test part of "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak (1998), from the
+    UCI Machine Learning Repository, under CC BY 4.0. We enlarge them from 8 x 8 pixels and hold out every fifth.
+    """
+    return cached_folder("demo-digits-1", _write_demo) / f"{split}.jsonl"
+
+
+def _write_demo(folder: Path) -> None:
+    from sklearn.datasets import load_digits  # Takes a second to import, and is needed once.
+
+    digits = load_digits()
+    lines: dict[str, list[str]] = {"train": [], "val": []}
+    (folder / "images").mkdir()
+    for index, (ink, digit) in enumerate(zip(digits.images, digits.target, strict=True)):
+        name = f"images/{index:04}.png"
+        image = Image.fromarray(np.rint(255 - ink * (255 / 16)).astype(np.uint8))
+        image.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC).save(folder / name)
+        messages = [{"role": "user", "content": "<image>Which digit?"}, {"role": "assistant", "content": str(digit)}]
+        lines["train" if index % 5 else "val"].append(json.dumps({"messages": messages, "images": [name]}) + "\n")
+    for split, content in lines.items():
+        (folder / f"{split}.jsonl").write_text("".join(content))

@@ -10,11 +10,11 @@ from megatron.core import parallel_state
 from vlmkit.base.errors import InputError
 from vlmkit.data.corpus import Corpus
 from vlmkit.data.loader import Share, StepLoader
-from vlmkit.data.order.packing import Cursor, RowPlan
+from vlmkit.data.order import Cursor, RowPlan
 from vlmkit.engine.inputs import data_lines, open_split, skipped_lines, task_encoder, training_plan
 from vlmkit.job.job import Job
-from vlmkit.planning.flops import sample_costs
 from vlmkit.planning.layout import micro_batch_multiple
+from vlmkit.planning.work import sample_costs
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from vlmkit.data.conversation import printable
 from vlmkit.data.corpus import Corpus
 from vlmkit.data.encoding.collate import BatchForm
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
-from vlmkit.data.order.packing import RowPlan
+from vlmkit.data.order import RowPlan
 from vlmkit.data.splits import is_demo, open_corpus
 from vlmkit.engine.processor import job_processor
 from vlmkit.job.job import Job

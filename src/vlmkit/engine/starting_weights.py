@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from vlmkit.base.errors import InputError
-from vlmkit.engine.resume import shared_checksums, shared_damage
-from vlmkit.job.identity import check_same_model
-from vlmkit.job.job import Job, Task
+from vlmkit.engine.ranks import shared_checksums, shared_damage
+from vlmkit.job.job import Job, Task, check_same_model
 from vlmkit.job.sources import PARTS, ModelSource, part_sources, source_config
 from vlmkit.resolve.downloads import unused_tensors, weights_folder
 from vlmkit.resolve.settle import job_of
@@ -50,12 +49,6 @@ def check_added_parameters(job: Job, checkpoint: Path, saved: SavedWeights, buil
         )
     if now - then:
         raise InputError(f"{checkpoint} lacks {min(now - then)}, which the model_transform adds; set another run.dir")
-
-
-def merged_weights(job: Job, checkpoint: Path) -> StoredWeights:
-    """Return every key of the architecture's table, with the checkpoint's adapters added in."""
-    stored, peft = saved_weights(job, checkpoint), job.config.peft
-    return MergedWeights(stored, job.adapters, peft.alpha / peft.rank) if job.adapters else stored
 
 
 class BaseWeights:
@@ -131,7 +124,7 @@ class _RunSource:
         for key, weight in self.table.items():
             if key not in job.weights or job.weights[key].shape != weight.shape:
                 raise InputError(f"{self._source} has no {weight.name} of {list(weight.shape)}; check model.overrides")
-        return merged_weights(job, self._checkpoint)
+        return MergedWeights(saved_weights(job, self._checkpoint), job.adapters, job.config.peft)
 
 
 class PublishedSource:

@@ -44,10 +44,6 @@ def build_objective(config: Config) -> Objective:
         return kind(**arguments)
 
 
-def default_data_step(batch: PackedBatch, device: torch.device) -> PackedBatch:
-    return batch.to(device)
-
-
 def default_forward_step(model: torch.nn.Module, batch: PackedBatch) -> Loss | torch.Tensor:
     """The last pipeline chunk returns a Loss that is a sum over tokens; the others return their message."""
     return model(batch)
@@ -55,7 +51,7 @@ def default_forward_step(model: torch.nn.Module, batch: PackedBatch) -> Loss | t
 
 @dataclass(frozen=True)
 class StepFunctions:
-    data_step: Callable[[PackedBatch, torch.device], PackedBatch] = default_data_step
+    data_step: Callable[[PackedBatch, torch.device], PackedBatch] = PackedBatch.to
     forward_step: Callable[[torch.nn.Module, PackedBatch], Loss | torch.Tensor] = default_forward_step
     # Changes each chunk in place, after its weights are loaded and frozen and before DDP and the optimizer see it.
     model_transform: ModelTransform | None = None

@@ -5,15 +5,15 @@ from operator import attrgetter
 from pathlib import Path
 
 from vlmkit.base.text import shown
-from vlmkit.data.order.packing import Cursor
+from vlmkit.data.order import Cursor
 from vlmkit.data.splits import is_demo
 from vlmkit.engine.chat_data import ChatData
 from vlmkit.engine.inputs import training_plan
 from vlmkit.engine.throughput import expected_seconds
 from vlmkit.job.job import Job
 from vlmkit.job.sources import PARTS, named_parts, part_sources
-from vlmkit.planning.flops import sample_costs
 from vlmkit.planning.search import as_words
+from vlmkit.planning.work import sample_costs
 from vlmkit.resolve.parts import TOKENIZER_NOTE
 
 _FEW_STEPS = 20

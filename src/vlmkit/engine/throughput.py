@@ -12,7 +12,7 @@ from vlmkit.job.job import Job
 from vlmkit.parallel.accelerator import accelerator_of
 from vlmkit.parallel.groups import Grid, local_device
 from vlmkit.planning.devices import known_gpu
-from vlmkit.planning.flops import FlopCount
+from vlmkit.planning.work import FlopCount
 
 _LONG_ENOUGH = 0.003  # Seconds, for one product to show the device's rate.
 _USUAL_MFU = {"cpu": 0.75, "cuda": 0.3}  # Measured on CPU, and assumed for GPUs.

@@ -9,13 +9,11 @@ from typing import Any
 import torch
 
 from vlmkit.base.files import update_json
-from vlmkit.export.outline import Outline
-from vlmkit.export.shards import published, save_tensors
-from vlmkit.export.snapshot import Snapshot
+from vlmkit.export.checks import Outline
+from vlmkit.export.weights import Snapshot, published, save_tensors
 from vlmkit.job.job import Job
-from vlmkit.weights.adapters import Adapter
 from vlmkit.weights.stored import spread_outputs
-from vlmkit.weights.table import StackedExperts, Weight
+from vlmkit.weights.table import Adapter, StackedExperts, Weight
 
 ADAPTER_FILE = "adapter_model.safetensors"
 _PREFIX = "base_model.model."

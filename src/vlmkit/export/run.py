@@ -14,17 +14,15 @@ from tqdm import tqdm
 from vlmkit.base.errors import InputError, RunError
 from vlmkit.base.files import read_json, update_json
 from vlmkit.base.hardware import host_memory
-from vlmkit.base.text import Console, shown, table
+from vlmkit.base.text import Console, counted, shown, table
 from vlmkit.engine.inputs import parameter_dtype
 from vlmkit.export.adapter import ADAPTER_FILE, PeftPlan, adapter_tensors, plan_adapter, write_adapter
 from vlmkit.export.card import SQUARE_EXPERTS, Note, adapter_notes, model_card, model_notes
-from vlmkit.export.logits import largest_difference, our_logits, probe_encoder, probe_job, their_logits
-from vlmkit.export.outline import Outline
+from vlmkit.export.checks import Outline, largest_difference, our_logits, probe_encoder, probe_job, their_logits
 from vlmkit.export.processor import write_processor
 from vlmkit.export.request import Destination, ExportRequest
 from vlmkit.export.settings import model_config, write_generation_config
-from vlmkit.export.shards import plan_shards, write_shards
-from vlmkit.export.snapshot import Snapshot, held_checkpoint
+from vlmkit.export.weights import Snapshot, held_checkpoint, write_shards
 from vlmkit.job.job import Job
 from vlmkit.job.sources import local_folder, part_sources, source_of
 from vlmkit.models.family import read_architecture
@@ -120,11 +118,11 @@ class _Export:
         write_generation_config(folder, self.encoder, self.job.run.processor)
         if transpose := bool(self.outline and self.outline.misreads_published_experts):
             self._note([SQUARE_EXPERTS])
-        shards = plan_shards(architecture.weights.values(), dtype, self.request.shard_bytes)
+        most_entries = self.request.shard_bytes // dtype.itemsize
         with self._bar("writing") as bar:
-            write_shards(folder, shards, stored, transpose, bar.update)
+            count = write_shards(folder, architecture.weights, stored, most_entries, transpose, bar.update)
         self._read_back(folder, stored)
-        files = f"{len(shards)} files" if len(shards) > 1 else "1 file"
+        files = counted(count, "file")
         self._say("Weights", f"{architecture.parameters:,} parameters, {_bytes(size)} in {files}; read back unchanged")
 
     def _read_back(self, folder: Path, stored: StoredWeights) -> None:

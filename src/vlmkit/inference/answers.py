@@ -67,8 +67,7 @@ class Examiner:
         cases: list[_Case] = []
 
         def after_step() -> None:
-            if seconds := self._config.train.stall_seconds:
-                heartbeat.beat(seconds)
+            heartbeat.beat(self._config.train.stall_seconds)
             for case in (case for case in cases if stop_if_wrong and case.completion.is_live):
                 if not case.expected.strip().startswith(self._answer(case).rstrip("\ufffd").strip()):
                     case.completion.limit = 0

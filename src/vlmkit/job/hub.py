@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from vlmkit.base.allocation import allocation
 from vlmkit.base.errors import InputError
 from vlmkit.base.files import write_whole
+from vlmkit.base.hardware import allocation
 
 MAIN = "main"
 _PATIENCE_SECONDS = 10.0

@@ -11,8 +11,7 @@ from fnmatch import fnmatchcase
 from vlmkit.base.errors import InputError, suggestion
 from vlmkit.config.schema import ALL_LINEAR, Config, FreezeConfig, PeftConfig
 from vlmkit.models.architecture import Architecture
-from vlmkit.weights.adapters import Adapter, pieces, possible_adapters
-from vlmkit.weights.table import Weight
+from vlmkit.weights.table import Adapter, Weight, pieces, possible_adapters
 
 
 def what_trains(config: Config, architecture: Architecture) -> tuple[frozenset[str], tuple[Adapter, ...]]:

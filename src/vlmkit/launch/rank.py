@@ -16,18 +16,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
-from vlmkit.base.allocation import allocation
 from vlmkit.base.errors import RunError
 from vlmkit.base.files import write_whole
+from vlmkit.base.hardware import allocation
 from vlmkit.base.interrupts import stop_request
 from vlmkit.base.text import Console
+from vlmkit.config.compose import read_config
 from vlmkit.job.job import Job, Task
 from vlmkit.launch.exchange import Exchange
 from vlmkit.launch.output import copy_of, output_to, tee
 from vlmkit.launch.ownership import writing
 from vlmkit.launch.watch import LocalLauncher, Watch
 from vlmkit.resolve.machine import with_accelerator
-from vlmkit.resolve.settle import reopen
+from vlmkit.resolve.settle import job_of
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -149,7 +150,7 @@ def main(task: str, folder: str, launcher_folder: str | None = None) -> None:
     if launcher:
         write_whole(launcher.pid_file(rank), str(os.getpid()))
     try:
-        job = reopen((launcher or exchange).config, Task(task))
+        job = job_of(read_config((launcher or exchange).config), Task(task))
     except RunError as error:
         if exchange.report(error):
             error.show()

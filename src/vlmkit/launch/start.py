@@ -12,16 +12,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from vlmkit.base.allocation import Allocation, allocation
 from vlmkit.base.errors import InputError
 from vlmkit.base.files import write_whole
-from vlmkit.base.hardware import visible_gpus
+from vlmkit.base.hardware import Allocation, allocation, visible_gpus
 from vlmkit.base.interrupts import handling, stop_request
 from vlmkit.base.text import shown
 from vlmkit.config.compose import compose
 from vlmkit.config.files import to_yaml
-from vlmkit.job.identity import check_same, model_identity, training_identity
-from vlmkit.job.job import Job, Task
+from vlmkit.job.job import Job, Task, check_same, model_identity, training_identity
 from vlmkit.job.sources import part_sources
 from vlmkit.launch import sbatch, scheduler, slurm
 from vlmkit.launch.exchange import Exchange

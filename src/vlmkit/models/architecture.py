@@ -13,8 +13,7 @@ from vlmkit.models.projectors import Projector
 from vlmkit.models.prompts.formats import PromptFormat
 from vlmkit.models.settings import Settings, SmallSizes
 from vlmkit.models.towers.tower import Tower
-from vlmkit.specs.decoder import Decoder
-from vlmkit.specs.stack import Block
+from vlmkit.specs.stack import Block, Decoder
 from vlmkit.weights.table import Weight
 
 if TYPE_CHECKING:
@@ -95,8 +94,7 @@ class Architecture(ABC):
     @cached_property
     def weights(self) -> dict[str, Weight]:
         """The weight table, by key."""
-        rest = (weight for block in self.blocks for weight in block.weights if weight.part != "vision")
-        return {weight.key: weight for weight in (*self.tower.weights(), *rest)}
+        return {weight.key: weight for block in self.blocks for weight in block.weights}
 
     @property
     def parameters(self) -> int:

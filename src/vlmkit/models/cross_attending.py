@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from vlmkit.data.batch import CrossBatch, PackedBatch
 from vlmkit.models.vision_language import VisionLanguageModel
-from vlmkit.nn.context import CrossView, Windows
+from vlmkit.nn.attention import CrossView, Windows
 from vlmkit.parallel.sequence import decoder_shards, take, to_decoder_shards
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from vlmkit.models.towers.qwen3_vl import Qwen3VLTower
 from vlmkit.models.towers.tower import Tower
-from vlmkit.specs.sublayer import linear, under
+from vlmkit.specs.layers import linear, under
 from vlmkit.weights.table import Weight
 
 if TYPE_CHECKING:

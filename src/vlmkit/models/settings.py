@@ -75,10 +75,6 @@ class Settings:
             if self.get(name, value) != value:
                 self.refuse(name, f"is not implemented; only {'null' if value is None else value} is")
 
-    def ignore(self, *names: str) -> None:
-        """Let a user override these, though the architecture does not depend on them."""
-        self.keys_read.update(self._path + name for name in names)
-
     def refuse(self, name: str, reason: str) -> NoReturn:
         key = self._path + name
         raise InputError(f"{key}={self._values.get(name)} {reason}. To change it, set model.overrides.{key}")

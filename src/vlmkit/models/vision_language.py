@@ -9,8 +9,8 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from vlmkit.base.errors import RunError
 from vlmkit.data.batch import PackedBatch
 from vlmkit.models.architecture import Architecture
+from vlmkit.nn.attention import CrossView
 from vlmkit.nn.backend import BuildOptions
-from vlmkit.nn.context import CrossView
 from vlmkit.nn.decoder import LanguageModel
 from vlmkit.nn.layers import trains
 from vlmkit.nn.loss import Head

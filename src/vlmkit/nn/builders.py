@@ -21,11 +21,8 @@ from vlmkit.nn.backend import BuildOptions
 from vlmkit.nn.cross_attention import CrossAttentionLayer, GroupedCrossAttention
 from vlmkit.nn.layers import GatedResidual, RemakingLayer, SharedExpert, WholeMLP
 from vlmkit.nn.moe import RowBalancedRouter, ShardedMoELayer
-from vlmkit.specs.attention import Attention, CrossAttention
-from vlmkit.specs.decoder import Decoder
-from vlmkit.specs.mlp import Activation, Experts, Mlp
-from vlmkit.specs.stack import Layer, Stack
-from vlmkit.specs.sublayer import Sublayer
+from vlmkit.specs.layers import Activation, Attention, CrossAttention, Experts, Mlp, Sublayer
+from vlmkit.specs.stack import Decoder, Layer, Stack
 
 _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": F.silu,

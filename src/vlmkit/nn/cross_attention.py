@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from megatron.core.transformer import MegatronModule, TransformerConfig
 
-from vlmkit.nn.attention import PackedAttention
+from vlmkit.nn.attention import DecoderContext, PackedAttention
 from vlmkit.nn.backend import Backend
-from vlmkit.nn.context import DecoderContext
 from vlmkit.nn.layers import RemakingLayer
 from vlmkit.parallel.replicas import sum_whole_parameters, tag
-from vlmkit.specs.attention import Attention
+from vlmkit.specs.layers import Attention
 
 
 class GroupedCrossAttention(MegatronModule):

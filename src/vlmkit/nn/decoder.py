@@ -11,16 +11,16 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
 
 from vlmkit.data.batch import PackedBatch
+from vlmkit.nn.attention import CrossView, DecoderContext
 from vlmkit.nn.backend import BuildOptions
 from vlmkit.nn.builders import layer_module
-from vlmkit.nn.context import CrossView, DecoderContext
 from vlmkit.nn.layers import DeepStackLayer, LastLayer, block_input
 from vlmkit.nn.linear import look_up
 from vlmkit.nn.loss import Head, OutputLayer
 from vlmkit.nn.rotary import text_rotation
 from vlmkit.parallel.replicas import tag
 from vlmkit.parallel.sequence import context_shards, decoder_shards, own_shard, select_for_output_layer, take
-from vlmkit.specs.decoder import Decoder
+from vlmkit.specs.stack import Decoder
 
 
 class LanguageModel(MegatronModule):

@@ -13,10 +13,9 @@ from vlmkit.config.schema import PeftConfig
 from vlmkit.nn.linear import linear
 from vlmkit.nn.moe import GroupedExperts
 from vlmkit.parallel.replicas import place_in_tower, tag
-from vlmkit.weights.adapters import Adapter, pieces, splits_inputs
 from vlmkit.weights.placement import Placed, Slab, placed_parameters
 from vlmkit.weights.stored import spread_outputs
-from vlmkit.weights.table import Weight
+from vlmkit.weights.table import Adapter, Weight, pieces, splits_inputs
 
 _KERNEL_MULTIPLE = 8  # Grouped products need rows of a multiple of 16 bytes.
 

@@ -16,7 +16,7 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.moe.router import TopKRouter
 
-from vlmkit.nn.context import DecoderContext
+from vlmkit.nn.attention import DecoderContext
 from vlmkit.nn.elementwise import swiglu
 from vlmkit.nn.linear import linear
 from vlmkit.parallel.replicas import sum_whole_parameters, tag

@@ -8,9 +8,9 @@ from megatron.core.transformer import MegatronModule
 from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
 
 from vlmkit.data.batch import Patches
+from vlmkit.nn.attention import SequenceContext, Windows
 from vlmkit.nn.backend import BuildOptions
 from vlmkit.nn.builders import layer_module, tower_config
-from vlmkit.nn.context import SequenceContext, Windows
 from vlmkit.nn.layers import block_input
 from vlmkit.nn.rotary import image_rotation
 from vlmkit.parallel.sequence import own_shard, take

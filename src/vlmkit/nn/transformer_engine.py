@@ -13,7 +13,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, TEGroupedMLP
 
 from vlmkit.data.batch import Segments
-from vlmkit.specs.attention import Attention
+from vlmkit.specs.layers import Attention
 
 
 class FusedAttention(torch.nn.Module):

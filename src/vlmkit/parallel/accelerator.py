@@ -23,14 +23,10 @@ _NORM_PIECE = 1 << 20
 class Accelerator:
     """Plain torch. Each kind of device overrides what it does better, or cannot do."""
 
-    name: str
+    loss_chunk_entries: int
     collectives: str  # torch.distributed's backend.
     is_host = False
     rotates_as_complex = False  # Whether a complex product beats working on every other channel.
-
-    @property
-    def loss_chunk_entries(self) -> int:
-        return LOSS_CHUNK_ENTRIES[self.name]
 
     def selected(self, device: torch.device) -> AbstractContextManager[Any]:
         """Within this, `device` is the current one. Leaving puts torch's random numbers back as they were."""
@@ -90,7 +86,7 @@ class Accelerator:
 
 
 class Cuda(Accelerator):
-    name, collectives = "cuda", "nccl"
+    collectives, loss_chunk_entries = "nccl", LOSS_CHUNK_ENTRIES["cuda"]
 
     @contextlib.contextmanager
     def selected(self, device: torch.device) -> Iterator[None]:
@@ -116,7 +112,7 @@ class Cuda(Accelerator):
 
 
 class Cpu(Accelerator):
-    name, collectives = "cpu", "gloo"
+    collectives, loss_chunk_entries = "gloo", LOSS_CHUNK_ENTRIES["cpu"]
     is_host = rotates_as_complex = True
 
     @contextlib.contextmanager

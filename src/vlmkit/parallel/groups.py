@@ -14,7 +14,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from vlmkit.base.errors import InputError
-from vlmkit.config.layout import Layout
+from vlmkit.config.schema import Layout
 from vlmkit.parallel import groups
 from vlmkit.parallel.accelerator import Accelerator, accelerator_of
 

@@ -6,7 +6,6 @@ of the heads, so each sees whole samples and does the same causal work, however 
 """
 
 import math
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -50,7 +49,9 @@ def gather_for_decoder(shard: torch.Tensor, grid: Grid) -> torch.Tensor:
     """Return the whole of a sequence that each rank will add to its decoder shards."""
     whole = gather_shards(shard, grid)
     repeats = len(decoder_shards(grid))  # Without sequence parallelism, each tensor rank sends back the same gradient.
-    return _ScaleGradient.apply(whole, 1 / repeats) if repeats > 1 else whole
+    if repeats > 1 and whole.requires_grad:
+        whole.register_hook(lambda gradient: gradient / repeats)
+    return whole
 
 
 def to_decoder_shards(shard: torch.Tensor, grid: Grid) -> torch.Tensor:
@@ -106,14 +107,3 @@ def heads_to_tokens(output: torch.Tensor, heads: int, group: dist.ProcessGroup) 
         return output
     by_rank = all_to_all(group, output).unflatten(0, (group.size(), -1))
     return by_rank.transpose(0, 1).flatten(1, 2)[:, :heads]
-
-
-class _ScaleGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, scale: float) -> torch.Tensor:
-        ctx.scale = scale
-        return tensor.view_as(tensor)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gradient * ctx.scale, None

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from vlmkit.config.layout import Layout
+from vlmkit.config.schema import Layout
 from vlmkit.job.job import Job, Task
 from vlmkit.specs.costs import Flops, Product
 from vlmkit.specs.stack import Block, Layer, Place

@@ -3,11 +3,9 @@
 import re
 from dataclasses import dataclass, replace
 
-from vlmkit.base.allocation import allocation
 from vlmkit.base.errors import InputError, alternatives
-from vlmkit.base.hardware import host_memory, usable_cores, visible_gpus
-from vlmkit.config.layout import Layout
-from vlmkit.config.schema import Config
+from vlmkit.base.hardware import allocation, host_memory, usable_cores, visible_gpus
+from vlmkit.config.schema import Config, Layout
 
 _CONTEXT_BYTES = 1 << 30  # CUDA's context, its kernels and their workspaces.
 _NCCL_BYTES = 2 << 30

@@ -7,12 +7,19 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from vlmkit.config.layout import Layout
+from vlmkit.config.schema import Layout
 from vlmkit.job.job import Job
-from vlmkit.planning.activations import Activations
 from vlmkit.planning.blocks import BlockUse, Entries, Holder, block_uses
 from vlmkit.planning.devices import Device
-from vlmkit.planning.memory import GRADIENT_BYTES, State, block_state, exact_state, in_module_order, weight_bytes
+from vlmkit.planning.memory import (
+    GRADIENT_BYTES,
+    Activations,
+    State,
+    block_state,
+    exact_state,
+    in_module_order,
+    weight_bytes,
+)
 from vlmkit.planning.timing import Clock, Load, Traffic, added, block_load, gradient_traffic, traffic
 from vlmkit.planning.work import assumed_work
 from vlmkit.specs.costs import Held, Work

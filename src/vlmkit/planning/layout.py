@@ -4,8 +4,7 @@ import functools
 import math
 
 from vlmkit.base.errors import InputError, alternatives
-from vlmkit.config.layout import Layout
-from vlmkit.config.schema import ParallelConfig, TrainConfig
+from vlmkit.config.schema import Layout, ParallelConfig, TrainConfig
 from vlmkit.models.architecture import Architecture
 
 _MOST_SUGGESTED = 128

@@ -9,8 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from vlmkit.base.errors import InputError
-from vlmkit.config.layout import Layout
-from vlmkit.config.schema import Config, ParallelConfig
+from vlmkit.config.schema import Config, Layout, ParallelConfig
 from vlmkit.planning.estimate import Estimate, Planner
 from vlmkit.planning.layout import check_degrees, divisors, settle_layout, stage_layers
 from vlmkit.planning.work import heaviest_work

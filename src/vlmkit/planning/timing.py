@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from vlmkit.config.layout import Layout
+from vlmkit.config.schema import Layout
 from vlmkit.job.job import Job
 from vlmkit.planning.blocks import BlockUse, Entries
 from vlmkit.planning.devices import Device

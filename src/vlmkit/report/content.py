@@ -23,35 +23,14 @@ _SECRET = re.compile(r"(token|secret|password|credentials?|(api|access|secret)[-
 _LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 
 
-@dataclass(frozen=True)
-class Example:
-    source: str
-    prompt: str
-    expected: str
-    answer: str
-    images: list[str]  # As data URLs.
-
-
-@dataclass(frozen=True)
-class Answers:
-    step: int
-    samples: list[Example]
-
-
-@dataclass(frozen=True)
-class ExpertLoad:
-    step: int
-    layers: dict[str, list[float]]  # Each expert's tokens.
-
-
 @dataclass
 class ReportContent:
     run: Run
     series: dict[str, list[Point]] = field(default_factory=dict)  # By the metric's name, in the order of steps.
     total_steps: int | None = None
     config: str | None = None
-    answers: Answers | None = None
-    expert_load: ExpertLoad | None = None
+    answers: dict[str, Any] | None = None  # As samples.json has them, with images as data URLs.
+    expert_load: dict[str, Any] | None = None  # A `step`, and in `layers` each expert's tokens.
     warnings: list[str] = field(default_factory=list)
 
 
@@ -100,25 +79,22 @@ def _without_secrets(value: Any, key: str = "") -> Any:
     return list(map(_without_secrets, value)) if isinstance(value, list) else value
 
 
-def _answers(path: Path) -> Answers:
-    written = read_json(path)
-    samples = [
-        Example(
-            images=list(each["images"]), **{key: str(each[key]) for key in ("source", "prompt", "expected", "answer")}
-        )
-        for each in written["samples"]
+def _answers(path: Path) -> dict[str, Any]:
+    written, texts = read_json(path), ("source", "prompt", "expected", "answer")
+    samples: list[Any] = [
+        {"images": list(each["images"])} | {key: str(each[key]) for key in texts} for each in written["samples"]
     ]
-    if not all(_IMAGE.fullmatch(image) for sample in samples for image in sample.images):
+    if not all(_IMAGE.fullmatch(image) for sample in samples for image in sample["images"]):
         raise ValueError
-    return Answers(_count(written["step"]), samples)
+    return {"step": _count(written["step"]), "samples": samples}
 
 
-def _expert_load(path: Path) -> ExpertLoad:
+def _expert_load(path: Path) -> dict[str, Any]:
     written = read_json(path)
     layers = {layer: [float(_count(count)) for count in tokens] for layer, tokens in written["layers"].items()}
     if not layers or not all(layers.values()):
         raise ValueError
-    return ExpertLoad(_count(written["step"]), dict(sorted(layers.items(), key=lambda entry: int(entry[0]))))
+    return {"step": _count(written["step"]), "layers": dict(sorted(layers.items(), key=lambda entry: int(entry[0])))}
 
 
 def _count(value: Any) -> int:

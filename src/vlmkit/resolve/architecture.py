@@ -11,7 +11,8 @@ from vlmkit.config.schema import Config, ModelConfig
 from vlmkit.job import hub
 from vlmkit.job.sources import PARTS_NOTE, SOURCE_KEYS, WEIGHT_KEYS, checked_source, commit_of, is_hub_id, source_of
 from vlmkit.job.trainable import targets_within, what_trains, within
-from vlmkit.models.family import Architecture, read_architecture, shrunk
+from vlmkit.models.architecture import Architecture
+from vlmkit.models.family import read_architecture, shrunk
 from vlmkit.resolve.parts import assembled, without_source
 from vlmkit.runs.run import Run
 

@@ -7,8 +7,7 @@ from pathlib import Path
 from vlmkit.base.errors import InputError
 from vlmkit.config.files import typed_path
 from vlmkit.config.schema import DataConfig
-from vlmkit.data.limits import MAX_SAMPLED_FRAMES
-from vlmkit.data.paths import checked_source, may_have_splits
+from vlmkit.data.paths import MAX_SAMPLED_FRAMES, checked_source, may_have_splits
 from vlmkit.job.job import Task
 
 

@@ -10,10 +10,11 @@ from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from vlmkit.config.files import typed_path
 from vlmkit.config.keys import FIELDS, with_keys
 from vlmkit.config.schema import Config
 from vlmkit.job.sources import part_sources
-from vlmkit.models.family import Architecture
+from vlmkit.models.architecture import Architecture
 from vlmkit.runs.run import Run
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class SampleSizes:
 
 def choose_name(config: Config) -> Config:
     model = config.model
-    source = Path(model.pretrained or model.language_from or model.vision_from or "model").expanduser()
+    source = typed_path("the model", model.pretrained or model.language_from or model.vision_from or "model")
     name = source.resolve().name
     is_taken = source.resolve() == Path("runs", name).resolve()  # By an earlier run or its export.
     return _chosen(config, {"name": f"{name}-tuned" if is_taken else name})

@@ -4,9 +4,8 @@ import shlex
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from vlmkit.base.allocation import allocation
 from vlmkit.base.errors import InputError
-from vlmkit.base.hardware import visible_gpus
+from vlmkit.base.hardware import allocation, visible_gpus
 from vlmkit.config.keys import with_keys
 from vlmkit.config.schema import Config
 from vlmkit.job.job import Job, Task

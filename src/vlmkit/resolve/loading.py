@@ -68,20 +68,24 @@ def _alone(config: Config, source: str, dtype: str | None, keys: dict[str, Any])
     if dtype is not None and dtype not in DTYPES:
         raise InputError(f"the dtype {dtype} is not known; use bf16 or fp32")
     text = (config.model.architecture or {}).get("text_config") or {}
-    config = replace(
-        config,
-        parallel=ParallelConfig(sp=False),
-        launcher=LauncherConfig(nodes=1, devices=1),
-        model=replace(config.model, backend="auto", capacity_factor=None, pad_to_capacity=False),
-        train=replace(config.train, precision=DTYPES.get(dtype or ""), recompute="none"),
-        data=replace(config.data, max_sample_length=text.get("max_position_embeddings") or _USUAL_CONTEXT),
-    )
-    config = with_keys(config, keys)
+    keys = {"data.max_sample_length": text.get("max_position_embeddings") or _USUAL_CONTEXT} | keys
+    config = with_keys(in_one_process(config, DTYPES.get(dtype or "")), keys)
     if processor := config.model.processor:
         config = with_keys(config, {"model.processor": checked_source("model.processor", processor)})
     job = job_of(with_accelerator(replace(config, data=checked_data(config.data, Task.EVAL))), Task.EVAL)
     _check_fit(job, source)
     return job
+
+
+def in_one_process(config: Config, precision: str | None) -> Config:
+    """As a server runs a model, which drops no token at an expert's capacity."""
+    return replace(
+        config,
+        parallel=ParallelConfig(sp=False),
+        launcher=LauncherConfig(nodes=1, devices=1),
+        model=replace(config.model, backend="auto", capacity_factor=None, pad_to_capacity=False),
+        train=replace(config.train, precision=precision, recompute="none"),
+    )
 
 
 def _check_published(source: ModelSource) -> None:

@@ -3,12 +3,11 @@
 import math
 import re
 
-from vlmkit.base.allocation import allocation
 from vlmkit.base.errors import InputError
-from vlmkit.base.hardware import visible_gpus
+from vlmkit.base.hardware import allocation, visible_gpus
 from vlmkit.config.keys import with_keys
 from vlmkit.config.schema import KEYS_OF_KIND, Config, LauncherConfig
-from vlmkit.models.family import Architecture
+from vlmkit.models.architecture import Architecture
 from vlmkit.planning.devices import named_gpu
 from vlmkit.planning.layout import fewest_ranks
 

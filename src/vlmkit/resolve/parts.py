@@ -12,7 +12,8 @@ from vlmkit.base.errors import InputError
 from vlmkit.config.keys import merged
 from vlmkit.config.schema import ModelConfig
 from vlmkit.job.sources import PARTS_NOTE, checked_source, load_tokenizer, named_parts, source_config, source_of
-from vlmkit.models.family import Architecture, read_architecture
+from vlmkit.models.architecture import Architecture
+from vlmkit.models.family import read_architecture
 from vlmkit.resolve.refusals import refuse_misspelt, refuse_quantized, refuse_unread
 
 TOKENIZER_NOTE = "_tokenizer"

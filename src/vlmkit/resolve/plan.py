@@ -11,11 +11,10 @@ from vlmkit.job.job import Job
 from vlmkit.job.trainable import what_trains
 from vlmkit.planning.devices import device_of
 from vlmkit.planning.estimate import Estimate, Planner, planner_of
-from vlmkit.planning.flops import FlopCount
 from vlmkit.planning.memory import checkpoint_bytes
 from vlmkit.planning.search import Search, as_words, keys_of, worth_typing
 from vlmkit.planning.timing import bubble
-from vlmkit.planning.work import assumed_rows
+from vlmkit.planning.work import FlopCount, assumed_rows
 from vlmkit.resolve.defaults import SampleSizes
 from vlmkit.resolve.fit import CHOSEN, fixed_keys, leaves_layout_open
 from vlmkit.resolve.idle_keys import idle_keys

@@ -11,15 +11,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from vlmkit.base.allocation import allocation
 from vlmkit.base.errors import InputError
-from vlmkit.config.compose import Command, compose, read_config
+from vlmkit.base.hardware import allocation
+from vlmkit.config.compose import Command, compose
 from vlmkit.config.keys import with_keys
 from vlmkit.config.schema import CONFIG_FORMAT, Config
 from vlmkit.job.job import Job, Task
 from vlmkit.job.sources import SOURCE_KEYS, checked_source
 from vlmkit.job.trainable import what_trains
-from vlmkit.models.family import Architecture
+from vlmkit.models.architecture import Architecture
 from vlmkit.planning.layout import check_batch, check_degrees, micro_batch_multiple, settle_layout
 from vlmkit.planning.search import layout_keys
 from vlmkit.planning.work import assumed_rows
@@ -139,11 +139,6 @@ def job_for(
                 say(f"parallel=auto keeps the run's layout: {fit.shown_layout(job.config)}")
                 return job
     return placed(config)
-
-
-def reopen(resolved: Path, task: Task) -> Job:
-    """Return the job whose resolved config a launcher wrote."""
-    return job_of(read_config(resolved), task)
 
 
 def job_of(config: Config, task: Task) -> Job:

@@ -6,7 +6,7 @@ from typing import Any
 
 from vlmkit.config.schema import Config
 from vlmkit.job.sources import SOURCE_KEYS
-from vlmkit.models.family import Architecture
+from vlmkit.models.architecture import Architecture
 from vlmkit.planning.layout import fewest_ranks
 from vlmkit.runs.run import Run
 

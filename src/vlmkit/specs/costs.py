@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vlmkit.config.layout import Layout
+from vlmkit.config.schema import Layout
 from vlmkit.weights.table import MLP_ROLES, Role
 
 

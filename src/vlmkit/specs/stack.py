@@ -1,20 +1,18 @@
-"""Layers, a stack of them, and the blocks in which a model lists its weights."""
+"""A stack of layers, a decoder around one, and the blocks in which they list their weights."""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from vlmkit.specs.attention import Attention, CrossAttention
 from vlmkit.specs.costs import Product
-from vlmkit.specs.mlp import Experts, Mlp
-from vlmkit.specs.sublayer import Norm, Stream, Sublayer
-from vlmkit.weights.table import Weight
+from vlmkit.specs.layers import Attention, CrossAttention, Experts, Mlp, Norm, Stream, Sublayer, under
+from vlmkit.weights.table import EMBEDDING_KEY, MLP_ROLES, OUTPUT_KEY, Weight
 
 # `projector` is all that lies between the tower's layers and the decoder, and `head` all after the decoder's.
 Place = Literal["patches", "tower", "projector", "embedding", "decoder", "head"]
-RESIDUAL_GATE = "residual gate"  # The `module` of such a weight.
+_KEY = "language_model.decoder"
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ class Layer:
         for number, (sublayer, residual) in enumerate(((self.mixer, "self_attn_bda"), (self.mlp, "mlp_bda"))):
             yield from sublayer.weights(stream)
             if self.gates:
-                yield Weight(f"{residual}.gate", (self.gates[number],), (1,), mean=math.pi / 4, module=RESIDUAL_GATE)
+                yield Weight(f"{residual}.gate", (self.gates[number],), (1,), mean=math.pi / 4)
 
     def with_products(self, products: Sequence[Product]) -> Iterator[tuple[Sublayer, list[Product]]]:
         """The mixer and then the MLP, each with its own of the layer's products."""
@@ -93,3 +91,71 @@ class Stack:
         stream = Stream(self.hidden, self.norm, self.init_std, self.init_std / math.sqrt(2 * self.layers))
         weights = {layer: tuple(layer.weights(stream)) for layer in set(self.stack)}
         return [weights[layer] for layer in self.stack]
+
+
+class DecoderNames(NamedTuple):
+    """The published modules in which a family keeps its decoder."""
+
+    model: str
+    output_layer: str = "lm_head"
+
+
+class Temperature(NamedTuple):
+    """Layers without rotary scale their queries by 1 + scale * log(1 + (position + 1) // floor)."""
+
+    scale: float
+    floor: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoder(Stack):
+    names: DecoderNames
+    vocab: int
+    tied: bool
+    rotary: Rotary
+    temperature: Temperature | None = None
+    chunk: int | None = None  # The tokens within which a chunked attention stays.
+    deepstack_levels: int = 0  # The first this many layers each have image features added to their output.
+    input_only_tokens: int = 0  # The last this many of `vocab` have an embedding but no logit.
+
+    @property
+    def output_vocab(self) -> int:
+        return self.vocab - self.input_only_tokens
+
+    @cached_property
+    def heads(self) -> int:
+        """What divides this divides the query heads of every layer."""
+        return math.gcd(*(layer.mixer.heads for layer in self.stack))
+
+    @cached_property
+    def experts(self) -> Experts | None:
+        """Those of the first layer that has any. Megatron needs all to be alike."""
+        return next((layer.mlp for layer in self.stack if isinstance(layer.mlp, Experts)), None)
+
+    @cached_property
+    def expert_layers(self) -> list[int]:
+        return [number for number, layer in enumerate(self.stack) if isinstance(layer.mlp, Experts)]
+
+    @cached_property
+    def cross_layers(self) -> list[int]:
+        return [number for number, layer in enumerate(self.stack) if layer.reads_images]
+
+    def skips_unread_rows(self, number: int) -> bool:
+        """Whether this layer's MLP may pass over the rows that the loss does not read. A router's loss reads all."""
+        is_plain = number not in self.expert_layers and number not in self.cross_layers
+        return is_plain and self.deepstack_levels <= number == self.layers - 1
+
+    def blocks(self) -> Iterator[Block]:
+        model, output, std = self.names.model, (f"{self.names.output_layer}.weight",), self.init_std
+        table = Weight(EMBEDDING_KEY, (f"{model}.embed_tokens.weight",), (self.vocab, self.hidden), split="tensor")
+        yield Block("embedding", (replace(table, std=std, aliases=output if self.tied else ()),))
+        for number, (layer, weights) in enumerate(zip(self.stack, self.layer_weights(), strict=True)):
+            if self.skips_unread_rows(number):
+                weights = tuple(replace(each, rows="read") if each.role in MLP_ROLES else each for each in weights)
+            weights = under(f"{_KEY}.layers.{number}", f"{model}.layers.{number}", weights, "language", number)
+            yield Block("decoder", weights, layer)
+        head = under(_KEY, model, self.norm.weights("final_layernorm.", "norm", self.hidden), "language", -1)
+        if not self.tied:
+            shape = (self.output_vocab, self.hidden)
+            head += (Weight(OUTPUT_KEY, output, shape, split="tensor", layer=-1, std=std, role="output"),)
+        yield Block("head", head)

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningDataModule
 from vlmkit.base.errors import InputError
 from vlmkit.data.corpus import too_many_skipped
 from vlmkit.data.loader import StepBatch
-from vlmkit.data.order.packing import Cursor
+from vlmkit.data.order import Cursor
 from vlmkit.engine.chat_data import ChatData
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from megatron.core import parallel_state, tensor_parallel
 
 from vlmkit.base.errors import RunError
 from vlmkit.data.loader import StepBatch, StepLoader
-from vlmkit.data.order.packing import Cursor, Row
+from vlmkit.data.order import Cursor, Row
 from vlmkit.engine.engine import Engine, Totals
 from vlmkit.engine.optimizer import ShardedAdamW, rate_factor
 from vlmkit.engine.starting_weights import Fill

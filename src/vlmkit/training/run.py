@@ -16,12 +16,10 @@ from vlmkit.config.files import to_yaml
 from vlmkit.data.splits import is_demo
 from vlmkit.engine import summary
 from vlmkit.engine.processor import store_processor
-from vlmkit.engine.ranks import check_same_data, check_shared, connected
-from vlmkit.engine.resume import newest_sound_step, was_validated
+from vlmkit.engine.ranks import check_same_data, check_shared, connected, newest_sound_step, was_validated
 from vlmkit.engine.starting_weights import BaseWeights
 from vlmkit.engine.steps import StepFunctions, build_objective
-from vlmkit.job.identity import check_same, check_same_model, model_identity, training_identity
-from vlmkit.job.job import Job
+from vlmkit.job.job import Job, check_same, check_same_model, model_identity, training_identity
 from vlmkit.job.sources import part_sources
 from vlmkit.runs.checkpoint_files import set_aside
 from vlmkit.training.added_callbacks import check_need_no_validation, recipe_callbacks

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from vlmkit.data.cache import cached_folder
 from vlmkit.job.job import Job
-from vlmkit.weights.mapping import to_published
+from vlmkit.weights.huggingface import to_published
 
 _FORMAT = 1
 # Height and width of each sample's images, and its exchanges.

@@ -18,7 +18,7 @@ from vlmkit.nn.lora import adapter_parameters
 from vlmkit.nn.moe import RowBalancedRouter
 from vlmkit.parallel.groups import Grid
 from vlmkit.weights.fresh import fill_fresh
-from vlmkit.weights.mapping import to_published
+from vlmkit.weights.huggingface import to_published
 from vlmkit.weights.placement import Placed
 from vlmkit.weights.table import Weight
 

@@ -11,15 +11,13 @@ from transformers import AutoModelForImageTextToText
 from vlmkit.data.conversation import Conversation
 from vlmkit.data.encoding.task_encoder import cook_record
 from vlmkit.data.media.images import load_image
-from vlmkit.data.order.packing import Cursor
+from vlmkit.data.order import Cursor
 from vlmkit.job.job import Job
 from vlmkit.parallel.groups import local_device
 from vlmkit.verification.measure import Measurement, moved_adapters, training_data
-from vlmkit.weights.adapters import Adapter
-from vlmkit.weights.fresh import fill_fresh
-from vlmkit.weights.mapping import to_published
-from vlmkit.weights.placement import Placed, Slab
-from vlmkit.weights.table import StackedExperts, Weight
+from vlmkit.weights.fresh import FreshWeights
+from vlmkit.weights.huggingface import to_published
+from vlmkit.weights.table import Adapter, StackedExperts, Weight
 
 
 def measure_transformers(job: Job) -> Measurement:
@@ -92,13 +90,11 @@ def _adapted(model: Any, job: Job, adapter: Adapter, gradient: bool = False) -> 
 
 def _merge_adapters(model: Any, job: Job) -> dict[str, torch.Tensor]:
     """Add the adapters that `measure` starts from to transformers' weights, and return their matrices by key."""
-    peft, table, matrices = job.config.peft, moved_adapters(job), {}
+    peft, matrices = job.config.peft, {}
+    fresh = FreshWeights(moved_adapters(job), job.config.train.seed, local_device(job.config.launcher.accelerator))
     for adapter in job.adapters:
         for weight in (adapter.a, adapter.b):
-            whole = torch.empty(weight.shape, device=local_device(job.config.launcher.accelerator))
-            block = Slab((0,) * whole.ndim, weight.shape, 0)
-            fill_fresh([Placed(weight.key, weight.shape, whole, (block,))], table, job.config.train.seed)
-            (matrices[weight.key],) = to_published(weight, whole.cpu())
+            (matrices[weight.key],) = to_published(weight, fresh.read(weight.key))
         _adapted(model, job, adapter).add_(
             matrices[adapter.b.key] @ matrices[adapter.a.key], alpha=peft.alpha / peft.rank
         )

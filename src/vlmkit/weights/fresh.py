@@ -14,16 +14,16 @@ _BAND = 1024  # Rows drawn from one seed. A rank draws only the bands that it ho
 
 
 class FreshWeights(StoredWeights):
-    """A GPU draws other numbers than the CPU, so `read` need not return what a run started from."""
+    """A GPU draws other numbers than the CPU, so `read` returns what a run started from only on its `device`."""
 
-    def __init__(self, table: Mapping[str, Weight], seed: int) -> None:
-        self._table, self._seed = table, seed
+    def __init__(self, table: Mapping[str, Weight], seed: int, device: torch.device | None = None) -> None:
+        self._table, self._seed, self._device = table, seed, device
 
     def read(self, key: str) -> torch.Tensor:
         shape = self._table[key].shape
-        whole = Placed(key, shape, torch.empty(shape), (Slab((0,) * len(shape), shape, 0),))
+        whole = Placed(key, shape, torch.empty(shape, device=self._device), (Slab((0,) * len(shape), shape, 0),))
         self.load_into([whole])
-        return whole.local
+        return whole.local.cpu()
 
     def load_into(self, parameters: Iterable[Placed]) -> None:
         fill_fresh(parameters, self._table, self._seed)

@@ -1,6 +1,6 @@
-"""Load a Hugging Face folder straight into a rank's shards. Files are mapped, and only the parts needed are read."""
+"""Published tensors to ours and back, and a folder of them, whose files are mapped and read only where needed."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 
 import torch
@@ -8,12 +8,42 @@ from safetensors import SafetensorError, safe_open
 
 from vlmkit.base.errors import InputError
 from vlmkit.base.files import read_json
-from vlmkit.weights.mapping import from_published, published_shapes
 from vlmkit.weights.stored import StoredWeights
-from vlmkit.weights.table import StackedExperts, Weight
+from vlmkit.weights.table import GateUp, Plain, Qkv, StackedExperts, Weight
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _NAMES_SHOWN = 4
+
+
+def published_shapes(weight: Weight) -> list[tuple[int, ...]]:
+    return [tuple(tensor.shape) for tensor in to_published(weight, torch.empty(weight.shape, device="meta"))]
+
+
+def from_published(weight: Weight, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    match weight.packing:
+        case Plain():
+            return tensors[0].reshape(weight.shape)
+        case GateUp():
+            return torch.cat(list(tensors))
+        case Qkv(groups=groups):
+            parts = tensors if len(tensors) > 1 else tensors[0].chunk(3)
+            return torch.cat([part.unflatten(0, (groups, -1)) for part in parts], dim=1).flatten(0, 1)
+        case StackedExperts():
+            return tensors[0].mT
+
+
+def to_published(weight: Weight, tensor: torch.Tensor) -> list[torch.Tensor]:
+    match weight.packing:
+        case Plain(published_shape=shape):
+            return [tensor.reshape(shape or weight.shape)]
+        case GateUp():
+            return list(tensor.chunk(2))
+        case Qkv(groups=groups, queries_per_group=queries):
+            by_head = tensor.unflatten(0, (groups, queries + 2, -1))
+            parts = [part.flatten(0, 2) for part in by_head.split([queries, 1, 1], dim=1) if part.numel()]
+            return parts if len(weight.published) > 1 else [torch.cat(parts)]
+        case StackedExperts():
+            return [tensor.mT]
 
 
 class PublishedWeights(StoredWeights):

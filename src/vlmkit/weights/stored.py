@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 import torch.nn.functional as F
 
-from vlmkit.weights.adapters import Adapter, pieces
-from vlmkit.weights.table import Qkv
+from vlmkit.config.schema import PeftConfig
+from vlmkit.weights.table import Adapter, Qkv, pieces
 
 if TYPE_CHECKING:
     from vlmkit.weights.placement import Placed
@@ -50,16 +50,21 @@ class JoinedWeights(StoredWeights):
 class MergedWeights(StoredWeights):
     """Base weights with their adapters added in. Those that have any come back in fp32."""
 
-    def __init__(self, stored: StoredWeights, adapters: Iterable[Adapter], scale: float) -> None:
-        self._stored, self._scale = stored, scale
+    def __init__(self, stored: StoredWeights, adapters: Iterable[Adapter], peft: PeftConfig) -> None:
+        self._stored, self._scale = stored, peft.alpha / peft.rank
         self._adapters: dict[str, list[Adapter]] = {}
         for adapter in adapters:
             self._adapters.setdefault(adapter.base.key, []).append(adapter)
 
     def read(self, key: str) -> torch.Tensor:
         read = self._stored.read
-        updates = [(adapter, read(adapter.a.key), read(adapter.b.key)) for adapter in self._adapters.get(key, [])]
-        return merged(read(key), updates, self._scale) if updates else read(key)
+        if key not in self._adapters:
+            return read(key)
+        result = read(key).to(torch.float32, copy=True)
+        for adapter in self._adapters[key]:
+            add = result.addmm_ if result.ndim == 2 else result.baddbmm_
+            add(spread_outputs(adapter, read(adapter.b.key).float()), read(adapter.a.key).float(), alpha=self._scale)
+        return result
 
 
 def spread_outputs(adapter: Adapter, b: torch.Tensor, slices: int = 1) -> torch.Tensor:
@@ -68,14 +73,3 @@ def spread_outputs(adapter: Adapter, b: torch.Tensor, slices: int = 1) -> torch.
     groups = packing.groups if isinstance(packing, Qkv) else slices
     before, after = (sum(part) // groups for part in (sizes[: adapter.piece], sizes[adapter.piece + 1 :]))
     return F.pad(b.unflatten(-2, (groups // slices, -1)), (0, 0, before, after)).flatten(-3, -2)
-
-
-def merged(
-    base: torch.Tensor, updates: Iterable[tuple[Adapter, torch.Tensor, torch.Tensor]], scale: float
-) -> torch.Tensor:
-    """Return a whole tensor in fp32, with each adapter's `a` and `b` added. `scale` is alpha / rank."""
-    result = base.to(torch.float32, copy=True)
-    for adapter, a, b in updates:
-        add = result.addmm_ if result.ndim == 2 else result.baddbmm_
-        add(spread_outputs(adapter, b.float()), a.float(), alpha=scale)
-    return result

@@ -5,8 +5,8 @@ import json
 import sys
 from typing import Any
 
-from vlmkit.base.allocation import allocation
 from vlmkit.base.errors import InputError, RunError
+from vlmkit.base.hardware import allocation
 from vlmkit.cli.commands import add_command, add_word
 from vlmkit.config.files import to_yaml
 from vlmkit.config.overrides import POINT, sweep_points

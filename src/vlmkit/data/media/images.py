@@ -14,8 +14,8 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from vlmkit.base.errors import alternatives
 from vlmkit.data.conversation import Media, SampleError
-from vlmkit.data.limits import MAX_IMAGE_PIXELS
 from vlmkit.data.media.files import media_name, open_media
+from vlmkit.data.paths import MAX_IMAGE_PIXELS
 
 Size = tuple[int, int]  # Height and width.
 

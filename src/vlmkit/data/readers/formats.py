@@ -19,10 +19,10 @@ from vlmkit.data.conversation import (
     count_places,
 )
 from vlmkit.data.readers.messages import MessageReader, box_part, read_tools
-from vlmkit.data.readers.record import Record
-from vlmkit.data.readers.values import (
+from vlmkit.data.readers.record import (
     IMAGE_NAME,
     MediaFinder,
+    Record,
     as_text,
     by_lower_key,
     is_number,

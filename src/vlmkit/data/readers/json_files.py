@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TextIO
 
 from vlmkit.data.conversation import Problem, SampleError
-from vlmkit.data.limits import MAX_RECORD_CHARACTERS
+from vlmkit.data.paths import MAX_RECORD_CHARACTERS
 from vlmkit.data.readers.record import DECODER, BrokenFile, RawSample, Record, parse_json
 
 _BLOCK = 2**16

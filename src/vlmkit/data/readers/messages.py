@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vlmkit.data.conversation import VIDEO, Box, Media, SampleError, ToolCall, Turn, TurnPart, Video
-from vlmkit.data.readers.values import MediaFinder, as_text, by_lower_key, is_number, quoted, take_one, unpacked
+from vlmkit.data.readers.record import MediaFinder, as_text, by_lower_key, is_number, quoted, take_one, unpacked
 
 _SPELLINGS = {
     "system": ("system", "developer"),

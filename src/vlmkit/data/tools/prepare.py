@@ -1,21 +1,21 @@
 """Write any source as an Energon dataset: tar shards in which each sample's media lie beside its JSON."""
 
 import contextlib
-import io
+import functools
 import json
 import os
 import re
 import shutil
-import tarfile
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import yaml
 from megatron.energon import BaseWebdatasetFactory
+from webdataset import ShardWriter
 
 from vlmkit.base.errors import InputError
 from vlmkit.config.schema import DataConfig
@@ -80,15 +80,19 @@ def _write_shards(data: DataConfig, folder: Path, advance: Callable[[int], objec
     bound = held_out_bound(lots, data.val_fraction) if data.val_fraction else 0
     ahead.close()  # It has read only up to the first sample that is held out.
     with contextlib.ExitStack() as stack:
-        writers = {
-            split: stack.enter_context(contextlib.closing(_ShardWriter(folder, split, written)))
-            for split in ("train", "val")
-        }
+
+        @functools.cache
+        def writer(split: str) -> ShardWriter:
+            pattern = f"{str(folder.absolute()).replace('%', '%%')}/{split}-%06d.tar"
+            return stack.enter_context(ShardWriter(pattern, _SHARD_SAMPLES, _SHARD_BYTES, verbose=0, mtime=0))
+
         for split, source in sources:
             for sample, lot, unread_keys in _checked_samples(source, data, advance):
                 if isinstance(sample, Conversation):
                     try:
-                        writers["val" if lot < bound else split].add(sample)
+                        files, side = _as_files(sample), "val" if lot < bound else split
+                        writer(side).write({"__key__": f"{side}-{written.samples[side]:09}", **files})
+                        written.samples[side] += 1
                         written.unread_keys.update(unread_keys)
                         continue
                     except SampleError as error:
@@ -98,6 +102,7 @@ def _write_shards(data: DataConfig, folder: Path, advance: Callable[[int], objec
                         f"{sample}\n`vlmkit data check` lists all; data.on_error=skip leaves bad samples out."
                     )
                 written.skipped.append(sample)
+    written.shards = sorted(shard.name for shard in folder.glob("*.tar"))
     share = len(written.skipped) / max(1, len(written.skipped) + written.samples.total())
     if share > data.max_skipped:
         raise InputError(f"{written.skipped[0]}\n{too_many_skipped(share, data)}")
@@ -133,47 +138,19 @@ def _checked_samples(source: DataSource, data: DataConfig, advance: Callable[[in
         advance(len(results))
 
 
-class _ShardWriter:
-    def __init__(self, folder: Path, split: str, written: Written) -> None:
-        self._folder, self._split, self._written = folder, split, written
-        self._tar: tarfile.TarFile | None = None
-        self._shards = self._samples = 0
+def _as_files(sample: Conversation) -> dict[str, bytes]:
+    """By their suffix in a shard."""
+    files: dict[str, bytes] = {}
 
-    def add(self, sample: Conversation) -> None:
-        parts: dict[str, Media] = {}
+    def part_name(media: Media) -> str:
+        suffix = _MEDIA_SUFFIX.search(media_name(media))
+        name = f"{len(files)}{suffix[0].lower() if suffix else '.bin'}"
+        with open_media(media, "file") as stream:
+            files[name] = stream.read()
+        return name
 
-        def part_name(media: Media) -> str:
-            suffix = _MEDIA_SUFFIX.search(media_name(media))
-            parts[name := f"{len(parts)}{suffix[0].lower() if suffix else '.bin'}"] = media
-            return name
-
-        row = json.dumps(_as_row(sample.with_media(part_name)), ensure_ascii=False).encode()
-        for media in parts.values():  # Before any is written, so that no half sample is left.
-            if isinstance(media, str):
-                open_media(media, "file").close()
-        if self._tar is None or self._samples >= _SHARD_SAMPLES or self._tar.offset >= _SHARD_BYTES:
-            self.close()
-            self._written.shards.append(name := f"{self._split}-{self._shards:06}.tar")
-            self._tar = tarfile.open(self._folder / name, "w")  # noqa: SIM115 - it outlives this call.
-            self._shards, self._samples = self._shards + 1, 0
-        key = f"{self._split}-{self._written.samples[self._split]:09}"
-        _add_member(self._tar, f"{key}.json", io.BytesIO(row))
-        for name, media in parts.items():
-            _add_member(self._tar, f"{key}.{name}", open_media(media, "file"))
-        self._samples += 1
-        self._written.samples[self._split] += 1
-
-    def close(self) -> None:
-        if self._tar:
-            self._tar.close()
-
-
-def _add_member(tar: tarfile.TarFile, name: str, content: BinaryIO) -> None:
-    with content:
-        member = tarfile.TarInfo(name)
-        member.size = content.seek(0, os.SEEK_END)
-        content.seek(0)
-        tar.addfile(member, content)
+    row = json.dumps(_as_row(sample.with_media(part_name)), ensure_ascii=False)
+    return files | {"json": row.encode()}
 
 
 def _as_row(sample: Conversation) -> dict[str, Any]:

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from vlmkit.models.architecture import Architecture, TextModels
-from vlmkit.models.decoders.llama4 import read_llama4
+from vlmkit.models.decoders import read_llama4
 from vlmkit.models.projectors import LinearProjector
 from vlmkit.models.prompts.formats import LLAMA4
 from vlmkit.models.settings import Settings, SmallSizes
 from vlmkit.models.towers.llama4 import read_llama4_tower
-from vlmkit.specs.decoder import DecoderNames
+from vlmkit.specs.stack import DecoderNames
 
 _DECODER = DecoderNames("language_model.model", "language_model.lm_head")
 _CONTEXT = 131072  # transformers' default.

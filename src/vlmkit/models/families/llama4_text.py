@@ -11,11 +11,11 @@ from vlmkit.base.errors import InputError
 from vlmkit.data.encoding.byte_tokenizer import chat_template
 from vlmkit.data.encoding.chat import ChatTokenizer
 from vlmkit.models.architecture import TextModels
-from vlmkit.models.decoders.llama import read_llama
+from vlmkit.models.decoders import read_llama
 from vlmkit.models.prompts.formats import LLAMA4
 from vlmkit.models.prompts.llama4 import IMAGE_TOKENS, Llama4TaskEncoder
 from vlmkit.models.settings import Settings, check_decoder, check_loading
-from vlmkit.specs.decoder import DecoderNames
+from vlmkit.specs.stack import DecoderNames
 from vlmkit.weights.huggingface import PublishedWeights
 from vlmkit.weights.stored import StoredWeights
 from vlmkit.weights.table import EMBEDDING_KEY, OUTPUT_KEY, Qkv, Weight

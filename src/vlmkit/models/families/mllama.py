@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from vlmkit.models.architecture import Architecture
-from vlmkit.models.decoders.llama import read_mllama
+from vlmkit.models.decoders import read_mllama
 from vlmkit.models.projectors import LinearProjector
 from vlmkit.models.prompts.formats import MLLAMA
 from vlmkit.models.settings import Settings, SmallSizes
 from vlmkit.models.towers.mllama import read_mllama_tower
-from vlmkit.specs.decoder import DecoderNames
+from vlmkit.specs.stack import DecoderNames
 
 _DECODER = DecoderNames("language_model.model", "language_model.lm_head")
 

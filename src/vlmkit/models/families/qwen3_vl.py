@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from vlmkit.models.architecture import Architecture
-from vlmkit.models.decoders.qwen3 import qwen3_width, read_qwen3_vl
+from vlmkit.models.decoders import qwen3_width, read_qwen3_vl
 from vlmkit.models.projectors import Mergers
 from vlmkit.models.prompts.formats import QWEN3_VL
 from vlmkit.models.settings import Settings, SmallSizes
 from vlmkit.models.towers.qwen3_vl import read_qwen3_vl_tower
-from vlmkit.specs.decoder import DecoderNames
+from vlmkit.specs.stack import DecoderNames
 
 _MOE = "qwen3_vl_moe"
 

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from vlmkit.models.architecture import Architecture
-from vlmkit.models.decoders.llama import read_llama
+from vlmkit.models.decoders import read_llama
 from vlmkit.models.projectors import LinearProjector
 from vlmkit.models.prompts.formats import SMOLVLM
 from vlmkit.models.settings import Settings, SmallSizes
 from vlmkit.models.towers.siglip import read_siglip, small_siglip
-from vlmkit.specs.decoder import DecoderNames
+from vlmkit.specs.stack import DecoderNames
 
 
 class SmolVLMArchitecture(Architecture):

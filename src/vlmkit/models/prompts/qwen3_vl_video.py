@@ -14,8 +14,8 @@ from vlmkit.config.schema import DataConfig
 from vlmkit.data.batch import Patches
 from vlmkit.data.conversation import Clip, SampleError, Video
 from vlmkit.data.encoding.task_encoder import ImageGrid, VideoEncoder
-from vlmkit.data.limits import MAX_SAMPLED_FRAMES
 from vlmkit.data.media.video import Sampling, load_frames
+from vlmkit.data.paths import MAX_SAMPLED_FRAMES
 
 VIDEO_MARKUP = "<|vision_start|><|video_pad|><|vision_end|>"
 

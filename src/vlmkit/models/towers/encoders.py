@@ -9,9 +9,9 @@ from vlmkit.models.towers.llama4 import Llama4Tower
 from vlmkit.models.towers.mllama import MllamaTower
 from vlmkit.models.towers.qwen3_vl import Qwen3VLTower
 from vlmkit.models.towers.siglip import SiglipTower
+from vlmkit.nn.attention import Windows
 from vlmkit.nn.backend import BuildOptions
 from vlmkit.nn.builders import tower_config
-from vlmkit.nn.context import Windows
 from vlmkit.nn.layers import GeluMLP
 from vlmkit.nn.tower import PatchEncoder, encode
 from vlmkit.parallel.sequence import gather_shards

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from vlmkit.config.schema import DataConfig
 from vlmkit.models.settings import Settings, rotary_settings, tower_width
 from vlmkit.models.towers.tower import Tower, read_encoder
-from vlmkit.specs.attention import Attention
-from vlmkit.specs.mlp import Mlp, MlpNames
+from vlmkit.specs.layers import Attention, Mlp, MlpNames, linear
 from vlmkit.specs.stack import Block, Layer, Rotary
-from vlmkit.specs.sublayer import linear
 
 
 @dataclass(frozen=True, kw_only=True)

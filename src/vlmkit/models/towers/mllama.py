@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, cast
 from vlmkit.config.schema import DataConfig
 from vlmkit.models.settings import Settings, tower_width
 from vlmkit.models.towers.tower import Tower, read_encoder
-from vlmkit.specs.attention import Attention
 from vlmkit.specs.costs import ImageWork, pairs_within
-from vlmkit.specs.mlp import Mlp, MlpNames
-from vlmkit.specs.stack import RESIDUAL_GATE, Block, Layer, Stack
+from vlmkit.specs.layers import Attention, Mlp, MlpNames
+from vlmkit.specs.stack import Block, Layer, Stack
 from vlmkit.weights.table import Weight
 
 if TYPE_CHECKING:
@@ -68,10 +67,6 @@ class MllamaTower(Tower):
         shape = (self.aspect_ratios + 1, rows * self.encoder.hidden)
         yield Weight(f"{key}.table", (f"{published}.{table}.weight",), shape, std=self.encoder.init_std)
         yield Weight(f"{key}.gate", (f"{published}.gate",), (1,))
-
-    def weights(self) -> list[Weight]:
-        """The table has the global layers' gates last, and an export's files follow its order."""
-        return sorted(super().weights(), key=lambda weight: weight.module == RESIDUAL_GATE)
 
     def span(self, image_tokens: float, data: DataConfig) -> float:
         return self.patches_per_token

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from vlmkit.config.schema import DataConfig
 from vlmkit.models.settings import Settings, rotary_settings, tower_width
 from vlmkit.models.towers.tower import Tower, read_encoder
-from vlmkit.specs.attention import Attention, AttentionNames
-from vlmkit.specs.mlp import Mlp, MlpNames
+from vlmkit.specs.layers import Attention, AttentionNames, Mlp, MlpNames
 from vlmkit.specs.stack import Block, Layer, Rotary
 
 _ATTENTION = AttentionNames("norm1", ("attn.qkv",), "attn.proj")

@@ -7,8 +7,7 @@ from typing import Any
 from vlmkit.config.schema import DataConfig
 from vlmkit.models.settings import Settings, SmallSizes
 from vlmkit.models.towers.tower import Tower, read_encoder
-from vlmkit.specs.attention import Attention, AttentionNames
-from vlmkit.specs.mlp import Mlp, MlpNames
+from vlmkit.specs.layers import Attention, AttentionNames, Mlp, MlpNames
 from vlmkit.specs.stack import Block, Layer
 
 _ATTENTION = AttentionNames("layer_norm1", output="self_attn.out_proj")

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, ClassVar
 from vlmkit.config.schema import DataConfig
 from vlmkit.models.settings import Settings
 from vlmkit.specs.costs import ImageWork, pairs_within
+from vlmkit.specs.layers import Norm, linear, under
 from vlmkit.specs.stack import Block, Layer, Place, Rotary, Stack
-from vlmkit.specs.sublayer import Norm, linear, under
 from vlmkit.weights.table import Plain, Weight
 
 if TYPE_CHECKING:
@@ -45,9 +45,6 @@ class Tower(ABC):
     @property
     def patches_per_token(self) -> float:
         return self.merge**2
-
-    def weights(self) -> list[Weight]:
-        return [weight for block in self.blocks() for weight in block.weights]
 
     def split_sizes(self) -> list[tuple[str, int]]:
         """The sizes that `encoder_tp` must divide, each with what a message calls it."""

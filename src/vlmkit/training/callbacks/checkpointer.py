@@ -9,8 +9,7 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, Trainer
 
 from vlmkit.base.interrupts import STOP_SIGNALS, handling, stop_request
-from vlmkit.engine.ranks import from_all
-from vlmkit.engine.resume import was_validated
+from vlmkit.engine.ranks import from_all, was_validated
 from vlmkit.training import callback_states
 from vlmkit.training.strategy import MegatronStrategy
 

@@ -64,8 +64,7 @@ class StallGuard(Callback):
         self._seconds = seconds
 
     def _beat(self, *details: Any, **more: Any) -> None:
-        if self._seconds:
-            heartbeat.beat(self._seconds)
+        heartbeat.beat(self._seconds)
 
     def _rest(self, *details: Any, **more: Any) -> None:
         heartbeat.rest()

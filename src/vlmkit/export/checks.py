@@ -1,5 +1,6 @@
-"""Run one chat with an image through our model and through transformers' on the export, both in fp32 on the CPU."""
+"""Hold an export to transformers: the names and shapes that it makes of the config, and its logits in fp32."""
 
+import copy
 import gc
 import io
 from dataclasses import replace
@@ -9,40 +10,75 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
-from vlmkit.base.errors import RunError
-from vlmkit.config.schema import DataConfig, LauncherConfig, ParallelConfig, PeftConfig
+from vlmkit.base.errors import RunError, one_line
+from vlmkit.config.keys import with_keys
+from vlmkit.config.schema import DataConfig, PeftConfig
 from vlmkit.data.conversation import Conversation, SampleError, Turn, conversation
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.engine.engine import Engine
 from vlmkit.engine.inputs import task_encoder
 from vlmkit.engine.steps import StepFunctions
 from vlmkit.job.job import Job, Task
+from vlmkit.models.architecture import Architecture
 from vlmkit.parallel.groups import alone
+from vlmkit.resolve.loading import in_one_process
 from vlmkit.resolve.settle import job_of
 from vlmkit.verification.oracle import oracle_logits
+from vlmkit.weights.huggingface import published_shapes
 from vlmkit.weights.stored import StoredWeights
+from vlmkit.weights.table import StackedExperts, Weight
 
 TOLERANCE = 1e-4  # Of the largest logit.
 _PROBE_TOKENS = 1 << 20
 
 
+class Outline:
+    def __init__(self, config: dict[str, Any], architecture: Architecture) -> None:
+        """Raises unless its tensors are the architecture's, which also checks a model that is too large to run here."""
+        self._architecture = architecture
+        self._experts = [each for each in architecture.weights.values() if isinstance(each.packing, StackedExperts)]
+        try:
+            with torch.device("meta"):
+                self.model: Any = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**copy.deepcopy(config)))
+        except Exception as error:  # Its validators raise many kinds.
+            raise RunError(f"transformers refuses the run's model.architecture: {one_line(error)}") from None
+        self._shapes = {name: tuple(parameter.shape) for name, parameter in self.model.named_parameters()}
+        # One of a layer's two expert matrices may be square, but never both, so all are judged together.
+        self.holds_experts_as_we_do = all(self._shapes.get(self.name(each)) == each.shape for each in self._experts)
+        if not architecture.beyond_transformers:
+            self._check()
+
+    def name(self, weight: Weight) -> str:
+        return self._architecture.transformers_name(weight.published[0])
+
+    @property
+    def misreads_published_experts(self) -> bool:
+        """It transposes a published matrix only if the shape is wrong, which a square one's never is."""
+        return self.holds_experts_as_we_do and any(each.shape[1] == each.shape[2] for each in self._experts)
+
+    def _check(self) -> None:
+        ours: dict[str, Any] = {}
+        for weight in self._architecture.weights.values():
+            as_we_do = self.holds_experts_as_we_do and isinstance(weight.packing, StackedExperts)
+            shapes = [weight.shape] if as_we_do else published_shapes(weight)
+            ours |= dict(zip(map(self._architecture.transformers_name, weight.published), shapes, strict=True))
+        for name in ours | self._shapes:
+            if ours.get(name) != self._shapes.get(name):
+                raise RunError(
+                    f"transformers reads the config otherwise than vlmkit: its {name} has the shape "
+                    f"{self._shapes.get(name)}, and ours {ours.get(name)}. Try the version in the run's manifest.json"
+                )
+
+
 def probe_job(job: Job, with_adapters: bool) -> Job:
-    """The run's model and image limits, in one process. A server drops no token at an expert's capacity."""
-    config, data = job.config, job.config.data
-    model = replace(config.model, backend="torch", capacity_factor=None, pad_to_capacity=False)
+    """The run's model and image limits, on the CPU."""
+    keys = {"launcher.accelerator": "cpu", "model.backend": "torch", "model.processor": str(job.run.path)}
+    config = with_keys(in_one_process(job.config, "fp32"), keys)
     limits = ("min_pixels", "max_pixels", "max_image_tokens", "video_fps", "video_max_frames")
-    config = replace(
-        config,
-        parallel=ParallelConfig(),
-        launcher=LauncherConfig(accelerator="cpu"),
-        model=replace(model, processor=str(job.run.path)),
-        train=replace(config.train, precision="fp32", recompute="none"),
-        peft=config.peft if with_adapters else PeftConfig(),
-        data=DataConfig(seq_length=_PROBE_TOKENS, **{name: getattr(data, name) for name in limits}),
-    )
-    return job_of(config, Task.EVAL)
+    data = DataConfig(seq_length=_PROBE_TOKENS, **{name: getattr(config.data, name) for name in limits})
+    return job_of(replace(config, data=data, peft=config.peft if with_adapters else PeftConfig()), Task.EVAL)
 
 
 def probe_encoder(job: Job) -> ChatTaskEncoder:

@@ -1,14 +1,17 @@
-"""Which checkpoint is exported, and its tensors as the export is to hold them."""
+"""Which checkpoint is exported, its tensors in the export's precision, and their files, written one at a time."""
 
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
+from safetensors.torch import save_file
 
 from vlmkit.base.errors import InputError, RunError, alternatives
+from vlmkit.base.files import update_json
 from vlmkit.base.text import shown
 from vlmkit.engine.inputs import parameter_dtype
 from vlmkit.engine.starting_weights import saved_weights
@@ -16,7 +19,9 @@ from vlmkit.job.job import Job
 from vlmkit.runs.checkpoint_files import damage
 from vlmkit.runs.run import Run
 from vlmkit.weights.checkpoint import SavedWeights
+from vlmkit.weights.huggingface import to_published
 from vlmkit.weights.stored import MergedWeights, StoredWeights
+from vlmkit.weights.table import StackedExperts, Weight
 
 _MASTER = "optimizer.state.param."
 
@@ -26,9 +31,9 @@ class Snapshot:
 
     def __init__(self, job: Job, checkpoint: Path, dtype: torch.dtype) -> None:
         self.job, self.dtype = job, dtype
-        trained, peft = _Trained(job, checkpoint, dtype), job.config.peft
+        trained = _Trained(job, checkpoint, dtype)
         self.unmerged = _Rounded(job, trained, dtype)
-        self.merged = _Rounded(job, MergedWeights(trained, job.adapters, peft.alpha / peft.rank), dtype)
+        self.merged = _Rounded(job, MergedWeights(trained, job.adapters, job.config.peft), dtype)
 
 
 class _Trained(StoredWeights):
@@ -98,3 +103,45 @@ def _sound_checkpoint(run: Run, wanted: int | str | None, links: Run, say: Calla
         if step in run.saved_steps():  # Or else it was pruned just now, and there is a newer one.
             damaged[step] = f"{shown(run.checkpoint(step))} is damaged: {found}"
     raise InputError("\n".join([*damaged.values(), "No checkpoint is sound. Restore one."]))
+
+
+def write_shards(
+    folder: Path,
+    table: Mapping[str, Weight],
+    stored: StoredWeights,
+    most_entries: int,
+    transpose_experts: bool,
+    done: Callable[[int], object],
+) -> int:
+    """Return the number of files. `done` is told each weight's entries, once it has been read."""
+    shards = split_state_dict_into_shards_factory(
+        dict(table),
+        get_storage_size=lambda weight: weight.size,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=most_entries,
+    ).filename_to_tensors
+    files: dict[str, str] = {}
+    total = 0
+    for file, keys in shards.items():
+        tensors: dict[str, torch.Tensor] = {}
+        for key in keys:
+            tensors |= published(table[key], stored.read(key), transpose_experts)
+            done(table[key].size)
+        save_tensors(folder / file, tensors)
+        files |= dict.fromkeys(tensors, file)
+        total += sum(tensor.nbytes for tensor in tensors.values())
+    update_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files})
+    return len(shards)
+
+
+def published(weight: Weight, whole: torch.Tensor, transpose_experts: bool) -> dict[str, torch.Tensor]:
+    """`transpose_experts` leaves them as we hold them, and not as they are published."""
+    as_held = transpose_experts and isinstance(weight.packing, StackedExperts)
+    pieces = [whole] if as_held else to_published(weight, whole)
+    return {name: piece.contiguous() for name, piece in zip(weight.published, pieces, strict=True)}
+
+
+def save_tensors(file: Path, tensors: dict[str, torch.Tensor]) -> None:
+    save_file(tensors, file, metadata={"format": "pt"})
+    # safetensors keeps its files from a server's user, unlike the umask.
+    file.chmod(file.parent.stat().st_mode & 0o666)

@@ -1,1 +1,0 @@
-"""Which samples go in which row, step and rank."""

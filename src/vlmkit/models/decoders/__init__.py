@@ -1,1 +1,0 @@
-"""Readers of a `text_config`, each of which gives a `specs.decoder.Decoder`."""
