@@ -16,8 +16,9 @@ from pathlib import Path
 
 from PIL import Image
 
+from vlmkit.data.corpus import open_corpus
 from vlmkit.data.loader import Share, StepLoader
-from vlmkit.engine.inputs import open_split, task_encoder, training_plan
+from vlmkit.engine.inputs import task_encoder, training_plan
 from vlmkit.resolve.settle import settle
 
 _IMAGES = 200
@@ -43,7 +44,7 @@ def first_batch(path: Path) -> str:
     began = time.perf_counter()
     job = settle(["recipe=qwen3_vl_2b", "model.pretrained=null", "train.global_batch=1", f"data.train={path}"])
     encoder = task_encoder(job)
-    corpus = open_split("train", encoder, lambda line: print(line, file=sys.stderr))
+    corpus = open_corpus("train", encoder, lambda line: print(line, file=sys.stderr))
     plan = training_plan(job.config, corpus, epochs=1)
     rows = corpus.count_rows(plan)
     next(iter(StepLoader(corpus, encoder, plan, Share(global_batch=1, micro_batch=1))))

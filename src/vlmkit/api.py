@@ -20,7 +20,7 @@ from vlmkit.launch.rank import Hooks
 from vlmkit.launch.start import is_queued, prepare, sample_sizes, start, with_allocation
 from vlmkit.models.family import is_only_registered_here
 from vlmkit.resolve.loading import loading_job
-from vlmkit.resolve.settle import settle_with_data
+from vlmkit.resolve.settle import settle
 from vlmkit.training.added_callbacks import check_callback
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class ComposedConfig:
     _words: tuple[str, ...]
 
     def __init__(self, words: Sequence[str]) -> None:
-        config = settle_with_data(with_allocation(words), sample_sizes).config
+        config = settle(with_allocation(words), measure=sample_sizes).config
         values = OmegaConf.create(as_literal(dataclasses.asdict(config)))
         OmegaConf.set_readonly(values, True)
         vars(self).update(values.items(), _words=tuple(words))

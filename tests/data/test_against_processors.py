@@ -20,7 +20,7 @@ from tests.support.samples import chat, noise_image, write_jsonl, write_video
 from vlmkit.data.conversation import SampleError
 from vlmkit.data.media import video as video_module
 from vlmkit.data.media.video import Sampling, load_frames, sampled
-from vlmkit.engine.build import build_chunks
+from vlmkit.engine.engine import build_chunks
 from vlmkit.engine.starting_weights import starting_weights
 from vlmkit.parallel import groups
 

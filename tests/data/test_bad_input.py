@@ -13,7 +13,7 @@ from tests.support.commands import step_metrics, train_on_ranks, vlmkit
 from tests.support.data import conversations, model_words, open_data
 from tests.support.samples import chat, noise_image, write_jsonl, write_video
 from vlmkit.base.errors import InputError
-from vlmkit.data.readers import json_files
+from vlmkit.data.readers import files
 
 
 def user_says(content, **others):
@@ -149,12 +149,12 @@ def test_bad_data_keys_are_refused(qwen, words, said):
 
 
 def test_a_line_past_the_limit_is_refused_and_the_next_is_read(monkeypatch):
-    monkeypatch.setattr(json_files, "MAX_RECORD_CHARACTERS", 100_000)
+    monkeypatch.setattr(files, "MAX_RECORD_CHARACTERS", 100_000)
     samples = [chat("q" * 300_000, "a"), chat("q", "a")]
-    problem, record = json_files.read_lines(write_jsonl(Path("data.jsonl"), samples))
+    problem, record = files.read_lines(write_jsonl(Path("data.jsonl"), samples))
     assert (problem.line, record.line) == (1, 2) and "longer than the limit" in problem.reason
     Path("data.json").write_text(json.dumps(samples))
-    (problem,) = json_files.read_array(Path("data.json"))
+    (problem,) = files.read_array(Path("data.json"))
     assert "longer than the limit" in problem.reason
 
 

@@ -1,6 +1,7 @@
 """The merged export, the adapter under peft and the live model give the same logits."""
 
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from tests.support.measuring import fine_tune
 from tests.support.ranks import run_alone
 from tests.support.runs import short_run
 from vlmkit import load_model
+from vlmkit.parallel.groups import alone
 
 LORA = ("peft=lora", "peft.rank=4", "peft.alpha=6", "optim.lr=3e-3", "optim.warmup=0", "train.steps=2")
 USUAL = ("qwen3_vl_moe", "llama4_maverick")
@@ -29,7 +31,9 @@ def few_chats(chats):
 def live_logits(words):
     def compute():
         model, samples = load_model("run"), encode_all(*words)[1]
-        return [model.logits(model.encoder.batch([[each]]))[: len(each.tokens)].numpy() for each in samples]
+        generator, batches = model._generator, (model.encoder.batch([[each]]) for each in samples)
+        with alone(generator.grid.layout, generator.grid.device), generator.evaluating():
+            return [generator.chunks[0](replace(batch, labels=None)).numpy() for batch in batches]
 
     return [torch.from_numpy(logits) for logits in run_alone(compute)]
 

@@ -14,9 +14,9 @@ from tests.support.generation import their_tokens
 from tests.support.measuring import KINDS, MOE, fine_tune, on_grid
 from tests.support.ranks import run_alone
 from tests.support.samples import chat, noise_image, write_video
+from vlmkit.data.readers.files import JsonRecord
 from vlmkit.data.readers.formats import parse
-from vlmkit.data.readers.json_files import JsonRecord
-from vlmkit.engine.build import build_chunks
+from vlmkit.engine.engine import build_chunks
 from vlmkit.engine.inputs import task_encoder
 from vlmkit.engine.starting_weights import starting_weights
 from vlmkit.inference import cache

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from tests.support.commands import vlmkit
 from tests.support.runs import as_rank, assert_follows, free_port, lines_of, short_run
-from vlmkit.base.interrupts import heartbeat
+from vlmkit.base.process import heartbeat
 from vlmkit.engine.engine import Engine
 
 

@@ -15,7 +15,7 @@ from tests.support.measuring import KINDS, assert_equal, fine_tune, measured, on
 from tests.support.samples import chat, noise_image, write_jsonl
 from vlmkit.base.errors import RunError
 from vlmkit.data.encoding.task_encoder import cook_record
-from vlmkit.engine.build import build_chunks
+from vlmkit.engine.engine import build_chunks
 from vlmkit.engine.starting_weights import starting_weights
 from vlmkit.verification import oracle
 from vlmkit.verification.measure import training_data

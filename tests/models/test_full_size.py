@@ -9,7 +9,7 @@ import transformers
 from tests.support.commands import make_job
 from tests.support.measuring import on_grid
 from vlmkit.config import files
-from vlmkit.engine.build import build_chunks
+from vlmkit.engine.engine import build_chunks
 from vlmkit.weights.placement import placed_parameters
 
 PUBLISHED_COUNTS = {

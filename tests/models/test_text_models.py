@@ -22,9 +22,9 @@ from tests.support.text_models import (
     sentencepiece_tokenizer,
 )
 from vlmkit.base.errors import InputError
-from vlmkit.data.conversation import conversation
+from vlmkit.data.conversation import Conversation
 from vlmkit.data.encoding.task_encoder import cook_record
-from vlmkit.engine.build import build_chunks
+from vlmkit.engine.engine import build_chunks
 from vlmkit.engine.inputs import task_encoder
 from vlmkit.engine.starting_weights import BaseWeights, saved_weights, starting_weights
 from vlmkit.resolve.settle import resolve
@@ -56,7 +56,7 @@ def assert_text_logits_match(job, source):
         ids = hf.AutoTokenizer.from_pretrained(source).apply_chat_template(messages, return_tensors="pt")["input_ids"]
         expected = hf.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)(ids).logits[0]
         encoder, (model,) = task_encoder(job), build_chunks(job, grid, starting_weights(job))
-        sample = encoder.encode_sample(conversation(turns, [], "chat", 1))
+        sample = encoder.encode_sample(Conversation.of(turns, [], "chat", 1))
         assert sample.tokens.tolist() == ids[0].tolist()
         logits = model.eval()(dataclasses.replace(encoder.batch([[sample]]), labels=None))
         own, added = logits.tensor_split([expected.shape[1]], dim=1)

@@ -12,7 +12,7 @@ from tests.nn.test_fast_path import Calls
 from tests.support.commands import make_job
 from tests.support.measuring import CPU, fine_tune
 from tests.support.ranks import run_alone
-from vlmkit.engine.build import build_chunks
+from vlmkit.engine.engine import build_chunks
 from vlmkit.nn.attention import PackedAttention
 from vlmkit.nn.moe import ShardedMoELayer
 from vlmkit.parallel import cpu, groups

@@ -13,7 +13,7 @@ from tests.support.commands import make_job
 from tests.support.measuring import DENSE, KINDS, assert_equal, fine_tune, on_grid
 from vlmkit.config.keys import with_keys
 from vlmkit.data.batch import Segments
-from vlmkit.engine.build import build_chunks
+from vlmkit.engine.engine import build_chunks
 from vlmkit.engine.starting_weights import starting_weights
 from vlmkit.nn.attention import attend
 from vlmkit.nn.lora import adapter_parameters, add_adapters

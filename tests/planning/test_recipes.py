@@ -13,7 +13,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from tests.support.ranks import run_alone
 from tests.support.resources import state_of
 from vlmkit.config import files
-from vlmkit.engine import build
+from vlmkit.engine import engine as building
 from vlmkit.engine.engine import Engine
 from vlmkit.engine.steps import StepFunctions
 from vlmkit.parallel import cpu, groups
@@ -49,7 +49,7 @@ def rehearse(job, stage):
     dist.init_process_group("fake", store=FakeStore(), rank=stage * layout.ranks_per_stage, world_size=layout.world)
     grid = groups.join(layout, torch.device("cpu"), seed=0)
     cpu._CPU = META  # Where Megatron puts its buffers.
-    build.fill_fresh = lambda *_: None  # The adapters' values.
+    building.fill_fresh = lambda *_: None  # The adapters' values.
     engine = Engine(job, dataclasses.replace(grid, device=META), None, StepFunctions())
     keys = {placed.local: placed.key for placed in engine.parameters}
     shards = [[(keys[each], each.numel()) for each in chunk.parameters()] for chunk in engine.chunks]

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from tests.support.commands import make_job
 from tests.support.measuring import on_grid
 from vlmkit.base.errors import InputError
-from vlmkit.engine.build import build_chunks
+from vlmkit.engine.engine import build_chunks
 from vlmkit.engine.starting_weights import starting_weights
 from vlmkit.planning import blocks
 from vlmkit.planning.devices import GPUS

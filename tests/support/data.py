@@ -8,8 +8,8 @@ import yaml
 from megatron.energon import BaseWebdatasetFactory
 
 from tests.support.commands import make_job
+from vlmkit.data.corpus import open_corpus
 from vlmkit.data.encoding.task_encoder import cook_record
-from vlmkit.data.splits import open_corpus
 from vlmkit.engine.inputs import task_encoder
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.commands import make_job, vlmkit
 from tests.support.measuring import DENSE, KINDS, fine_tune, on_grid
-from vlmkit.engine.build import build_chunks
+from vlmkit.engine.engine import build_chunks
 from vlmkit.engine.starting_weights import starting_weights
 from vlmkit.verification.measure import gather_published
 from vlmkit.verification.oracle import load_oracle

@@ -1,10 +1,12 @@
-"""What the terminal shows: paths, counts and tables, and where a rank speaks. Imports no torch."""
+"""What users are shown: paths, counts, tables and pages, and where a rank speaks. Imports no torch."""
 
 import io
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 
 def shown(path: Path | str) -> str:
@@ -38,3 +40,12 @@ class Console:
 
     def say(self, text: str) -> None:
         print(text, file=self.out, flush=True)
+
+
+def render(template: str, **values: object) -> str:
+    """`template` is a path within the package. Every value is escaped."""
+    loader = FileSystemLoader(Path(__file__).parents[1])
+    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment.filters["spelled"] = format
+    page = environment.get_template(template).render(values)
+    return page.encode(errors="backslashreplace").decode()  # A path or an answer can hold half a character.

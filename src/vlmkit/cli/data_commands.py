@@ -15,10 +15,9 @@ from vlmkit.base.errors import InputError
 from vlmkit.base.text import Console, counted, shown, table
 from vlmkit.config.schema import DataConfig
 from vlmkit.data.conversation import Problem, SampleError, printable
-from vlmkit.data.corpus import Corpus
+from vlmkit.data.corpus import Corpus, given_splits, is_demo, open_corpus, split_sources
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, cook_record
 from vlmkit.data.index import SampleIndex
-from vlmkit.data.splits import given_splits, is_demo, open_corpus, split_sources
 from vlmkit.data.tools.prepare import prepare, sources_to_prepare
 from vlmkit.data.tools.show import as_page, for_terminal, views
 from vlmkit.data.workers import in_chunks, map_on_cores

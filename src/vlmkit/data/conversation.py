@@ -117,6 +117,11 @@ class Conversation(Sample):
     image_tokens: list[int] = field(default_factory=list)  # Of each image and still; set by fitting, and not stored.
     notes: list[str] = field(default_factory=list)  # What the user should know was done to it; not stored.
 
+    @classmethod
+    def of(cls, turns: list[Turn], images: list[Media], file: str, line: int, **optional: Any) -> Self:
+        fields: dict[str, Any] = {"__key__": f"{file}:{line}", "__restore_key__": ()}
+        return cls(turns=turns, images=images, file=file, line=line, **fields, **optional)
+
     @property
     def source(self) -> str:
         return f"{self.file}:{self.line} (entry {self.entry})" if self.entry else f"{self.file}:{self.line}"
@@ -141,6 +146,20 @@ class Conversation(Sample):
         return json.dumps(record | {name: value for name, value in optional.items() if value}).encode()
 
 
-def conversation(turns: list[Turn], images: list[Media], file: str, line: int, **optional: Any) -> Conversation:
-    fields: dict[str, Any] = {"__key__": f"{file}:{line}", "__restore_key__": ()}
-    return Conversation(turns=turns, images=images, file=file, line=line, **fields, **optional)
+def first_turns(sample: Conversation, end: int) -> Conversation:
+    turns = sample.turns[:end]
+    images, videos = sample.images[: count_places(turns, None)], sample.videos[: count_places(turns, VIDEO)]
+    return replace(sample, turns=turns, images=images, videos=videos, notes=[])
+
+
+def supervised_turns(sample: Conversation) -> list[int]:
+    """Return their places, having checked that there is something to learn."""
+    places = [place for place, turn in enumerate(sample.turns) if is_supervised(turn)]
+    if not places and any(turn["role"] == "assistant" for turn in sample.turns):
+        raise SampleError("has the loss off in every assistant turn, so nothing is supervised; turn one on")
+    if not places:
+        raise SampleError("has no assistant turn, so nothing is supervised; add the answer")
+    for turn in (sample.turns[place] for place in places):
+        if "calls" not in turn and not any(not isinstance(part, str) or part.strip() for part in turn["parts"]):
+            raise SampleError("has an empty assistant turn, so nothing is supervised there; add the answer")
+    return places

@@ -8,10 +8,10 @@ from typing import Any
 from megatron.core import parallel_state
 
 from vlmkit.base.errors import InputError
-from vlmkit.data.corpus import Corpus
+from vlmkit.data.corpus import Corpus, open_corpus
 from vlmkit.data.loader import Share, StepLoader
 from vlmkit.data.order import Cursor, RowPlan
-from vlmkit.engine.inputs import data_lines, open_split, skipped_lines, task_encoder, training_plan
+from vlmkit.engine.inputs import data_lines, skipped_lines, task_encoder, training_plan
 from vlmkit.job.job import Job
 from vlmkit.planning.layout import micro_batch_multiple
 from vlmkit.planning.work import sample_costs
@@ -24,7 +24,9 @@ class ChatData:
         """Opens and checks the splits, of "train" and "val", that the task reads."""
         super().__init__()
         self.job, self.encoder = job, task_encoder(job)
-        indexes = {split: open_split(split, self.encoder, say) for split in splits}
+        indexes = {split: open_corpus(split, self.encoder, say) for split in splits}
+        for opened in filter(None, indexes.values()):
+            opened.check(job.config.data)
         train = self.train_index = indexes.get("train")
         self.val_index = indexes.get("val")
         if not (train or self.val_index):

@@ -1,4 +1,4 @@
-"""One rank's model, and how a step's micro-batches go through Megatron's schedule and DDP."""
+"""One rank's model: how it is built, and how a step's micro-batches go through Megatron's schedule and DDP."""
 
 import contextlib
 import functools
@@ -13,19 +13,56 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from vlmkit.base.errors import InputError, RunError
 from vlmkit.data.batch import PackedBatch
-from vlmkit.engine.build import build_chunks, lora_transform
 from vlmkit.engine.inputs import parameter_dtype
 from vlmkit.engine.optimizer import ShardedAdamW
 from vlmkit.engine.starting_weights import Fill
-from vlmkit.engine.steps import Loss, Objective, StepFunctions, build_objective
+from vlmkit.engine.steps import Loss, ModelTransform, Objective, StepFunctions, build_objective
 from vlmkit.job.job import Job
+from vlmkit.models.vision_language import CrossAttendingModel, VisionLanguageModel
+from vlmkit.nn.backend import BuildOptions, load_backend
+from vlmkit.nn.builders import decoder_config
 from vlmkit.nn.linear import allow_absent_gradients
-from vlmkit.nn.lora import adapter_parameters
+from vlmkit.nn.lora import adapter_parameters, add_adapters
 from vlmkit.nn.loss import Head
-from vlmkit.parallel.groups import Grid
-from vlmkit.parallel.pipeline import PlannedCommunicator, Shape
-from vlmkit.parallel.replicas import sum_tower_slices
+from vlmkit.parallel.groups import Grid, sum_tower_slices
+from vlmkit.parallel.sequence import PlannedCommunicator, Shape
+from vlmkit.weights.fresh import fill_fresh
 from vlmkit.weights.placement import placed_parameters
+
+
+def build_chunks(job: Job, grid: Grid, fill: Fill | None) -> list[VisionLanguageModel]:
+    """With no `fill` the weights are left empty, for a checkpoint."""
+    config = job.config
+    options = BuildOptions(
+        grid=grid,
+        backend=load_backend(config.model.backend, for_adapters=bool(job.adapters)),
+        dtype=parameter_dtype(job),
+        fp8=config.train.precision == "fp8",
+        recompute=config.train.recompute,
+        router_loss=config.model.router_loss,
+        capacity_factor=config.model.capacity_factor,
+        pad_to_capacity=config.model.pad_to_capacity,
+    )
+    megatron_config = decoder_config(job.architecture.decoder, options)
+    model_class = CrossAttendingModel if job.architecture.decoder.cross_layers else VisionLanguageModel
+    with torch.device(grid.device):
+        chunks = [model_class(megatron_config, job.architecture, options, chunk) for chunk in grid.chunks]
+    parameters = placed_parameters(chunks)
+    for placed in parameters:
+        placed.local.requires_grad_(placed.key not in job.frozen)
+    if fill:
+        fill(parameters)
+    return chunks
+
+
+def lora_transform(job: Job) -> ModelTransform:
+    """The model transform of `peft=lora`. Its adapters start as no change to the model."""
+
+    def transform(chunk: torch.nn.Module) -> None:
+        add_adapters(chunk, job.adapters, job.config.peft)
+        fill_fresh(adapter_parameters([chunk]), job.weights, job.config.train.seed)
+
+    return transform
 
 
 @dataclass(frozen=True)

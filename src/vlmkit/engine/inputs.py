@@ -1,25 +1,31 @@
-"""Open and check what a job reads, before any weight is allocated: the processor and the data."""
+"""Open and check what a job reads, before any weight is allocated: the data, and the processor.
 
-from collections.abc import Callable
+That has the tokenizer and chat template of the language part, and the image processor of the tower.
+"""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from vlmkit.base.errors import InputError
+from vlmkit.base.errors import InputError, one_line
 from vlmkit.base.text import shown
 from vlmkit.config.schema import Config, DataConfig
+from vlmkit.data.batch import BatchForm
 from vlmkit.data.conversation import printable
-from vlmkit.data.corpus import Corpus
-from vlmkit.data.encoding.collate import BatchForm
+from vlmkit.data.corpus import Corpus, is_demo
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.data.order import RowPlan
-from vlmkit.data.splits import is_demo, open_corpus
-from vlmkit.engine.processor import job_processor
+from vlmkit.job import sources
 from vlmkit.job.job import Job
-from vlmkit.job.sources import part_sources
+from vlmkit.models.architecture import TextModels
 from vlmkit.runs.run import Run
 
 LABELS = {"train": "Data", "val": "Validation"}
 _FP8_TOKEN_MULTIPLE = 16
+ORIGINALS = "original"  # In a run's processor folder: the sources' own files, which an export starts from.
 
 
 def parameter_dtype(job: Job) -> torch.dtype:
@@ -44,7 +50,7 @@ def task_encoder(job: Job) -> ChatTaskEncoder:
             "set model.overrides.text_config.vocab_size, or choose another model.processor"
         )
     encoder = architecture.task_encoder_class()(architecture, processor, config.data, form)
-    language = part_sources(config.model).get("language")
+    language = sources.part_sources(config.model).get("language")
     is_published = language and not Run.find(language.name) and config.model.processor != str(job.run.path)
     if is_published and encoder.feature_id != architecture.image_token_id:
         raise InputError(
@@ -52,14 +58,6 @@ def task_encoder(job: Job) -> ChatTaskEncoder:
             f"{architecture.image_token_id}; set model.processor to the processor that belongs to them"
         )
     return encoder
-
-
-def open_split(split: str, encoder: ChatTaskEncoder, say: Callable[[str], None]) -> Corpus | None:
-    """`split` is "train" or "val". With no data.train, the demo set stands in."""
-    corpus = open_corpus(split, encoder, say)
-    if corpus:
-        corpus.check(encoder.data)
-    return corpus
 
 
 def training_plan(config: Config, corpus: Corpus, epochs: int | None) -> RowPlan:
@@ -97,3 +95,90 @@ def skipped_lines(corpus: Corpus) -> list[tuple[str, str]]:
         lines.append(f"{index.bad_samples:,} bad samples skipped, such as {next(index.problems())}")
         lines.append(f"all are listed in {index.problem_list}")
     return [("", line) for line in lines]
+
+
+def job_processor(job: Job) -> Any:
+    model, architecture = job.config.model, job.architecture
+    text, images = _text_source(job), sources.part_sources(model).get("vision")
+
+    def whole(source: sources.ModelSource | None) -> Any:
+        processor = _load(source) if source else architecture.task_encoder_class().builtin_processor(architecture.tower)
+        if not _is_whole(processor):
+            raise InputError(f"{source} lacks a tokenizer or an image processor; name a whole one with model.processor")
+        return processor
+
+    if text and (text_models := _extender(job, text)):
+        tokenizer = sources.load_tokenizer(text)
+        text_models.extend_tokenizer(tokenizer)
+        template = tokenizer.chat_template
+    else:
+        processor = whole(text)
+        if model.processor or text == images:
+            return processor
+        tokenizer, template = processor.tokenizer, processor.chat_template
+    processor = whole(images)
+    processor.tokenizer, processor.chat_template = tokenizer, template
+    return processor
+
+
+def store_processor(job: Job, processor: Any) -> None:
+    """The sources' own files go with it, as an export may come when they are out of reach."""
+    originals = _original_files(job)
+    processor.save_pretrained(job.run.processor)
+    shutil.rmtree(job.run.processor / ORIGINALS, ignore_errors=True)
+    write_files(job.run.processor / ORIGINALS, originals)
+    source = sources.part_sources(job.config.model).get("language")
+    if source and (settings := sources.processor_folder(source) / sources.GENERATION_FILE).is_file():
+        shutil.copyfile(settings, job.run.processor / sources.GENERATION_FILE)
+
+
+def read_files(folder: Path, patterns: Sequence[str]) -> dict[str, bytes]:
+    return {str(file.relative_to(folder)): file.read_bytes() for pattern in patterns for file in folder.glob(pattern)}
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def _original_files(job: Job) -> dict[str, bytes]:
+    """A tokenizer that gained tokens has none, and neither has a part that is built in."""
+    text, images = _text_source(job), sources.part_sources(job.config.model).get("vision")
+    if text and _extender(job, text):
+        text = None
+    elif job.config.model.processor:
+        images = text
+    files: dict[str, bytes] = {}
+    for source, patterns in ((text, sources.TEXT_FILES), (images, sources.MEDIA_FILES)):
+        if source:
+            folder = sources.processor_folder(source)
+            files |= read_files(folder / ORIGINALS if Run.find(source.name) else folder, patterns)
+    return files
+
+
+def _text_source(job: Job) -> sources.ModelSource | None:
+    model = job.config.model
+    return sources.source_of(model, "processor") if model.processor else sources.part_sources(model).get("language")
+
+
+def _extender(job: Job, text: sources.ModelSource) -> TextModels | None:
+    """Return what adds the family's tokens, if the tokenizer is of a model without vision."""
+    text_models = job.architecture.text_models() if job.config.model.language_from else None
+    return text_models if text_models and not _is_whole(_load(text)) else None
+
+
+def _is_whole(processor: Any) -> bool:
+    return hasattr(processor, "image_processor") and hasattr(processor, "tokenizer")
+
+
+def _load(source: sources.ModelSource) -> Any:
+    from transformers import AutoProcessor
+
+    folder = sources.processor_folder(source)
+    try:
+        return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers raises many kinds for a folder that lacks a file.
+        raise InputError(
+            f"{source} has no usable processor ({one_line(error)}); name one with model.processor"
+        ) from None

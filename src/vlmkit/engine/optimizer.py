@@ -12,7 +12,7 @@ from megatron.core.optimizer.optimizer_config import ParamKey
 
 from vlmkit.config.schema import OptimConfig
 from vlmkit.parallel.accelerator import accelerator_of
-from vlmkit.parallel.replicas import tag
+from vlmkit.parallel.groups import tag
 from vlmkit.weights.placement import Placed
 from vlmkit.weights.table import Weight
 

@@ -5,8 +5,8 @@ from operator import attrgetter
 from pathlib import Path
 
 from vlmkit.base.text import shown
+from vlmkit.data.corpus import is_demo
 from vlmkit.data.order import Cursor
-from vlmkit.data.splits import is_demo
 from vlmkit.engine.chat_data import ChatData
 from vlmkit.engine.inputs import training_plan
 from vlmkit.engine.throughput import expected_seconds

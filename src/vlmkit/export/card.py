@@ -62,7 +62,7 @@ def model_notes(job: Job, encoder: ChatTaskEncoder) -> Iterator[Note]:
 
 
 def _budget_notes(budget: int, encoder: ChatTaskEncoder) -> Iterator[Note]:
-    costs = {encoder.image_cost(encoder.image_grid(*size)) for size in _IMAGE_SIZES}
+    costs = {encoder.image_cost(encoder.image_grid(size, None)) for size in _IMAGE_SIZES}
     if len(costs) == 1:  # Training could not scale any image down either.
         return
     larger = "images" if max(costs) > budget else "a sample of several images"

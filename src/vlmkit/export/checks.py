@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 from vlmkit.base.errors import RunError, one_line
 from vlmkit.config.keys import with_keys
 from vlmkit.config.schema import DataConfig, PeftConfig
-from vlmkit.data.conversation import Conversation, SampleError, Turn, conversation
+from vlmkit.data.conversation import Conversation, SampleError, Turn
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.engine.engine import Engine
 from vlmkit.engine.inputs import task_encoder
@@ -92,7 +92,7 @@ def _probe() -> Conversation:
     pixels = np.random.RandomState(0).randint(0, 256, (70, 90, 3), dtype=np.uint8)
     Image.fromarray(pixels).save(image := io.BytesIO(), "PNG")
     turns = [Turn(role="user", parts=[None, "What is this?"]), Turn(role="assistant", parts=["Coloured noise."])]
-    return conversation(turns, [image.getvalue()], "the export's probe", 1)
+    return Conversation.of(turns, [image.getvalue()], "the export's probe", 1)
 
 
 @torch.no_grad()

@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from vlmkit.base.errors import InputError
 from vlmkit.base.files import flush_to_disk, read_json
-from vlmkit.base.interrupts import handling
+from vlmkit.base.process import handling
 from vlmkit.config.schema import ModelConfig
 from vlmkit.job.job import Job, Task
 from vlmkit.job.sources import SOURCE_KEYS

@@ -19,9 +19,8 @@ from vlmkit.engine.inputs import parameter_dtype
 from vlmkit.export.adapter import ADAPTER_FILE, PeftPlan, adapter_tensors, plan_adapter, write_adapter
 from vlmkit.export.card import SQUARE_EXPERTS, Note, adapter_notes, model_card, model_notes
 from vlmkit.export.checks import Outline, largest_difference, our_logits, probe_encoder, probe_job, their_logits
-from vlmkit.export.processor import write_processor
+from vlmkit.export.files import model_config, write_generation_config, write_processor
 from vlmkit.export.request import Destination, ExportRequest
-from vlmkit.export.settings import model_config, write_generation_config
 from vlmkit.export.weights import Snapshot, held_checkpoint, write_shards
 from vlmkit.job.job import Job
 from vlmkit.job.sources import local_folder, part_sources, source_of

@@ -10,11 +10,11 @@ import numpy as np
 import torch.distributed as dist
 from PIL import Image
 
-from vlmkit.base.interrupts import heartbeat
+from vlmkit.base.process import heartbeat
 from vlmkit.base.text import shown
-from vlmkit.data.conversation import Conversation, SampleError, Turn
+from vlmkit.data.conversation import Conversation, SampleError, Turn, first_turns, supervised_turns
 from vlmkit.data.corpus import Corpus
-from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, cook_record, first_turns, supervised_turns
+from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, cook_record
 from vlmkit.data.media.images import load_image, thumbnail_url
 from vlmkit.data.media.video import load_frames
 from vlmkit.engine.engine import Engine

@@ -12,8 +12,7 @@ import torch
 import torch.distributed as dist
 from megatron.core.transformer.moe.moe_layer import MoELayer
 
-from vlmkit.data.batch import UNSUPERVISED, EncodedSample, PackedBatch, Picks
-from vlmkit.data.encoding.collate import collate
+from vlmkit.data.batch import UNSUPERVISED, EncodedSample, PackedBatch, Picks, collate
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.inference.cache import caching
 from vlmkit.inference.options import Options

@@ -16,7 +16,7 @@ def load_job(job: Job, checkpoint: Path | None, in_script: bool = False) -> "Mod
     from vlmkit.engine.backend_choice import choose_backend
 
     job, _ = choose_backend(job, in_script)
-    from vlmkit.engine.build import build_chunks, lora_transform
+    from vlmkit.engine.engine import build_chunks, lora_transform
     from vlmkit.engine.inputs import task_encoder
     from vlmkit.engine.starting_weights import saved_weights, starting_weights
     from vlmkit.inference.generator import Generator

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,11 @@ import torch
 from tokenizers.decoders import DecodeStream
 
 from vlmkit.base.errors import InputError, RunError, suggestion
-from vlmkit.data.batch import EncodedSample, PackedBatch
+from vlmkit.data.batch import EncodedSample
 from vlmkit.data.conversation import Problem, SampleError
+from vlmkit.data.readers.files import RowRecord
 from vlmkit.data.readers.formats import parse
-from vlmkit.data.readers.record import RawSample, Record
+from vlmkit.data.readers.record import Record
 from vlmkit.inference.generator import Completion, Generator, sampler
 from vlmkit.inference.options import Options
 from vlmkit.parallel.groups import alone
@@ -38,14 +39,6 @@ class Question:
     unread_keys: list[str]
 
 
-@dataclass(frozen=True)
-class _Given(Record):
-    fields: Any
-
-    def read(self) -> RawSample:
-        return RawSample(dict(self.fields) if isinstance(self.fields, Mapping) else self.fields, {})
-
-
 class Model:
     def __init__(self, generator: Generator) -> None:
         self._generator, self.encoder = generator, generator.encoder
@@ -61,8 +54,9 @@ class Model:
 
     def given(self, fields: Mapping[str, Any], name: str) -> Question:
         """Relative paths start at the working folder."""
+        record = RowRecord(name, 1, 0, 0, dict(fields) if isinstance(fields, Mapping) else fields)
         try:
-            question = self.question(_Given(name, 1, 0, 0, fields), self.encoder.data.media_root or str(Path.cwd()))
+            question = self.question(record, self.encoder.data.media_root or str(Path.cwd()))
         except SampleError as error:
             raise InputError(f"{name}: {error}") from None
         assert question, "only a dataset excludes samples"
@@ -98,12 +92,6 @@ class Model:
             for number, each in batch:
                 done = completions.get(number)
                 yield each, Answer(self._text(done, options), done.tokens, not done.ended) if done else None
-
-    def logits(self, batch: PackedBatch) -> torch.Tensor:
-        """Return [tokens, vocabulary]."""
-        grid = self._generator.grid
-        with alone(grid.layout, grid.device), self._generator.evaluating():
-            return self._generator.chunks[0](replace(batch, labels=None).to(grid.device))
 
     def _answer(self, completions: Sequence[Completion], options: Options, on_text: _Show | None) -> None:
         first, grid, tokenizer = completions[0], self._generator.grid, self.encoder.processor.tokenizer

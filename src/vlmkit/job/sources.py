@@ -23,13 +23,14 @@ SOURCE_KEYS = (*WEIGHT_KEYS, "processor")
 PARTS_NOTE = "_parts"
 GENERATION_FILE = "generation_config.json"
 # By name, as the hub's `*` also matches the files in folders such as original/ and onnx/.
-_PROCESSOR_FILES = (
-    *("config.json", GENERATION_FILE, "tokenizer.json", "tokenizer_config.json"),
-    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+MEDIA_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 # tokenizer.json and its config say the same, so a cache may do without these.
 _OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json")
+TEXT_FILES = (*_TOKENIZER_FILES, *_OLDER_TOKENIZER_FILES)
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
@@ -124,7 +125,7 @@ def source_config(source: ModelSource) -> tuple[dict[str, Any], str]:
 def processor_folder(source: ModelSource) -> Path:
     if run := Run.find(source.name):
         return run.processor
-    folder = local_folder(source, _PROCESSOR_FILES, optional=True)
+    folder = local_folder(source, ("config.json", GENERATION_FILE, *_TOKENIZER_FILES, *MEDIA_FILES), optional=True)
     try:
         local_folder(source, _OLDER_TOKENIZER_FILES, optional=True)
     except hub.HubError:

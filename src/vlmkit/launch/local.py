@@ -16,13 +16,11 @@ from typing import Any, TextIO
 from vlmkit.base.errors import InputError, RunError
 from vlmkit.base.files import write_whole
 from vlmkit.base.hardware import usable_cores
-from vlmkit.base.interrupts import STOP_SIGNALS, StopRequest, handling
-from vlmkit.base.process import changed
+from vlmkit.base.process import STOP_SIGNALS, StopRequest, changed, handling
 from vlmkit.config.files import to_yaml
 from vlmkit.job.job import Job
-from vlmkit.launch.exchange import Exchange, is_plain, rank_script
+from vlmkit.launch.exchange import Exchange, LocalLauncher, is_plain, rank_script
 from vlmkit.launch.output import Follower, output_to
-from vlmkit.launch.watch import LocalLauncher
 
 _POLL_SECONDS = 0.1
 _SECONDS_TO_END = 5  # After a failure. A rank that is still there then is frozen.

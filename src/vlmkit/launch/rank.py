@@ -19,14 +19,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 from vlmkit.base.errors import RunError
 from vlmkit.base.files import write_whole
 from vlmkit.base.hardware import allocation
-from vlmkit.base.interrupts import stop_request
+from vlmkit.base.process import stop_request
 from vlmkit.base.text import Console
 from vlmkit.config.compose import read_config
 from vlmkit.job.job import Job, Task
-from vlmkit.launch.exchange import Exchange
+from vlmkit.launch.exchange import Exchange, LocalLauncher, Watch
 from vlmkit.launch.output import copy_of, output_to, tee
-from vlmkit.launch.ownership import writing
-from vlmkit.launch.watch import LocalLauncher, Watch
+from vlmkit.launch.status import writing
 from vlmkit.resolve.machine import with_accelerator
 from vlmkit.resolve.settle import job_of
 

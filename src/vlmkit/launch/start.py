@@ -15,19 +15,18 @@ from typing import Any, TextIO
 from vlmkit.base.errors import InputError
 from vlmkit.base.files import write_whole
 from vlmkit.base.hardware import Allocation, allocation, visible_gpus
-from vlmkit.base.interrupts import handling, stop_request
+from vlmkit.base.process import handling, stop_request
 from vlmkit.base.text import shown
 from vlmkit.config.compose import compose
 from vlmkit.config.files import to_yaml
 from vlmkit.job.job import Job, Task, check_same, model_identity, training_identity
 from vlmkit.job.sources import part_sources
 from vlmkit.launch import sbatch, scheduler, slurm
-from vlmkit.launch.exchange import Exchange
+from vlmkit.launch.exchange import Exchange, LocalLauncher, Watch
 from vlmkit.launch.local import launch_local, local_script, meeting_point
 from vlmkit.launch.output import copy_of, quiet_console
-from vlmkit.launch.ownership import Launch, launching, make_logs
 from vlmkit.launch.rank import Hooks, run_rank
-from vlmkit.launch.watch import LocalLauncher, Watch
+from vlmkit.launch.status import Launch, launching, make_logs
 from vlmkit.resolve.defaults import SampleSizes
 from vlmkit.resolve.downloads import download_sources
 from vlmkit.resolve.settle import resolve
@@ -195,7 +194,7 @@ def sample_sizes(job: Job) -> SampleSizes | None:
     if launcher.kind == "local":  # A lone rank runs in this process, and torch reads its variables as it loads.
         os.environ.update({name: str(value) for name, value in launcher.env.items()})
     with quiet_console(sys.stderr) as console:
-        from vlmkit.data.splits import open_corpus
+        from vlmkit.data.corpus import open_corpus
         from vlmkit.engine.inputs import task_encoder
 
         corpus = open_corpus("train", task_encoder(job), print if tasks and tasks.rank else console.say)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from vlmkit.base.errors import RunError
-from vlmkit.base.interrupts import handling
+from vlmkit.base.process import handling
 from vlmkit.base.text import shown
 from vlmkit.job.job import Job
 from vlmkit.launch import slurm

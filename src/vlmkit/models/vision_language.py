@@ -1,22 +1,24 @@
 """The model that all families share: encode, project, merge, decode. One instance is one pipeline chunk."""
 
 import pkgutil
+from dataclasses import replace
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core.enums import ModelType
 from megatron.core.transformer import MegatronModule, TransformerConfig
 
 from vlmkit.base.errors import RunError
-from vlmkit.data.batch import PackedBatch
+from vlmkit.data.batch import CrossBatch, PackedBatch
 from vlmkit.models.architecture import Architecture
-from vlmkit.nn.attention import CrossView
+from vlmkit.nn.attention import CrossView, Windows
 from vlmkit.nn.backend import BuildOptions
 from vlmkit.nn.decoder import LanguageModel
 from vlmkit.nn.layers import trains
 from vlmkit.nn.loss import Head
-from vlmkit.parallel.pipeline import Shape
-from vlmkit.parallel.replicas import place_in_tower
-from vlmkit.parallel.sequence import decoder_shards, gather_for_decoder
+from vlmkit.parallel.groups import place_in_tower
+from vlmkit.parallel.sequence import Shape, decoder_shards, gather_for_decoder, take, to_decoder_shards
 
 
 class VisionLanguageModel(MegatronModule):
@@ -111,3 +113,28 @@ class VisionLanguageModel(MegatronModule):
 
     def shared_embedding_or_output_weight(self) -> torch.Tensor:
         return self.language_model.tied_weight()
+
+
+class CrossAttendingModel(VisionLanguageModel):
+    """Its image features stay beside the text, for gated cross-attention layers. Its batches are `CrossBatch`es."""
+
+    def embed(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+        features = to_decoder_shards(self.image_features(batch), self.grid) if self._reads_images(batch) else None
+        return self.language_model.embed(batch), features
+
+    def features_from(self, layer: int, batch: Any) -> tuple[int, int]:
+        rows = len(batch.images.pixels) // self.grid.layout.sequence_shards * len(decoder_shards(self.grid))
+        return rows, int(self._reads_images(batch) and layer <= max(self.language_model.shape.cross_layers))
+
+    def cross_view(self, batch: Any) -> CrossView:
+        own = take(batch.cross_gates, decoder_shards(self.grid), self.grid)
+        attends, transforms = own[:, :, None, None].unbind(1)
+        return CrossView(Windows(batch.cross_queries, batch.cross_keys, batch.cross_key_index), attends, transforms)
+
+    def continuing(self, prompts: Any, ends: torch.Tensor, step: PackedBatch) -> CrossBatch:
+        """A new token sees what its prompt's last one saw."""
+        gates = F.pad(prompts.cross_gates[ends], (0, 0, 0, len(step.tokens) - len(ends)))
+        return replace(prompts, **vars(step), cross_gates=gates)
+
+    def _reads_images(self, batch: CrossBatch) -> bool:
+        return len(batch.image_slots) > 0 or self.keeps_step()

@@ -16,10 +16,9 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 
 from vlmkit.base.errors import InputError
+from vlmkit.nn import layers
 from vlmkit.nn.attention import PackedAttention
 from vlmkit.nn.backend import BuildOptions
-from vlmkit.nn.cross_attention import CrossAttentionLayer, GroupedCrossAttention
-from vlmkit.nn.layers import GatedResidual, RemakingLayer, SharedExpert, WholeMLP
 from vlmkit.nn.moe import RowBalancedRouter, ShardedMoELayer
 from vlmkit.specs.layers import Activation, Attention, CrossAttention, Experts, Mlp, Sublayer
 from vlmkit.specs.stack import Decoder, Layer, Stack
@@ -59,7 +58,7 @@ def _attention(spec: Attention, options: BuildOptions) -> Built:
 
 @build.register
 def _cross_attention(spec: CrossAttention, options: BuildOptions) -> Built:
-    module = ModuleSpec(GroupedCrossAttention, params={"spec": spec, "backend": options.backend})
+    module = ModuleSpec(layers.GroupedCrossAttention, params={"spec": spec, "backend": options.backend})
     return Built({"cross_attention": module}, _heads(spec), ("pre_cross_attn_layernorm", "cross_attention.linear_q"))
 
 
@@ -73,11 +72,11 @@ def _mlp(spec: Mlp, options: BuildOptions) -> Built:
     backend = options.backend
     linears = MLPSubmodules(backend.norm_and_column_linear or backend.column_linear, backend.row_linear)
 
-    def module(config: TransformerConfig, **details: Any) -> WholeMLP:
+    def module(config: TransformerConfig, **details: Any) -> layers.WholeMLP:
         own = copy.copy(config)  # The stack's has one switch for the biases of attention and MLP, and one width.
         own.ffn_hidden_size, own.add_bias_linear = spec.ffn, spec.bias
         own.activation_func, own.gated_linear_unit = _ACTIVATIONS[spec.activation], spec.gated
-        return WholeMLP.as_mlp_submodule(linears, own, **details)
+        return layers.WholeMLP.as_mlp_submodule(linears, own, **details)
 
     return Built({"mlp": module}, {}, ("pre_mlp_layernorm", "mlp.linear_fc1"))
 
@@ -87,7 +86,7 @@ def _experts(spec: Experts, options: BuildOptions) -> Built:
     if spec.activation != "silu":
         raise InputError(f"experts with the activation {spec.activation} are not implemented; only silu is")
     backend = options.backend
-    shared = functools.partial(SharedExpert, submodules=MLPSubmodules(backend.column_linear, backend.row_linear))
+    shared = functools.partial(layers.SharedExpert, submodules=MLPSubmodules(backend.column_linear, backend.row_linear))
     module = functools.partial(ShardedMoELayer, submodules=MoESubmodules(backend.experts, shared, RowBalancedRouter))
     settings = {
         "activation_func": F.silu,
@@ -110,8 +109,11 @@ def _experts(spec: Experts, options: BuildOptions) -> Built:
     return Built({"pre_mlp_layernorm": backend.norm, "mlp": module}, settings)
 
 
-def layer_module(layer: Layer, options: BuildOptions, module: type[RemakingLayer] = RemakingLayer) -> ModuleSpec:
-    residual = ModuleSpec(GatedResidual, params={"dtype": options.dtype}) if layer.gates else get_bias_dropout_add
+def layer_module(
+    layer: Layer, options: BuildOptions, module: type[layers.RemakingLayer] = layers.RemakingLayer
+) -> ModuleSpec:
+    gated = ModuleSpec(layers.GatedResidual, params={"dtype": options.dtype})
+    residual = gated if layer.gates else get_bias_dropout_add
     submodules, keys = {"self_attn_bda": residual, "mlp_bda": residual}, {}
     for built in (build(layer.mixer, options), build(layer.mlp, options)):
         submodules |= built.submodules
@@ -121,7 +123,7 @@ def layer_module(layer: Layer, options: BuildOptions, module: type[RemakingLayer
             if not options.backend.norm_and_column_linear:
                 submodules[norm] = options.backend.norm
     parts = TransformerLayerSubmodules(**submodules, sharded_state_dict_keys_map=keys)
-    return ModuleSpec(CrossAttentionLayer if layer.reads_images else module, submodules=parts)
+    return ModuleSpec(layers.CrossAttentionLayer if layer.reads_images else module, submodules=parts)
 
 
 def stack_settings(stack: Stack, options: BuildOptions) -> dict[str, Any]:

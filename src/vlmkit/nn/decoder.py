@@ -15,10 +15,9 @@ from vlmkit.nn.attention import CrossView, DecoderContext
 from vlmkit.nn.backend import BuildOptions
 from vlmkit.nn.builders import layer_module
 from vlmkit.nn.layers import DeepStackLayer, LastLayer, block_input
-from vlmkit.nn.linear import look_up
 from vlmkit.nn.loss import Head, OutputLayer
 from vlmkit.nn.rotary import text_rotation
-from vlmkit.parallel.replicas import tag
+from vlmkit.parallel.groups import tag
 from vlmkit.parallel.sequence import context_shards, decoder_shards, own_shard, select_for_output_layer, take
 from vlmkit.specs.stack import Decoder
 
@@ -36,7 +35,7 @@ class LanguageModel(MegatronModule):
             table = self.embedding.word_embeddings
             _mark_padding(table.weight, shape.vocab, groups.tp.rank())
             if layout.tp == 1:
-                table.forward = functools.partial(look_up, table=table.weight)
+                table.forward = functools.partial(self.grid.accelerator.look_up, table=table.weight)
         specs = [_decoder_layer(shape, options, layer) for layer in self.layers]
         self.decoder = TransformerBlock(
             config,

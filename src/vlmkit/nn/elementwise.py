@@ -9,7 +9,7 @@ from megatron.core.transformer import TransformerConfig
 
 from vlmkit.nn.linear import remade_by
 from vlmkit.parallel.accelerator import accelerator_of
-from vlmkit.parallel.replicas import tag
+from vlmkit.parallel.groups import tag
 
 
 def torch_norm(config: TransformerConfig, hidden_size: int, eps: float) -> torch.nn.Module:

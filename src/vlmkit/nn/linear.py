@@ -125,7 +125,3 @@ class RowLinear(RowParallelLinear):
 
     def _forward_impl(self, input: torch.Tensor, weight: torch.Tensor, **_: Any) -> torch.Tensor:
         return linear(input, weight)
-
-
-def look_up(ids: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-    return accelerator_of(table.device).look_up(ids, table)

@@ -12,7 +12,7 @@ from megatron.core import tensor_parallel as regions
 from vlmkit.config.schema import PeftConfig
 from vlmkit.nn.linear import linear
 from vlmkit.nn.moe import GroupedExperts
-from vlmkit.parallel.replicas import place_in_tower, tag
+from vlmkit.parallel.groups import place_in_tower, tag
 from vlmkit.weights.placement import Placed, Slab, placed_parameters
 from vlmkit.weights.stored import spread_outputs
 from vlmkit.weights.table import Adapter, Weight, pieces, splits_inputs

@@ -5,12 +5,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
-from megatron.core.tensor_parallel import (
-    gather_from_sequence_parallel_region,
-    scatter_to_sequence_parallel_region,
-    set_tensor_model_parallel_attributes,
-)
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
@@ -19,7 +15,7 @@ from megatron.core.transformer.moe.router import TopKRouter
 from vlmkit.nn.attention import DecoderContext
 from vlmkit.nn.elementwise import swiglu
 from vlmkit.nn.linear import linear
-from vlmkit.parallel.replicas import sum_whole_parameters, tag
+from vlmkit.parallel.groups import sum_whole_parameters, tag
 
 
 class RowBalancedRouter(TopKRouter):
@@ -83,9 +79,9 @@ class ShardedMoELayer(MoELayer):
     def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, None]:
         if not self.splits_tokens:
             return super().forward(hidden_states, *args, **kwargs)
-        own = scatter_to_sequence_parallel_region(hidden_states, group=self.tp_group)
+        own = tensor_parallel.scatter_to_sequence_parallel_region(hidden_states, group=self.tp_group)
         output, _ = super().forward(own, *args, **kwargs)
-        return gather_from_sequence_parallel_region(
+        return tensor_parallel.gather_from_sequence_parallel_region(
             output, tensor_parallel_output_grad=False, group=self.tp_group
         ), None
 
@@ -99,7 +95,7 @@ class GroupedExperts(MegatronModule):
         self.down = torch.nn.Parameter(torch.empty(count, hidden, ffn, dtype=config.params_dtype))
         placed_like_dense = pg_collection.ep.size() == 1 and pg_collection.expt_tp.size() == pg_collection.tp.size()
         for parameter, axis in ((self.gate_up, 1), (self.down, 2)):
-            set_tensor_model_parallel_attributes(parameter, True, axis, 1)
+            tensor_parallel.set_tensor_model_parallel_attributes(parameter, True, axis, 1)
             tag(parameter, allreduce=placed_like_dense)
         self.adapters = torch.nn.ModuleDict()
 

@@ -14,7 +14,7 @@ from torch.nn.attention import varlen
 
 from vlmkit.base.hardware import LOSS_CHUNK_ENTRIES
 from vlmkit.data.batch import Segments
-from vlmkit.parallel import cpu, cpu_kernels, heap
+from vlmkit.parallel import cpu, cpu_kernels
 
 _VARLEN_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
 _NORM_PIECE = 1 << 20
@@ -128,7 +128,7 @@ class Cpu(Accelerator):
         return cpu_kernels.MultiplyInFp32() if is_slow else nullcontext()
 
     def keep_freed_memory(self) -> None:
-        self._undo.enter_context(heap.keeping_freed_memory())
+        self._undo.enter_context(cpu.keeping_freed_memory())
 
     def _batched_attention(self, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
         if causal and query.shape[2] in cpu_kernels.WORTHWHILE_LENGTHS:

@@ -4,8 +4,10 @@ Megatron's modules get a stand-in for `torch` in which "cuda" means the CPU, so 
 """
 
 import contextlib
+import ctypes
 import functools
 import importlib
+import platform
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -19,6 +21,10 @@ from vlmkit.base.process import changed
 _CPU = torch.device("cpu")
 # Megatron imports these on first use, which would be too late to adapt them.
 _LATE_IMPORTS = ("optimizer", "distributed", "pipeline_parallel.schedules", "transformer.moe.moe_layer")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES = (1 << 31) - 1  # The most that the setting takes.
+_LARGEST_REUSED = 256 << 20  # A larger tensor would leave a hole that little else can fill.
+_USUAL = (64 << 20, 32 << 20)  # glibc cannot be asked for the two. Its own tuning ends at these.
 
 
 class _NoStream(contextlib.nullcontext[None]):
@@ -136,5 +142,26 @@ def tensors_pass_as_cuda() -> Iterator[None]:
         yield
     finally:
         del torch.Tensor.type  # torch's own is inherited.
-        if torch.Tensor.type is not real:
-            torch.Tensor.type = real  # type: ignore[method-assign]
+
+
+@contextlib.contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """Reuse the activations' memory. glibc would return it, and fault it in again at each step."""
+    _set_thresholds(_KEPT_BYTES, _LARGEST_REUSED)
+    try:
+        yield
+    finally:
+        _set_thresholds(*_USUAL)
+        return_freed_memory()
+
+
+def _set_thresholds(kept: int, largest_reused: int) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_TRIM_THRESHOLD, kept)
+        libc.mallopt(_M_MMAP_THRESHOLD, largest_reused)
+
+
+def return_freed_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

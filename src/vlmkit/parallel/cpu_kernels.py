@@ -100,9 +100,6 @@ def _grouped_product(left: torch.Tensor, right: torch.Tensor, offsets: torch.Ten
         return torch.cat(
             [_product(rows, matrix) for rows, matrix in pairs if len(rows)] or [right.new_empty(0, right.shape[2])]
         )
-    if left.ndim == 3:
-        pairs = zip(left, right.split(sizes, dim=1), strict=True)
-        return torch.cat([_product(matrix, columns) for matrix, columns in pairs], dim=1)
     pairs = zip(left.split(sizes, dim=1), right.split(sizes), strict=True)
     return torch.stack([_product(columns, rows) for columns, rows in pairs])
 

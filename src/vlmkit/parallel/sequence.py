@@ -1,4 +1,4 @@
-"""Moving a packed sequence between the ranks that share it.
+"""Moving a packed sequence between the ranks that share it, and from stage to stage.
 
 A sequence is padded to tp x cp equal, contiguous shards. Context rank c owns shards [c * tp, (c + 1) * tp), and under
 sequence parallelism each of its tensor ranks keeps one. For attention, the context ranks trade their tokens for a share
@@ -6,17 +6,20 @@ of the heads, so each sees whole samples and does the same causal work, however 
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from megatron.core.tensor_parallel import (
-    all_to_all,
-    copy_to_tensor_model_parallel_region,
-    gather_from_sequence_parallel_region,
-)
+from megatron.core import tensor_parallel
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from megatron.core.pipeline_parallel.schedules import get_schedule_table
+from megatron.core.transformer import TransformerConfig
 
 from vlmkit.parallel.groups import Grid
+
+Shape = tuple[int, int, int]
 
 
 def own_shard(grid: Grid) -> range:
@@ -42,7 +45,7 @@ def take(sequence: torch.Tensor, shards: range, grid: Grid) -> torch.Tensor:
 
 def gather_shards(shard: torch.Tensor, grid: Grid) -> torch.Tensor:
     """Return the whole sequence. Gradients from all ranks add up."""
-    return gather_from_sequence_parallel_region(shard, group=grid.decoder.tp_cp)
+    return tensor_parallel.gather_from_sequence_parallel_region(shard, group=grid.decoder.tp_cp)
 
 
 def gather_for_decoder(shard: torch.Tensor, grid: Grid) -> torch.Tensor:
@@ -58,14 +61,16 @@ def to_decoder_shards(shard: torch.Tensor, grid: Grid) -> torch.Tensor:
     """From this rank's own shard of a sequence to the shards that it holds between decoder layers."""
     if grid.layout.sp:
         return shard
-    return gather_from_sequence_parallel_region(shard, tensor_parallel_output_grad=False, group=grid.decoder.tp)
+    return tensor_parallel.gather_from_sequence_parallel_region(
+        shard, tensor_parallel_output_grad=False, group=grid.decoder.tp
+    )
 
 
 def select_for_output_layer(hidden: torch.Tensor, rows: torch.Tensor, grid: Grid) -> torch.Tensor:
     """Return rows of this context rank's hidden states on each tensor rank, for its slice of the vocabulary."""
     if grid.layout.sp:
-        return gather_from_sequence_parallel_region(hidden, group=grid.decoder.tp).index_select(0, rows)
-    return copy_to_tensor_model_parallel_region(hidden.index_select(0, rows), group=grid.decoder.tp)
+        return tensor_parallel.gather_from_sequence_parallel_region(hidden, group=grid.decoder.tp).index_select(0, rows)
+    return tensor_parallel.copy_to_tensor_model_parallel_region(hidden.index_select(0, rows), group=grid.decoder.tp)
 
 
 def exchanged_heads(heads: int, kv_heads: int, ranks: int) -> tuple[int, int]:
@@ -99,11 +104,38 @@ def tokens_to_heads(
 
 def _exchange(parts: list[torch.Tensor], group: dist.ProcessGroup) -> tuple[torch.Tensor, ...]:
     by_rank = [part.unflatten(1, (group.size(), -1)).transpose(0, 1) for part in parts]
-    return all_to_all(group, torch.cat(by_rank, dim=2).flatten(0, 1)).split([part.shape[2] for part in by_rank], dim=1)
+    return tensor_parallel.all_to_all(group, torch.cat(by_rank, dim=2).flatten(0, 1)).split(
+        [part.shape[2] for part in by_rank], dim=1
+    )
 
 
 def heads_to_tokens(output: torch.Tensor, heads: int, group: dist.ProcessGroup) -> torch.Tensor:
     if group.size() == 1:
         return output
-    by_rank = all_to_all(group, output).unflatten(0, (group.size(), -1))
+    by_rank = tensor_parallel.all_to_all(group, output).unflatten(0, (group.size(), -1))
     return by_rank.transpose(0, 1).flatten(1, 2)[:, :heads]
+
+
+class PlannedCommunicator(P2PCommunicator):
+    """Passes one step's pipeline messages, whose shapes each stage works out from the batch.
+
+    Megatron's own sends each shape ahead of its tensor. That makes the host wait for the device, and it deadlocks an
+    interleaved pipeline with as many micro-batches as stages.
+    """
+
+    def __init__(
+        self, grid: Grid, config: TransformerConfig, micro_batches: int, shape_into: Callable[[int, int], Shape]
+    ) -> None:
+        """`shape_into(micro_batch, chunk)` is the shape of the message that a chunk receives."""
+        super().__init__(grid.decoder.pp, config)
+        chunks, last = grid.chunks, len(grid.layout.stage_layers) - 1
+        order = get_schedule_table(micro_batches, len(chunks), grid.layout.stages)
+        self._activations = (shape_into(batch, chunks[turn]) for batch, turn in order if chunks[turn] > 0)
+        self._gradients = (
+            shape_into(batch, chunks[-1 - turn] + 1) for batch, turn in order if chunks[-1 - turn] < last
+        )
+
+    def _communicate_shapes(
+        self, send_next: Any, send_prev: Any, recv_prev: bool, recv_next: bool
+    ) -> tuple[Shape | None, Shape | None]:
+        return next(self._activations) if recv_prev else None, next(self._gradients) if recv_next else None

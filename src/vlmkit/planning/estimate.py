@@ -9,17 +9,9 @@ from typing import NamedTuple
 
 from vlmkit.config.schema import Layout
 from vlmkit.job.job import Job
+from vlmkit.planning import memory
 from vlmkit.planning.blocks import BlockUse, Entries, Holder, block_uses
 from vlmkit.planning.devices import Device
-from vlmkit.planning.memory import (
-    GRADIENT_BYTES,
-    Activations,
-    State,
-    block_state,
-    exact_state,
-    in_module_order,
-    weight_bytes,
-)
 from vlmkit.planning.timing import Clock, Load, Traffic, added, block_load, gradient_traffic, traffic
 from vlmkit.planning.work import assumed_work
 from vlmkit.specs.costs import Held, Work
@@ -80,7 +72,7 @@ class Planner:
         numbers: dict[BlockUse, int] = {}
         kinds = [numbers.setdefault(use, len(numbers)) for use in uses]
         self._front, self._layers, self._head = kinds[:first_layer], kinds[first_layer:-1], kinds[-1]
-        self._kinds, self._ordered = list(numbers), in_module_order(job)
+        self._kinds, self._ordered = list(numbers), memory.in_module_order(job)
         self._whole = Counter(kinds)
         self._loads = functools.cache(self._block_loads)
         self._costs = functools.cache(self._block_costs)
@@ -96,7 +88,7 @@ class Planner:
         """Unless `exact`, the padding of DDP's buffers is left out, which saves a pass over the weight table."""
         costs, chunks, count = self.costs(layout, recompute), self._chunks(layout.stage_layers), self.rounds(layout)
         by_stage = [chunks[stage :: layout.stages] for stage in range(layout.stages)]
-        states = exact_state(self.job, layout, self._ordered) if exact else self._rough_state(layout, by_stage)
+        states = memory.exact_state(self.job, layout, self._ordered) if exact else self._rough_state(layout, by_stage)
         stages = [
             self._memory(states[stage], own, costs, _in_flight(layout.stages, layout.vpp, count, stage), layout)
             for stage, own in enumerate(by_stage)
@@ -127,7 +119,7 @@ class Planner:
         return self.rounds(layout) * (slowest + hops) + (total - slowest) / layout.vpp + max(0, exchange - hidden)
 
     def mean_state(self, layout: Layout) -> float:
-        return sum(block_state(self.job, self._all, layout)) / layout.stages
+        return sum(memory.block_state(self.job, self._all, layout)) / layout.stages
 
     def whole_saved(self, layout: Layout, recompute: str) -> float:
         held = self.costs(layout, recompute).held
@@ -157,7 +149,7 @@ class Planner:
 
     def _block_costs(self, tp: int, sp: bool, cp: int, ep: int, etp: int, encoder_tp: int, recompute: str) -> _Costs:
         layout = Layout((), tp=tp, sp=sp, cp=cp, ep=ep, etp=etp, encoder_tp=encoder_tp)
-        activations = Activations(self.job, self.work, layout, recompute, self.device.is_cpu)
+        activations = memory.Activations(self.job, self.work, layout, recompute, self.device.is_cpu)
         seconds = [self.clock.seconds(load, layout) for load in self._loads(recompute)]
         return _Costs(seconds, list(map(activations.of, self._kinds)), activations.message(), activations.inputs())
 
@@ -174,15 +166,15 @@ class Planner:
         chunks[-1].update([self._head])
         return chunks
 
-    def _rough_state(self, layout: Layout, by_stage: list[list[Counter[int]]]) -> list[State]:
-        each = [block_state(self.job, block, layout) for block in self._kinds]
+    def _rough_state(self, layout: Layout, by_stage: list[list[Counter[int]]]) -> list[memory.State]:
+        each = [memory.block_state(self.job, block, layout) for block in self._kinds]
         stages = [[each[kind] for chunk in own for kind in chunk.elements()] for own in by_stage]
         if self.job.architecture.decoder.tied and layout.stages > 1:
             stages[-1].append(each[self._front[-1]])
-        return [added(own, State()) for own in stages]
+        return [added(own, memory.State()) for own in stages]
 
     def _memory(
-        self, state: State, chunks: list[Counter[int]], costs: _Costs, moments: list[list[int]], layout: Layout
+        self, state: memory.State, chunks: list[Counter[int]], costs: _Costs, moments: list[list[int]], layout: Layout
     ) -> Memory:
         """Each of `moments` counts the micro-batches that wait in each chunk for their backward pass."""
         saved, working, loss = [], 0.0, 0.0
@@ -207,7 +199,7 @@ class Planner:
         decoder, tower, buffers = (math.sumprod(counts, part) for part in zip(*saved, strict=True))
         buffers += max(0, working - loss) + 2 * costs.message * (layout.stages > 1)
         # DDP fills its buffer from the parameters, before there is any optimizer state.
-        copy = state.gradients / GRADIENT_BYTES * weight_bytes(self.job) / layout.vpp
+        copy = state.gradients / memory.GRADIENT_BYTES * memory.weight_bytes(self.job) / layout.vpp
         buffers = max(buffers, copy - state.optimizer - decoder - tower - loss)
         return Memory(*state, decoder, tower, loss, buffers)
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from vlmkit.base.document import render
 from vlmkit.base.errors import InputError
 from vlmkit.base.files import write_whole
+from vlmkit.base.text import render
 from vlmkit.report.content import Point, ReportContent, read_content
 from vlmkit.runs.run import Run
 

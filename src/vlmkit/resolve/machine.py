@@ -8,7 +8,6 @@ from vlmkit.base.hardware import allocation, visible_gpus
 from vlmkit.config.keys import with_keys
 from vlmkit.config.schema import KEYS_OF_KIND, Config, LauncherConfig
 from vlmkit.models.architecture import Architecture
-from vlmkit.planning.devices import named_gpu
 from vlmkit.planning.layout import fewest_ranks
 
 _GPU_WORKERS = 4
@@ -20,7 +19,6 @@ def on_machine(config: Config, architecture: Architecture) -> Config:
     """Settle the counts of nodes and devices and the accelerator, for this machine or for Slurm's queue."""
     launcher, fewest = config.launcher, fewest_ranks(config.parallel, architecture)
     _check_launcher(launcher)
-    _check_gpu(config)
     queued = launcher.kind == "slurm" and not allocation()
     as_sized = queued and config.scale == "full"
     nodes = launcher.nodes or (config.sized_for.nodes if as_sized else 1)
@@ -52,7 +50,6 @@ def is_elsewhere(config: Config) -> bool:
 def on_cluster(config: Config, architecture: Architecture) -> Config:
     """Take the cluster that the recipe is sized for, or as much of it as the layout and the batch can use."""
     nodes, devices, parallel, sized = config.launcher.nodes, config.launcher.devices, config.parallel, config.sized_for
-    _check_gpu(config)
     fewest = fewest_ranks(parallel, architecture)
     if not (nodes or devices):
         replica = parallel.tp * parallel.cp * (parallel.pp + parallel.encoder_pp)
@@ -77,11 +74,6 @@ def _check_nodes(config: Config, fewest: int) -> None:
             f"{devices} is {rank_count(config)}; use launcher.nodes={math.ceil(nodes / enough) * enough}, "
             "lower the parallel degrees, or let parallel=auto choose them"
         )
-
-
-def _check_gpu(config: Config) -> None:
-    if config.plan.gpu:
-        named_gpu(config.plan.gpu)
 
 
 def with_accelerator(config: Config) -> Config:

@@ -20,6 +20,7 @@ from vlmkit.job.job import Job, Task
 from vlmkit.job.sources import SOURCE_KEYS, checked_source
 from vlmkit.job.trainable import what_trains
 from vlmkit.models.architecture import Architecture
+from vlmkit.planning.devices import named_gpu
 from vlmkit.planning.layout import check_batch, check_degrees, micro_batch_multiple, settle_layout
 from vlmkit.planning.search import layout_keys
 from vlmkit.planning.work import assumed_rows
@@ -29,7 +30,6 @@ from vlmkit.resolve.data import checked_data
 from vlmkit.resolve.defaults import SampleSizes
 from vlmkit.resolve.idle_keys import idle_keys
 from vlmkit.resolve.machine import is_elsewhere, on_cluster, on_machine, rank_count
-from vlmkit.resolve.tiny import tiny_keys
 from vlmkit.runs.run import Run
 
 _BY_DATA = {"data.seq_length", "train.global_batch", "train.epochs"}
@@ -58,16 +58,13 @@ def resolve(
     return job
 
 
-def settle(words: Sequence[str], task: Task = Task.TRAIN, *, for_plan: bool = False) -> Job:
+def settle(
+    words: Sequence[str], task: Task = Task.TRAIN, *, for_plan: bool = False, measure: Measure | None = None
+) -> Job:
     """Compose and check, without asking whether this machine can hold the job."""
-    return job_for(compose(words), task, for_plan=for_plan)
-
-
-def settle_with_data(words: Sequence[str], measure: Measure) -> Job:
-    """As `settle`, with the choices that `vlmkit train` would make."""
-    command = compose(words)
-    job = job_for(command)
-    return job_for(command, sizes=measure(job)) if job.awaits_data else job
+    settled = functools.partial(job_for, compose(words), task, for_plan=for_plan)
+    job = settled()
+    return settled(sizes=measure(job)) if measure and job.awaits_data else job
 
 
 def _may_be_overestimated(job: Job) -> bool:
@@ -109,7 +106,7 @@ def job_for(
         typed = {key: value for key, value in typed.items() if key not in sources}
     if shrink:
         typed = {key: value for key, value in typed.items() if key not in config.choose}
-        config = with_keys(config, tiny_keys(config, architecture, typed))
+        config = with_keys(config, defaults.tiny_keys(config, architecture, typed))
     if task == Task.VERIFY:
         config = with_keys(config, dict.fromkeys(sources))
     if task == Task.VERIFY or shrink:
@@ -154,6 +151,8 @@ def _check_command(command: Command) -> None:
             "no recipe or model was given; add model.pretrained=HUB_ID or FOLDER, recipe=NAME "
             "(`vlmkit recipes` lists them) or recipe=FILE.yaml"
         )
+    if config.plan.gpu:
+        named_gpu(config.plan.gpu)
     if command.is_shrunk and config.scale == "full":
         raise InputError(f"{command.recipe} holds a model that is already shrunk; use recipe={config.name}")
 

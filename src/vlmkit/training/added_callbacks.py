@@ -1,6 +1,6 @@
 """The callbacks that a recipe or a script adds, and those that cannot work. Loads no torch until it builds one."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from vlmkit.base.errors import InputError
@@ -57,13 +57,6 @@ def check_callback(key: str, callback: object) -> None:
     if isinstance(callback, LearningRateMonitor) and callback.logging_interval == "epoch":
         raise InputError(f"{by_epoch} logging_interval")
     to_json([callback])
-
-
-def check_need_no_validation(callbacks: "Sequence[Callback]") -> None:
-    from lightning.pytorch.callbacks import EarlyStopping
-
-    if any(isinstance(callback, EarlyStopping) for callback in callbacks):
-        raise InputError("EarlyStopping judges after each validation; add data.val=FILE or data.val_fraction=0.05")
 
 
 def _build(key: str, entry: object) -> "Callback":

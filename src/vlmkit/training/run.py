@@ -6,23 +6,23 @@ import signal
 from collections.abc import Sequence
 from typing import Any
 
-from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import Callback, EarlyStopping
 
 from vlmkit.base.errors import InputError
 from vlmkit.base.files import write_whole
-from vlmkit.base.interrupts import handling, shielded_workers, stop_request
+from vlmkit.base.process import handling, shielded_workers, stop_request
 from vlmkit.base.text import Console, shown, table
 from vlmkit.config.files import to_yaml
-from vlmkit.data.splits import is_demo
+from vlmkit.data.corpus import is_demo
 from vlmkit.engine import summary
-from vlmkit.engine.processor import store_processor
+from vlmkit.engine.inputs import store_processor
 from vlmkit.engine.ranks import check_same_data, check_shared, connected, newest_sound_step, was_validated
 from vlmkit.engine.starting_weights import BaseWeights
 from vlmkit.engine.steps import StepFunctions, build_objective
 from vlmkit.job.job import Job, check_same, check_same_model, model_identity, training_identity
 from vlmkit.job.sources import part_sources
 from vlmkit.runs.checkpoint_files import set_aside
-from vlmkit.training.added_callbacks import check_need_no_validation, recipe_callbacks
+from vlmkit.training.added_callbacks import recipe_callbacks
 from vlmkit.training.callbacks.checkpointer import Stopped
 from vlmkit.training.callbacks.progress import Progress, describe_results
 from vlmkit.training.callbacks.writers import MetricsWriter
@@ -46,8 +46,8 @@ def train(
         data = ChatDataModule(job, ("train",) if _spares_validation(job) else ("train", "val"), console.say)
         if job.config.checkpoint.keep_best and not data.validates:
             raise InputError("checkpoint.keep_best=true goes by the validation loss; add data.val=FILE")
-        if not data.validates:
-            check_need_no_validation(callbacks)
+        if not data.validates and any(isinstance(callback, EarlyStopping) for callback in callbacks):
+            raise InputError("EarlyStopping judges after each validation; add data.val=FILE or data.val_fraction=0.05")
         with connected(job):
             return _train(data, console, backend_reason, functions or StepFunctions(), callbacks, handlers)
 

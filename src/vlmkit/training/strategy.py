@@ -21,8 +21,8 @@ from vlmkit.base.hardware import host_memory, resident_memory
 from vlmkit.engine.ranks import from_all, patience
 from vlmkit.engine.starting_weights import check_added_parameters
 from vlmkit.parallel import groups
-from vlmkit.parallel.heap import return_freed_memory
-from vlmkit.parallel.replicas import is_first_copy
+from vlmkit.parallel.cpu import return_freed_memory
+from vlmkit.parallel.groups import is_first_copy
 from vlmkit.runs.checkpoint_files import read_state
 from vlmkit.training import callback_states
 from vlmkit.training.module import VisionLanguageModule

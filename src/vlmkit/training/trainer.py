@@ -15,9 +15,8 @@ from vlmkit.job.job import Job, Task
 from vlmkit.runs.run import Run
 from vlmkit.training.callbacks.checkpointer import Checkpointer
 from vlmkit.training.callbacks.guards import NonFiniteGuard, StallGuard
-from vlmkit.training.callbacks.profile import Profile
 from vlmkit.training.callbacks.progress import Progress
-from vlmkit.training.callbacks.writers import ExpertLoadWriter, MetricsWriter, SampleWriter
+from vlmkit.training.callbacks.writers import ExpertLoadWriter, MetricsWriter, Profile, SampleWriter
 from vlmkit.training.module import Schedule, VisionLanguageModule
 from vlmkit.training.strategy import MegatronStrategy
 

@@ -74,10 +74,8 @@ def _published(model: Any, job: Job, weight: Weight, name: str, gradient: bool =
     held = parameter(name)
     tensor = held.detach() if not gradient else torch.zeros_like(held) if held.grad is None else held.grad
     experts = (each for each in job.architecture.weights.values() if isinstance(each.packing, StackedExperts))
-    is_expert = isinstance(weight.packing, StackedExperts)
-    return (
-        tensor.mT if is_expert and all(parameter(each.published[0]).shape == each.shape for each in experts) else tensor
-    )
+    as_we_do = all(parameter(each.published[0]).shape == each.shape for each in experts)
+    return tensor.mT if as_we_do and isinstance(weight.packing, StackedExperts) else tensor
 
 
 def _adapted(model: Any, job: Job, adapter: Adapter, gradient: bool = False) -> torch.Tensor:

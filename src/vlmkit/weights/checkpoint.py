@@ -25,8 +25,7 @@ from torch.distributed.checkpoint import CheckpointException
 
 from vlmkit.base.errors import RunError
 from vlmkit.base.files import flush_to_disk
-from vlmkit.parallel.groups import Grid
-from vlmkit.parallel.replicas import data_parallel_group, is_first_copy
+from vlmkit.parallel.groups import Grid, data_parallel_group, is_first_copy
 from vlmkit.runs.checkpoint_files import checksum, commit, partial_folder
 from vlmkit.weights.placement import Placed
 from vlmkit.weights.stored import StoredWeights

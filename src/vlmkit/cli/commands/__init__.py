@@ -1,4 +1,4 @@
-"""One module per command, each with a `register` function."""
+"""The commands, in modules that are each found by their `register` function."""
 
 import argparse
 from collections.abc import Callable

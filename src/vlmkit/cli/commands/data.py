@@ -14,7 +14,7 @@ from vlmkit.job.job import Task
 from vlmkit.launch.output import quiet_console
 from vlmkit.launch.start import sample_sizes
 from vlmkit.resolve.data import checked_data
-from vlmkit.resolve.settle import settle, settle_with_data
+from vlmkit.resolve.settle import settle
 
 
 def register(subparsers: Any) -> None:
@@ -34,7 +34,7 @@ def register(subparsers: Any) -> None:
 
 
 def check(arguments: argparse.Namespace) -> int:
-    job = settle_with_data(arguments.overrides, sample_sizes)
+    job = settle(arguments.overrides, measure=sample_sizes)
     with quiet_console(sys.stderr if arguments.json else sys.stdout) as console:
         from vlmkit.cli.data_commands import check_data
 

@@ -11,27 +11,14 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from megatron.energon import Cooker, TaskEncoder, stateless
-from PIL import Image
 
 from vlmkit.base.errors import InputError
 from vlmkit.config.schema import DataConfig
-from vlmkit.data.batch import UNSUPERVISED, EncodedSample, PackedBatch, Patches
-from vlmkit.data.conversation import (
-    VIDEO,
-    Clip,
-    Conversation,
-    Media,
-    SampleError,
-    Video,
-    conversation,
-    count_places,
-    is_supervised,
-)
+from vlmkit.data.batch import UNSUPERVISED, BatchForm, EncodedSample, PackedBatch, Patches, collate
+from vlmkit.data.conversation import Clip, Conversation, Media, SampleError, Video, first_turns, supervised_turns
 from vlmkit.data.encoding.chat import ChatTokenizer
-from vlmkit.data.encoding.collate import BatchForm, collate
 from vlmkit.data.media.boxes import write_boxes
-from vlmkit.data.media.files import media_name
-from vlmkit.data.media.images import Size, capped, load_image, upright_size
+from vlmkit.data.media.images import Size, media_name, upright_size
 from vlmkit.data.media.video import Sampling, sampled
 
 ImageGrid = tuple[int, int]  # Rows and columns, of tiles or of image tokens as the family counts.
@@ -46,7 +33,7 @@ _NO_REASONING = (
 
 @stateless
 def cook_record(sample: dict[str, Any]) -> Conversation:
-    return conversation(**json.loads(sample["json"]))
+    return Conversation.of(**json.loads(sample["json"]))
 
 
 class VideoEncoder(ABC):
@@ -103,7 +90,7 @@ class ChatTaskEncoder[Tower](TaskEncoder):
         self.configure_images(data.min_pixels, data.max_pixels)
         self.video = self.video_encoder()
         self.slot_ids = [self.feature_id, *([self.video.token_id] if self.video else [])]
-        self._known_grid = functools.lru_cache(4096)(self.capped_grid)
+        self._known_grid = functools.lru_cache(4096)(self.image_grid)
         self._known_tokens = functools.lru_cache(256)(self.image_tokens)
         self._known_features = functools.lru_cache(4096)(self._count_features)
 
@@ -117,25 +104,19 @@ class ChatTaskEncoder[Tower](TaskEncoder):
         """Check the image processor against the architecture, and apply the size limits."""
 
     @abstractmethod
-    def image_grid(self, height: int, width: int) -> ImageGrid: ...
+    def image_grid(self, size: Size, pixel_cap: int | None) -> ImageGrid:
+        """`pixel_cap` is the area to which a sample's images are held, to meet `data.max_image_tokens`."""
 
     @abstractmethod
     def image_tokens(self, grid: ImageGrid) -> np.ndarray:
         """Return the ids that stand in for one placeholder."""
 
     @abstractmethod
-    def encode_image(self, image: Image.Image) -> tuple[Patches, ImageGrid]: ...
+    def encode_image(self, image: Media, pixel_cap: int | None) -> tuple[Patches, ImageGrid]: ...
 
     @abstractmethod
     def blank_image(self) -> Patches:
         """Return the fewest empty patches that a rank's shard of the tower can work on."""
-
-    def capped_grid(self, size: Size, pixel_cap: int | None) -> ImageGrid:
-        """`pixel_cap` is the area to which a sample's images are held, to meet `data.max_image_tokens`."""
-        return self.image_grid(*capped(size, pixel_cap))
-
-    def encode_capped(self, image: Media, pixel_cap: int | None) -> tuple[Patches, ImageGrid]:
-        return self.encode_image(load_image(image, pixel_cap))
 
     def image_cost(self, grid: ImageGrid) -> int:
         """What an image counts for against `data.max_image_tokens`."""
@@ -335,7 +316,7 @@ class ChatTaskEncoder[Tower](TaskEncoder):
 
     def _checked_image(self, image: Media, pixel_cap: int | None) -> tuple[Patches, ImageGrid]:
         try:
-            return self.encode_capped(image, pixel_cap)
+            return self.encode_image(image, pixel_cap)
         except ValueError as error:
             raise _refused(image, error) from None
 
@@ -355,25 +336,6 @@ class ChatTaskEncoder[Tower](TaskEncoder):
         """Before tokenizing, since a time stamp can share a token with the text before it."""
         clips = [video["clip"] for video in sample.videos]
         return self.video.expand(text, clips) if self.video and clips else text
-
-
-def first_turns(sample: Conversation, end: int) -> Conversation:
-    turns = sample.turns[:end]
-    images, videos = sample.images[: count_places(turns, None)], sample.videos[: count_places(turns, VIDEO)]
-    return replace(sample, turns=turns, images=images, videos=videos, notes=[])
-
-
-def supervised_turns(sample: Conversation) -> list[int]:
-    """Return their places, having checked that there is something to learn."""
-    places = [place for place, turn in enumerate(sample.turns) if is_supervised(turn)]
-    if not places and any(turn["role"] == "assistant" for turn in sample.turns):
-        raise SampleError("has the loss off in every assistant turn, so nothing is supervised; turn one on")
-    if not places:
-        raise SampleError("has no assistant turn, so nothing is supervised; add the answer")
-    for turn in (sample.turns[place] for place in places):
-        if "calls" not in turn and not any(not isinstance(part, str) or part.strip() for part in turn["parts"]):
-            raise SampleError("has an empty assistant turn, so nothing is supervised there; add the answer")
-    return places
 
 
 def _refused(image: Media, error: ValueError) -> SampleError:

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from vlmkit.data.conversation import Clip, Media, SampleError, Video
-from vlmkit.data.media.files import media_name, open_media
-from vlmkit.data.media.images import load_image, upright_size
+from vlmkit.data.media.images import load_image, media_name, open_media, upright_size
 from vlmkit.data.paths import MAX_IMAGE_PIXELS, MAX_VIDEO_FRAMES
 
 _CONTAINERS = "mov,mp4,matroska,webm,avi,mpegts,mpeg,flv,ogg,asf,gif"  # No playlists, which name other files and URLs.

@@ -7,29 +7,9 @@ from typing import Any
 
 from vlmkit.base.text import counted
 from vlmkit.config.schema import DataConfig
-from vlmkit.data.conversation import (
-    VIDEO,
-    Conversation,
-    Media,
-    SampleError,
-    Turn,
-    TurnPart,
-    Video,
-    conversation,
-    count_places,
-)
-from vlmkit.data.readers.messages import MessageReader, box_part, read_tools
-from vlmkit.data.readers.record import (
-    IMAGE_NAME,
-    MediaFinder,
-    Record,
-    as_text,
-    by_lower_key,
-    is_number,
-    quoted,
-    take_one,
-    unpacked,
-)
+from vlmkit.data.conversation import VIDEO, Conversation, Media, SampleError, Turn, TurnPart, Video, count_places
+from vlmkit.data.readers.messages import IMAGE_NAME, MediaFinder, MessageReader, box_part, read_tools
+from vlmkit.data.readers.record import Record, as_text, by_lower_key, is_number, quoted, take_one, unpacked
 
 _CHATS = ("messages", "conversations", "conversation")
 _QUESTIONS = ("question", "query", "prompt", "instruction", "problem")
@@ -84,7 +64,7 @@ def parse(record: Record, media_root: str, data: DataConfig, needs_answer: bool 
         _refuse_unread_images(fields)
     _fill_objects(turns, fields)
     tools = read_tools(take_one(fields, ("tools", "functions")))
-    sample = conversation(turns, images, record.file, record.line, entry=record.entry, videos=videos, tools=tools)
+    sample = Conversation.of(turns, images, record.file, record.line, entry=record.entry, videos=videos, tools=tools)
     unread = [*fields, *reader.unread_keys]
     return Parsed(sample, raw.format or (f"{format_} with content parts" if reader.typed_parts else format_), unread)
 

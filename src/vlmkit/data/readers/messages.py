@@ -1,12 +1,18 @@
-"""Read a list of messages, in OpenAI's spelling or in ShareGPT's."""
+"""Read a list of messages, in OpenAI's spelling or in ShareGPT's, and the media that they name."""
 
+import base64
 import json
+import os
+import posixpath
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import unquote
 
-from vlmkit.data.conversation import VIDEO, Box, Media, SampleError, ToolCall, Turn, TurnPart, Video
-from vlmkit.data.readers.record import MediaFinder, as_text, by_lower_key, is_number, quoted, take_one, unpacked
+from vlmkit.data.conversation import VIDEO, Box, Media, SampleError, ShardPart, ToolCall, Turn, TurnPart, Video
+from vlmkit.data.paths import is_url
+from vlmkit.data.readers.record import as_text, by_lower_key, is_number, quoted, take_one, unpacked
 
 _SPELLINGS = {
     "system": ("system", "developer"),
@@ -18,7 +24,59 @@ _SPELLINGS = {
 _ROLES: dict[str, Any] = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
 # Other keys that we do not know are only reported. These sound as if they were meant to change what is learnt.
 _MEANINGFUL = re.compile("loss|mask|weight|train|image|video|audio|calls?$|reasoning|think|pixels|resize|frames|fps")
+IMAGE_NAME = re.compile(r"(^|\.)(jpe?g|png|webp|bmp|tiff?|ppm|avif)$|^data:image/", re.IGNORECASE)
 _MARKS = re.compile("(<image>|<video>)")
+
+
+@dataclass(frozen=True)
+class MediaFinder:
+    root: str
+    parts: Mapping[str, ShardPart]
+
+    def media(self, value: Any, kind: str = "image") -> Media:
+        if isinstance(value, dict):  # As Hugging Face datasets and OpenAI's API write it.
+            value = value.get("bytes") or value.get("path") or value.get("url") or value
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if isinstance(value, bytes):
+            return value
+        if not isinstance(value, str) or not value.strip():
+            raise SampleError(f"the {kind} {quoted(value)} is not a path, a data URI or bytes; give its path")
+        name = value.strip()
+        if name in self.parts:
+            return self.parts[name]
+        if name.startswith("data:"):
+            return _decoded_uri(name, kind)
+        if name.startswith("file://"):
+            name = unquote(name.removeprefix("file://"))
+        if is_url(name):
+            raise SampleError(
+                f"the {kind} {quoted(name)} is a URL, and training fetches nothing; save it, give its path"
+            )
+        if re.match(r"[A-Za-z]:[\\/]", name):
+            raise SampleError(f"the {kind} {name} is on a Windows drive; give its path from this file's folder")
+        if len(name) > 4096:
+            raise SampleError(f"the {kind} {quoted(name)} is no path; if it is base64, put data:;base64, before it")
+        return posixpath.join(self.root, name.replace("\\", "/"))
+
+    def video(self, value: Any, fps: Any) -> Video:
+        if not isinstance(value, list):
+            return Video(source=self.media(value, "video"), fps=None)
+        if not value:
+            raise SampleError("has a video with no frames; list them, or give a file")
+        if fps is not None and not (is_number(fps) and 1e-6 < fps < 1e6):
+            raise SampleError(f'"fps" is {quoted(fps)}; give the frames a second of the list, as a number above 0')
+        return Video(source=[self.media(frame) for frame in value], fps=fps and float(fps))
+
+
+def _decoded_uri(uri: str, kind: str) -> bytes:
+    header, _, payload = uri.partition(",")
+    try:
+        if not header.endswith(";base64"):
+            raise ValueError
+        return base64.b64decode("".join(payload.split()) + "==", altchars=b"-_" if "_" in payload else None)
+    except ValueError:
+        raise SampleError(f"the {kind} {quoted(uri)} is not a whole base64 data URI; encode it again") from None
 
 
 @dataclass

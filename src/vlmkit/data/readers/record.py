@@ -1,24 +1,18 @@
-"""One sample as its file holds it, which is cheap to hand to another process, and its texts and media names."""
+"""One sample as its file holds it, which is cheap to hand to another process, and the texts in it."""
 
-import base64
 import json
 import math
-import os
-import posixpath
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Self
-from urllib.parse import unquote
 
 import numpy as np
 
-from vlmkit.data.conversation import Media, Problem, SampleError, ShardPart, Video
-from vlmkit.data.paths import is_url
+from vlmkit.data.conversation import Problem, SampleError, ShardPart
 
-IMAGE_NAME = re.compile(r"(^|\.)(jpe?g|png|webp|bmp|tiff?|ppm|avif)$|^data:image/", re.IGNORECASE)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -114,54 +108,3 @@ def take_one(fields: dict[str, Any], keys: tuple[str, ...], advice: str = "keep 
         if value != filled[0][1]:
             raise SampleError(f'has both "{filled[0][0]}" and "{key}"; {advice}')
     return filled[0][1] if filled else None
-
-
-@dataclass(frozen=True)
-class MediaFinder:
-    root: str
-    parts: Mapping[str, ShardPart]
-
-    def media(self, value: Any, kind: str = "image") -> Media:
-        if isinstance(value, dict):  # As Hugging Face datasets and OpenAI's API write it.
-            value = value.get("bytes") or value.get("path") or value.get("url") or value
-        if isinstance(value, os.PathLike):
-            value = os.fspath(value)
-        if isinstance(value, bytes):
-            return value
-        if not isinstance(value, str) or not value.strip():
-            raise SampleError(f"the {kind} {quoted(value)} is not a path, a data URI or bytes; give its path")
-        name = value.strip()
-        if name in self.parts:
-            return self.parts[name]
-        if name.startswith("data:"):
-            return _decoded_uri(name, kind)
-        if name.startswith("file://"):
-            name = unquote(name.removeprefix("file://"))
-        if is_url(name):
-            raise SampleError(
-                f"the {kind} {quoted(name)} is a URL, and training fetches nothing; save it, give its path"
-            )
-        if re.match(r"[A-Za-z]:[\\/]", name):
-            raise SampleError(f"the {kind} {name} is on a Windows drive; give its path from this file's folder")
-        if len(name) > 4096:
-            raise SampleError(f"the {kind} {quoted(name)} is no path; if it is base64, put data:;base64, before it")
-        return posixpath.join(self.root, name.replace("\\", "/"))
-
-    def video(self, value: Any, fps: Any) -> Video:
-        if not isinstance(value, list):
-            return Video(source=self.media(value, "video"), fps=None)
-        if not value:
-            raise SampleError("has a video with no frames; list them, or give a file")
-        if fps is not None and not (is_number(fps) and 1e-6 < fps < 1e6):
-            raise SampleError(f'"fps" is {quoted(fps)}; give the frames a second of the list, as a number above 0')
-        return Video(source=[self.media(frame) for frame in value], fps=fps and float(fps))
-
-
-def _decoded_uri(uri: str, kind: str) -> bytes:
-    header, _, payload = uri.partition(",")
-    try:
-        if not header.endswith(";base64"):
-            raise ValueError
-        return base64.b64decode("".join(payload.split()) + "==", altchars=b"-_" if "_" in payload else None)
-    except ValueError:
-        raise SampleError(f"the {kind} {quoted(uri)} is not a whole base64 data URI; encode it again") from None

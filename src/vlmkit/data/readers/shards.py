@@ -18,7 +18,7 @@ from megatron.energon.flavors.webdataset.metadata import WebdatasetMeta
 
 from vlmkit.base.errors import InputError, alternatives, one_line
 from vlmkit.data.conversation import SampleError, ShardPart
-from vlmkit.data.media.files import read_shard_sample
+from vlmkit.data.media.images import read_shard_sample
 from vlmkit.data.paths import ENERGON_FOLDER
 from vlmkit.data.readers.record import RawSample, Record, parse_json
 
@@ -44,37 +44,30 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class _ShardSchema:
+class ShardRecord(Record):
+    shard_name: str
     sample_type: str | None  # None where each sample's JSON is a row in one of our formats.
     field_map: dict[str, str]
     excluded: frozenset[str]
 
-
-@dataclass(frozen=True)
-class ShardRecord(Record):
-    shard_name: str
-    schema: _ShardSchema
-
     def read(self) -> RawSample | None:
-        schema, number = self.schema, self.line - 1
-        stored = read_shard_sample(
-            self.file, number, kept=lambda key: f"{self.shard_name}/{key}" not in schema.excluded
-        )
+        number = self.line - 1
+        stored = read_shard_sample(self.file, number, kept=lambda key: f"{self.shard_name}/{key}" not in self.excluded)
         if stored is None:
             return None
         values = {name: _decoded(name, content) for name, content in stored.items()}
         parts = {name: ShardPart(shard=self.file, sample=number, part=name) for name in stored if values[name] is name}
-        if schema.sample_type is None:
+        if self.sample_type is None:
             if "json" not in values:
                 raise SampleError(f"has no json part, only {', '.join(stored)}; give the dataset a sample_type")
             return RawSample(values["json"], parts)
         fields = {}
-        for name, access in schema.field_map.items():
+        for name, access in self.field_map.items():
             try:
-                fields[_SAMPLE_TYPES[schema.sample_type][name]] = _first_present(values, access)
+                fields[_SAMPLE_TYPES[self.sample_type][name]] = _first_present(values, access)
             except LookupError:
                 raise SampleError(f"has no {access} for its {name}; mend it, or the field_map") from None
-        return RawSample(fields, parts, schema.sample_type)
+        return RawSample(fields, parts, self.sample_type)
 
 
 def _first_present(values: dict[str, Any], access: str) -> Any:
@@ -119,10 +112,10 @@ def shard_files(folder: Path, split: str) -> list[Path]:
 def read_shards(folder: Path, split: str) -> Iterator[Record]:
     meta = _split(folder, split)
     assert meta, "a source names only splits that exist"
-    schema = _ShardSchema(*_sample_type(folder / ENERGON_FOLDER / "dataset.yaml"), frozenset(meta.sample_excludes))
+    schema = *_sample_type(folder / ENERGON_FOLDER / "dataset.yaml"), frozenset(meta.sample_excludes)
     for shard in meta.shards:
         for number in range(shard.count):
-            yield ShardRecord(str(folder / shard.name), number + 1, 0, 0, shard.name, schema)
+            yield ShardRecord(str(folder / shard.name), number + 1, 0, 0, shard.name, *schema)
 
 
 def _sample_type(path: Path) -> tuple[str | None, dict[str, str]]:

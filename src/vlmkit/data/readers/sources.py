@@ -9,8 +9,7 @@ from typing import Any
 from vlmkit.base.errors import InputError
 from vlmkit.data.conversation import Problem
 from vlmkit.data.paths import ENERGON_FOLDER, checked_source, is_metadataset, matching_files, may_have_splits
-from vlmkit.data.readers.json_files import read_array, read_lines, spans_lines
-from vlmkit.data.readers.parquet import count_rows, read_parquet
+from vlmkit.data.readers.files import count_rows, read_array, read_lines, read_parquet, spans_lines
 from vlmkit.data.readers.record import BrokenFile, Record
 from vlmkit.data.readers.shards import read_shards, read_yaml, shard_files
 

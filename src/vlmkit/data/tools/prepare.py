@@ -19,20 +19,17 @@ from webdataset import ShardWriter
 
 from vlmkit.base.errors import InputError
 from vlmkit.config.schema import DataConfig
-from vlmkit.data.conversation import VIDEO, Conversation, Media, Problem, SampleError, TurnPart
-from vlmkit.data.corpus import held_out_bound, nothing_to_train_on, too_many_skipped
-from vlmkit.data.encoding.task_encoder import supervised_turns
+from vlmkit.data.conversation import VIDEO, Conversation, Media, Problem, SampleError, TurnPart, supervised_turns
+from vlmkit.data.corpus import given_splits, held_out_bound, nothing_to_train_on, split_sources, too_many_skipped
 from vlmkit.data.index import content_hash, lot_of
 from vlmkit.data.media.boxes import write_boxes
-from vlmkit.data.media.files import media_name, open_media
-from vlmkit.data.media.images import upright_size
+from vlmkit.data.media.images import media_name, open_media, upright_size
 from vlmkit.data.media.video import Sampling, sampled
 from vlmkit.data.paths import ENERGON_FOLDER
 from vlmkit.data.readers.formats import parse
 from vlmkit.data.readers.record import BrokenFile, Record
 from vlmkit.data.readers.shards import FORMAT_KEY, SHARD_FORMAT
 from vlmkit.data.readers.sources import DataSource
-from vlmkit.data.splits import given_splits, split_sources
 from vlmkit.data.workers import in_chunks, map_on_cores
 
 _SHARD_SAMPLES, _SHARD_BYTES = 10_000, 2**30

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from PIL import Image
 
-from vlmkit.base.document import render
+from vlmkit.base.text import render
 from vlmkit.data.batch import UNSUPERVISED
 from vlmkit.data.conversation import Box, Conversation, Problem, SampleError, printable
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from transformers import Llama4ImageProcessor, Llama4Processor
 from transformers.image_utils import SizeDict
 from transformers.models.llama4.image_processing_llama4 import find_supported_resolutions, get_best_fit
 
 from vlmkit.base.errors import InputError
 from vlmkit.data.batch import Patches, Segments
+from vlmkit.data.conversation import Media
 from vlmkit.data.encoding.byte_tokenizer import byte_tokenizer, chat_template
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, ImageGrid
+from vlmkit.data.media.images import Size, capped, load_image
 from vlmkit.models.towers.llama4 import Llama4Tower
 
 _CHAT_TOKENS = ("begin_of_text", "end_of_text", "header_start", "header_end", "eot", "finetune_right_pad")
@@ -52,8 +53,9 @@ class Llama4TaskEncoder(ChatTaskEncoder[Llama4Tower]):
         self._canvases = torch.tensor(find_supported_resolutions(images.max_patches, SizeDict(height=tile, width=tile)))
         self._ids = {name: self.token_id(f"<|{name}|>") for name in IMAGE_TOKENS}
 
-    def image_grid(self, height: int, width: int) -> ImageGrid:
-        canvas = get_best_fit((height, width), self._canvases, self.processor.image_processor.resize_to_max_canvas)
+    def image_grid(self, size: Size, pixel_cap: int | None) -> ImageGrid:
+        enlarges = self.processor.image_processor.resize_to_max_canvas
+        canvas = get_best_fit(capped(size, pixel_cap), self._canvases, enlarges)
         rows, columns = (canvas // self.tower.tile).tolist()
         return rows, columns
 
@@ -64,8 +66,8 @@ class Llama4TaskEncoder(ChatTaskEncoder[Llama4Tower]):
         tiles = row * rows if rows * columns > 1 else []
         return np.array([ids["image_start"], *tiles, ids["image"], *tile, ids["image_end"]])
 
-    def encode_image(self, image: Image.Image) -> tuple[Patches, ImageGrid]:
-        processed = self.processor.image_processor(images=[image], return_tensors="pt")
+    def encode_image(self, image: Media, pixel_cap: int | None) -> tuple[Patches, ImageGrid]:
+        processed = self.processor.image_processor(images=[load_image(image, pixel_cap)], return_tensors="pt")
         tiles, side, patch = processed["pixel_values"], self.tower.grid, self.tower.patch
         patches = tiles.view(-1, 3, side, patch, side, patch).permute(0, 2, 4, 1, 3, 5).reshape(len(tiles), side**2, -1)
         table_rows = torch.arange(side**2 + 1).repeat(len(tiles)).unsqueeze(1)

@@ -14,16 +14,16 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from megatron.energon import stateless
-from PIL import Image
 from transformers import MllamaImageProcessor, MllamaProcessor
 from transformers.models.mllama.image_processing_mllama import get_optimal_tiled_canvas
 
 from vlmkit.base.errors import InputError
 from vlmkit.config.schema import DataConfig
-from vlmkit.data.batch import CrossBatch, EncodedSample, Patches, Segments
+from vlmkit.data.batch import BatchForm, CrossBatch, EncodedSample, Patches, Segments
+from vlmkit.data.conversation import Media
 from vlmkit.data.encoding.byte_tokenizer import byte_tokenizer, chat_template
-from vlmkit.data.encoding.collate import BatchForm
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, ImageGrid, WithTower
+from vlmkit.data.media.images import Size, capped, load_image
 from vlmkit.models.towers.mllama import MllamaTower
 
 _SPECIAL_TOKENS = ("begin_of_text", "end_of_text", "start_header_id", "end_header_id", "eot_id", "python_tag", "image")
@@ -58,8 +58,8 @@ class MllamaTaskEncoder(ChatTaskEncoder[MllamaTower]):
         if min_pixels:
             raise InputError("data.min_pixels does not apply to Llama 3.2 Vision, whose tiles are fixed; unset it")
 
-    def image_grid(self, height: int, width: int) -> ImageGrid:
-        canvas = get_optimal_tiled_canvas(height, width, self.tower.tiles, self.tower.tile)
+    def image_grid(self, size: Size, pixel_cap: int | None) -> ImageGrid:
+        canvas = get_optimal_tiled_canvas(*capped(size, pixel_cap), self.tower.tiles, self.tower.tile)
         return int(canvas[0]) // self.tower.tile, int(canvas[1]) // self.tower.tile
 
     def image_tokens(self, grid: ImageGrid) -> np.ndarray:
@@ -68,8 +68,9 @@ class MllamaTaskEncoder(ChatTaskEncoder[MllamaTower]):
     def image_cost(self, grid: ImageGrid) -> int:
         return self.tower.tiles * self.tower.tile_tokens
 
-    def encode_image(self, image: Image.Image) -> tuple[Patches, ImageGrid]:
-        processed = self.processor.image_processor(images=[[image]], return_tensors="pt")
+    def encode_image(self, image: Media, pixel_cap: int | None) -> tuple[Patches, ImageGrid]:
+        picture = load_image(image, pixel_cap)
+        processed = self.processor.image_processor(images=[[picture]], return_tensors="pt")
         tiles, tokens, patch = self.tower.tiles, self.tower.tile_tokens, self.tower.patch
         patches = F.unfold(processed["pixel_values"][0, 0], patch, stride=patch).mT
         empty = self.tower.empty_tokens
@@ -85,7 +86,7 @@ class MllamaTaskEncoder(ChatTaskEncoder[MllamaTower]):
             table_weights=F.pad(torch.ones(tiles * tokens, 2), (0, 0, 0, tiles * empty)),
             segments=Segments.of([real, len(places) - real]),
             features=1,
-        ), self.image_grid(image.height, image.width)
+        ), self.image_grid((picture.height, picture.width), None)
 
     def blank_image(self) -> Patches:
         return Patches.blank(_FP8_ROWS, values=self.tower.patch_values, taps=2)

@@ -1,23 +1,32 @@
 """Qwen3-VL's task encoder: an image keeps its shape, and its tokens get a time, a row and a column."""
 
-from collections.abc import Sequence
+import dataclasses
+import itertools
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from torchvision.transforms.v2.functional import InterpolationMode, resize
 from transformers import Qwen2VLImageProcessor, Qwen3VLProcessor, Qwen3VLVideoProcessor
 from transformers.image_utils import SizeDict
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize as video_size
 
 from vlmkit.base.errors import InputError
+from vlmkit.config.schema import DataConfig
 from vlmkit.data.batch import Patches, Segments
+from vlmkit.data.conversation import Clip, Media, SampleError, Video
 from vlmkit.data.encoding.byte_tokenizer import byte_tokenizer, chat_template
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, ImageGrid, VideoEncoder
-from vlmkit.models.prompts.qwen3_vl_video import VIDEO_MARKUP, Qwen3VLVideoEncoder
+from vlmkit.data.media.images import Size, capped, load_image
+from vlmkit.data.media.video import Sampling, load_frames
+from vlmkit.data.paths import MAX_SAMPLED_FRAMES
 from vlmkit.models.towers.qwen3_vl import Qwen3VLTower
 
 _SPECIAL_TOKENS = ("endoftext", "im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad")
+VIDEO_MARKUP = "<|vision_start|><|video_pad|><|vision_end|>"
 
 
 class Qwen3VLTaskEncoder(ChatTaskEncoder[Qwen3VLTower]):
@@ -57,16 +66,16 @@ class Qwen3VLTaskEncoder(ChatTaskEncoder[Qwen3VLTower]):
             return None
         return Qwen3VLVideoEncoder(videos, self.token_id(Qwen3VLVideoEncoder.placeholder), self.data, self._as_patches)
 
-    def image_grid(self, height: int, width: int) -> ImageGrid:
-        size, side = self.processor.image_processor.size, self.tower.patch * self.tower.merge
-        height, width = smart_resize(height, width, side, size["shortest_edge"], size["longest_edge"])
+    def image_grid(self, size: Size, pixel_cap: int | None) -> ImageGrid:
+        edges, side = self.processor.image_processor.size, self.tower.patch * self.tower.merge
+        height, width = smart_resize(*capped(size, pixel_cap), side, edges["shortest_edge"], edges["longest_edge"])
         return height // side, width // side
 
     def image_tokens(self, grid: ImageGrid) -> np.ndarray:
         return np.full(grid[0] * grid[1], self.feature_id)
 
-    def encode_image(self, image: Image.Image) -> tuple[Patches, ImageGrid]:
-        processed = self.processor.image_processor(images=[image], return_tensors="pt")
+    def encode_image(self, image: Media, pixel_cap: int | None) -> tuple[Patches, ImageGrid]:
+        processed = self.processor.image_processor(images=[load_image(image, pixel_cap)], return_tensors="pt")
         (_, height, width), merge = processed["image_grid_thw"][0].tolist(), self.tower.merge
         grid = height // merge, width // merge
         return self._as_patches(processed["pixel_values"], grid), grid
@@ -105,3 +114,61 @@ def _bilinear_taps(coordinates: torch.Tensor, size: torch.Tensor, side: int) -> 
     weights = torch.stack([1 - fraction, fraction], dim=2)
     rows = ends[:, 0, :, None] * side + ends[:, 1, None, :]
     return rows.flatten(1), (weights[:, 0, :, None] * weights[:, 1, None, :]).flatten(1)
+
+
+class Qwen3VLVideoEncoder(VideoEncoder):
+    """Each pair of frames is shown like an image, after its time in words."""
+
+    placeholder = "<|video_pad|>"
+
+    def __init__(
+        self, processor: Any, token_id: int, data: DataConfig, as_patches: Callable[[torch.Tensor, ImageGrid], Patches]
+    ) -> None:
+        """`processor` is transformers' video processor."""
+        self.token_id, self._processor, self._as_patches = token_id, processor, as_patches
+        self._frame_pixels, self._pair = data.max_pixels, processor.temporal_patch_size
+        self._side = processor.patch_size * processor.merge_size
+        most = min(data.video_max_frames or processor.max_frames, MAX_SAMPLED_FRAMES)
+        self.sampling = Sampling(data.video_fps or processor.fps, processor.min_frames, most)
+
+    def settings(self) -> Any:
+        return [self._processor.to_dict() | {"processor_class": None}, vars(self.sampling), self._frame_pixels]
+
+    def stills(self, clip: Clip, pixel_cap: int | None) -> list[ImageGrid]:
+        """The processor's own size limits are for all the frames together, and ours for each."""
+        processor, side = self._processor, self._side
+        frames, stills = max(len(clip["seconds"]), self._pair), -(-len(clip["seconds"]) // self._pair)
+        least, most = processor.size["shortest_edge"], processor.size["longest_edge"]
+        if getattr(processor, "cap_pixels_per_frame", False):
+            most = frames * max(min(processor.max_video_tokens * side**2, most // frames), int(least * 1.05))
+        most = min([most, *(cap * stills * self._pair for cap in (self._frame_pixels, pixel_cap) if cap)])
+        try:
+            size = video_size(frames, clip["height"], clip["width"], self._pair, side, min(least, most), most)
+        except ValueError as error:
+            raise SampleError(f"the processor refuses its video: {error}; crop or pad it") from None
+        return [(size[0] // side, size[1] // side)] * stills
+
+    def expand(self, text: str, clips: Sequence[Clip]) -> str:
+        pairs = (itertools.batched(clip["seconds"], self._pair) for clip in clips)
+        texts = ("".join(f"<{(pair[0] + pair[-1]) / 2:.1f} seconds>{VIDEO_MARKUP}" for pair in each) for each in pairs)
+        return re.sub(f"{re.escape(VIDEO_MARKUP)}|{re.escape(self.placeholder)}", lambda _: next(texts), text)
+
+    def encode(self, video: Video, pixel_cap: int | None) -> list[Patches]:
+        """Each frame shrinks as it is decoded, where the processor would hold them all at full size."""
+        grids = self.stills(video["clip"], pixel_cap)
+        size = [count * self._side for count in grids[0]]
+        frames = [
+            resize(torch.from_numpy(frame).permute(2, 0, 1), size, InterpolationMode.BICUBIC, antialias=True)
+            for frame in load_frames(video)
+        ]
+        frames += frames[-1:] * (-len(frames) % self._pair)
+        pixels = self._processor(
+            videos=[torch.stack(frames)],
+            do_resize=False,
+            do_sample_frames=False,
+            input_data_format="channels_first",
+            return_tensors="pt",
+        )["pixel_values_videos"]
+        first, *others = pixels.chunk(len(grids))
+        still = self._as_patches(first, grids[0])
+        return [still, *(dataclasses.replace(still, pixels=each) for each in others)]

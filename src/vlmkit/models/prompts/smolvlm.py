@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from transformers import Idefics3ImageProcessor, Idefics3Processor
 from transformers.image_utils import SizeDict
 
@@ -62,10 +61,7 @@ class SmolVLMTaskEncoder(ChatTaskEncoder[SiglipTower]):
         images.size = SizeDict(longest_edge=edge)
         self.enlarged_pixels = edge**2
 
-    def image_grid(self, height: int, width: int) -> ImageGrid:
-        return self.capped_grid((height, width), None)
-
-    def capped_grid(self, size: Size, pixel_cap: int | None) -> ImageGrid:
+    def image_grid(self, size: Size, pixel_cap: int | None) -> ImageGrid:
         images = self.processor.image_processor
         _, rows, columns = images.get_number_of_image_patches(*size, self._settings(pixel_cap))
         return (rows, columns) if rows * columns > 1 else (1, 1)
@@ -77,27 +73,9 @@ class SmolVLMTaskEncoder(ChatTaskEncoder[SiglipTower]):
         tiles = "\n".join(lines) + "\n\n" if rows * columns > 1 else ""
         return np.array(self.chat.ids(tiles + _AROUND + _WHOLE + tile + _AROUND))
 
-    def encode_image(self, image: Image.Image) -> tuple[Patches, ImageGrid]:
-        return self._encoded(image, None)
-
-    def encode_capped(self, image: Media, pixel_cap: int | None) -> tuple[Patches, ImageGrid]:
-        return self._encoded(load_image(image), pixel_cap)
-
-    def blank_image(self) -> Patches:
-        return Patches.blank(self.tower.merge**2, values=self.tower.patch_values, taps=1)
-
-    def _edge_within(self, edge: int, pixels: int | None) -> int:
-        tile = self.tower.tile
-        return min(edge, max(1, math.isqrt(pixels) // tile) * tile) if pixels else edge
-
-    def _settings(self, pixel_cap: int | None) -> dict[str, Any]:
-        """Shrinking an image would change nothing, as the processor enlarges it again."""
-        edge = self._edge_within(self.processor.image_processor.size.longest_edge, pixel_cap)
-        return {"size": {"longest_edge": edge}}
-
-    def _encoded(self, image: Image.Image, pixel_cap: int | None) -> tuple[Patches, ImageGrid]:
+    def encode_image(self, image: Media, pixel_cap: int | None) -> tuple[Patches, ImageGrid]:
         processed = self.processor.image_processor(
-            images=[[image]], return_tensors="pt", return_row_col_info=True, **self._settings(pixel_cap)
+            images=[[load_image(image)]], return_tensors="pt", return_row_col_info=True, **self._settings(pixel_cap)
         )
         tiles, tower, side = processed["pixel_values"][0], self.tower, self.tower.grid
         blocks = torch.arange(side**2).view(side // tower.merge, tower.merge, side // tower.merge, tower.merge)
@@ -111,6 +89,18 @@ class SmolVLMTaskEncoder(ChatTaskEncoder[SiglipTower]):
             segments=Segments.of([side**2] * len(tiles)),
             features=len(tiles) * self.tower.tokens_per_tile,
         ), (max(1, processed["rows"][0][0]), max(1, processed["cols"][0][0]))
+
+    def blank_image(self) -> Patches:
+        return Patches.blank(self.tower.merge**2, values=self.tower.patch_values, taps=1)
+
+    def _edge_within(self, edge: int, pixels: int | None) -> int:
+        tile = self.tower.tile
+        return min(edge, max(1, math.isqrt(pixels) // tile) * tile) if pixels else edge
+
+    def _settings(self, pixel_cap: int | None) -> dict[str, Any]:
+        """Shrinking an image would change nothing, as the processor enlarges it again."""
+        edge = self._edge_within(self.processor.image_processor.size.longest_edge, pixel_cap)
+        return {"size": {"longest_edge": edge}}
 
 
 def _place(row: int, column: int) -> str:

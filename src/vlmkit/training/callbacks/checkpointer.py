@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, Trainer
 
-from vlmkit.base.interrupts import STOP_SIGNALS, handling, stop_request
+from vlmkit.base.process import STOP_SIGNALS, handling, stop_request
 from vlmkit.engine.ranks import from_all, was_validated
 from vlmkit.training import callback_states
 from vlmkit.training.strategy import MegatronStrategy

@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from vlmkit.base.errors import RunError
-from vlmkit.base.interrupts import heartbeat
+from vlmkit.base.process import heartbeat
 from vlmkit.base.text import shown
 from vlmkit.data.loader import StepBatch
 from vlmkit.engine.ranks import from_all

@@ -46,8 +46,7 @@ class Progress(Callback):
         if self._bar:
             self._bar.close()
 
-    def on_exception(self, *_: object) -> None:
-        self.on_train_end()
+    on_exception = on_train_end
 
     def say(self, line: str) -> None:
         """Print a line above the bar."""

@@ -1,14 +1,20 @@
-"""`vlmkit doctor`. Imports are tried in other processes, as a broken library can end the one that loads it."""
+"""`vlmkit recipes` and `doctor`: what this installation has."""
 
 import argparse
+import json
 import platform
 import subprocess
 import sys
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from vlmkit.base.hardware import host_memory, usable_cores, visible_gpus
 from vlmkit.cli.commands import add_command
+from vlmkit.config import files
+from vlmkit.config.compose import unresolved
+from vlmkit.config.search import SearchPath
+from vlmkit.models.family import read_architecture
 from vlmkit.runs.run import PACKAGES
 
 _PROBE_SECONDS = 300
@@ -18,7 +24,40 @@ _TE = "import sys, vlmkit.engine.backend_choice as choice; sys.exit(choice.trans
 
 
 def register(subparsers: Any) -> None:
+    parser = add_command(subparsers, "recipes", recipes, "List the recipes, or print one as a file to edit.", json=True)
+    parser.add_argument("name", nargs="?")
+
     add_command(subparsers, "doctor", doctor, "Show what is installed, and what each backend needs.")
+
+
+def recipes(arguments: argparse.Namespace) -> int:
+    if arguments.name:
+        text = _text(arguments.name)
+        print(json.dumps(_facts(arguments.name) | {"text": text}) if arguments.json else text.rstrip())
+    elif arguments.json:
+        print(json.dumps([_facts(name) for name in files.shipped("recipe")]))
+    else:
+        print(f"{'RECIPE':<20}{'PARAMETERS':>16}{'H100s':>7}  PURPOSE")
+        for facts in map(_facts, files.shipped("recipe")):
+            print(f"{facts['name']:<20}{facts['parameters']:>16,}{facts['devices']:>7}  {facts['description']}")
+        print("\nRehearse any of them here with: vlmkit train recipe=NAME scale=tiny")
+    return 0
+
+
+def _text(name: str) -> str:
+    return files.read_text(Path(str(SearchPath(name).recipe)))
+
+
+def _facts(name: str) -> dict[str, Any]:
+    config = unresolved([f"recipe={name}"])
+    model, first_line = config["model"], _text(name).partition("\n")[0].rstrip()
+    return {
+        "name": config["name"],
+        "description": first_line.lstrip("# ") if first_line.startswith("#") else "",
+        "parameters": model["architecture"] and read_architecture(model["architecture"]).parameters,
+        "pretrained": model["pretrained"],
+        "devices": config["sized_for"]["nodes"] * config["sized_for"]["devices"],
+    }
 
 
 def doctor(arguments: argparse.Namespace) -> int:
@@ -53,7 +92,7 @@ def _version(package: str) -> str:
 
 
 def _fault(code: str) -> str | None:
-    """Return the last thing that the code said, if it failed."""
+    """Return the last thing that the code said, if it failed. A broken library can end the process that loads it."""
     try:
         probe = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=_PROBE_SECONDS)
     except subprocess.TimeoutExpired:

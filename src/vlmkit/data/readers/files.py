@@ -1,4 +1,4 @@
-"""Read JSON Lines, or one JSON array, as a stream."""
+"""Read a file's records as a stream: JSON Lines, one JSON array, or Parquet."""
 
 import io
 import itertools
@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from vlmkit.data.conversation import Problem, SampleError
 from vlmkit.data.paths import MAX_RECORD_CHARACTERS
@@ -17,6 +17,7 @@ _BLOCK = 2**16
 _TOO_LONG = f"is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters; keep large media in files of their own"
 _SPACE = re.compile(r"\s*")
 _BLANK = " \t\n\f\x1a\ufeff\xa0"  # Also a BOM, which joining files leaves at the start of a line.
+_ROWS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -121,3 +122,42 @@ def read_array(path: Path) -> Iterator[Record | Problem]:
                 raise SampleError("text follows the end of the array; keep one array, or one object on each line")
         except SampleError as error:
             yield BrokenFile(str(path), scanner.line, f"{error}. Nothing after this can be read")
+
+
+@dataclass(frozen=True)
+class RowRecord(Record):
+    row: dict[str, Any]
+
+    def read(self) -> RawSample:
+        return RawSample(_without_nulls(self.row), {})
+
+
+def read_parquet(path: Path) -> Iterator[Record | Problem]:
+    import pyarrow.parquet  # Starts threads of its own, so only where it is needed.
+
+    number = 0
+    try:
+        with pyarrow.parquet.ParquetFile(str(path), buffer_size=2**20, pre_buffer=False) as table:
+            for batch in table.iter_batches(_ROWS_AT_ONCE, use_threads=False):
+                for row in batch.to_pylist():
+                    number += 1
+                    yield RowRecord(str(path), number, 0, batch.nbytes // batch.num_rows, row)
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        reason = f"cannot be read as Parquet ({str(error).strip()[:200]}); copy or write it again"
+        yield BrokenFile(str(path), number + 1, reason)
+
+
+def count_rows(path: Path) -> int:
+    import pyarrow.parquet
+
+    try:
+        return pyarrow.parquet.read_metadata(str(path)).num_rows
+    except (pyarrow.ArrowException, OSError):
+        return 0  # Reading the file says why.
+
+
+def _without_nulls(value: Any) -> Any:
+    """A column gives each of its rows the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
