@@ -1,5 +1,5 @@
 # Give SmolLM2 135M a small fresh tower, and teach it to name clothes.
-# Needs a laptop CPU, a download of 270 MB, and the chats of examples/fashion_mnist.py as data.train (docs/tutorial.md).
+# Needs a laptop CPU, a download of 270 MB, and the chats of examples/fashion_mnist.py as data.train (docs/models.md).
 defaults:
   - /model: smollm2_omni
   - /peft: lora

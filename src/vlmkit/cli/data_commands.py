@@ -18,8 +18,8 @@ from vlmkit.data.conversation import Problem, SampleError, printable
 from vlmkit.data.corpus import Corpus, given_splits, is_demo, open_corpus, split_sources
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, cook_record
 from vlmkit.data.index import SampleIndex
-from vlmkit.data.tools.prepare import prepare, sources_to_prepare
-from vlmkit.data.tools.show import as_page, for_terminal, views
+from vlmkit.data.tools.prepare import sources_to_prepare, write_dataset
+from vlmkit.data.tools.show import for_terminal, samples_page, views
 from vlmkit.data.workers import in_chunks, map_on_cores
 from vlmkit.engine.inputs import data_lines, task_encoder, training_plan
 from vlmkit.job.job import Job
@@ -111,7 +111,7 @@ def show_data(job: Job, console: Console, count: int, lines: Sequence[int], page
         return
     try:
         page.parent.mkdir(parents=True, exist_ok=True)
-        page.write_text(as_page(found), encoding="utf-8")
+        page.write_text(samples_page(found), encoding="utf-8")
     except OSError as error:
         raise InputError(f"--html {page} cannot be written ({error.strerror}); choose another file") from None
     console.say(f"Wrote {counted(len(found), 'sample')} to {page}")
@@ -122,7 +122,7 @@ def prepare_data(data: DataConfig, console: Console, out: Path) -> None:
         console.say("Writing the demo set of handwritten digits, as data.train is not set")
     total = sum(source.count() for _, source in sources_to_prepare(data))
     with _bar(console, "Writing", total, always=True) as bar:
-        written = prepare(data, out, bar.update)
+        written = write_dataset(data, out, bar.update)
     for problem in written.skipped:
         console.say(f"skipped {problem}")
     if written.unread_keys:

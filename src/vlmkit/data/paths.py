@@ -36,7 +36,7 @@ def matching_files(path: Path) -> list[Path]:
     return sorted(Path(name) for name in names if Path(name).is_file())
 
 
-def checked_source(given: str, origin: str, beside: Path = Path()) -> Path:
+def checked_path(given: str, origin: str, beside: Path = Path()) -> Path:
     """Return the absolute path of a file, a pattern or an Energon dataset. `origin` is the key or file naming it."""
     if is_url(given):
         raise InputError(f"{origin}: {given} is a URL, and training fetches nothing; download it and give its path")

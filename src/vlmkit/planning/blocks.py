@@ -49,7 +49,7 @@ def holder_of(weight: Weight) -> Holder:
     return "expert" if weight.split else "whole"
 
 
-def trains(job: Job, key: str) -> bool:
+def is_trained(job: Job, key: str) -> bool:
     return job.task != Task.EVAL and key not in job.frozen
 
 
@@ -108,7 +108,7 @@ class _Walk:
                 products.append(self._product(weight, weight.role, block.place))
                 self.flows |= products[-1].backward
             for each in (weight, *self.adapters[weight.key]):
-                learns = trains(self.job, each.key)
+                learns = is_trained(self.job, each.key)
                 entries[holder_of(each), learns] += each.size
                 self.flows |= learns
         counts = tuple(Entries(*key, count) for key, count in entries.items())
@@ -120,7 +120,7 @@ class _Walk:
             rows=weight.rows or _ROWS[place],
             inputs=weight.shape[-1],
             outputs=weight.shape[-2],
-            trains=trains(self.job, weight.key),
+            trains=is_trained(self.job, weight.key),
             passes=self.features_flow if weight.rows == "features" else self.flows,
             ranks=sum(a.shape[-2] for a in self.adapters[weight.key][::2]),
             routes=weight.routes,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from vlmkit.base.hardware import LOSS_CHUNK_ENTRIES, LOSS_CHUNK_ROWS
 from vlmkit.config.schema import Layout
 from vlmkit.job.job import Job
-from vlmkit.planning.blocks import BlockUse, Holder, adapter_matrices, holder_of, skips_unread_rows, trains
+from vlmkit.planning.blocks import BlockUse, Holder, adapter_matrices, holder_of, is_trained, skips_unread_rows
 from vlmkit.specs.costs import Held, TensorSizes, Work
 from vlmkit.specs.stack import Layer
 from vlmkit.weights.table import EMBEDDING_KEY, OUTPUT_KEY, Weight
@@ -109,7 +109,7 @@ def _stage_state(job: Job, layout: Layout, stage: int, chunks: list[list[Weight]
             is_vocabulary = weight.key in (EMBEDDING_KEY, OUTPUT_KEY)
             whole = layout.padded(weight.shape[0]) * weight.shape[1] if is_vocabulary else weight.size
             entries = whole // slices(holder, layout)
-            if trains(job, weight.key):
+            if is_trained(job, weight.key):
                 alone = is_shared and weight.key == EMBEDDING_KEY
                 buffers["expert" if apart and holder == "expert" else "whole"].append((entries, alone))
             else:

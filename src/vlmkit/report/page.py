@@ -138,7 +138,7 @@ _METRICS = (
 )
 
 
-def as_page(content: ReportContent) -> str:
+def report_page(content: ReportContent) -> str:
     series, now = content.series, datetime.now().astimezone()
     last_step = series["step"][-1][0] if series else 0
     charts = [LineChart(metric, series[metric.name], last_step) for metric in _METRICS if metric.name in series]
@@ -177,7 +177,7 @@ def write_report(run: Run, out: Path) -> list[str]:
     content = read_content(run)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(out, as_page(content))
+        write_whole(out, report_page(content))
     except OSError as error:
         raise InputError(f"{out} cannot be written ({error.strerror}); choose another place with --out") from None
     return content.warnings

@@ -7,7 +7,7 @@ from pathlib import Path
 from vlmkit.base.errors import InputError
 from vlmkit.config.files import typed_path
 from vlmkit.config.schema import DataConfig
-from vlmkit.data.paths import MAX_SAMPLED_FRAMES, checked_source, may_have_splits
+from vlmkit.data.paths import MAX_SAMPLED_FRAMES, checked_path, may_have_splits
 from vlmkit.job.job import Task
 
 
@@ -33,7 +33,7 @@ def checked_data(data: DataConfig, task: Task) -> DataConfig:
 
 def _with_absolute_paths(data: DataConfig) -> DataConfig:
     train, val = (
-        given and str(checked_source(given, f"data.{name}={given}"))
+        given and str(checked_path(given, f"data.{name}={given}"))
         for name, given in (("train", data.train), ("val", data.val))
     )
     root = data.media_root and str(typed_path("data.media_root", data.media_root))
@@ -46,6 +46,6 @@ def _with_absolute_paths(data: DataConfig) -> DataConfig:
                 f"data.blend: {given} has the weight {weight}; give each path a number above 0, "
                 "as in 'data.blend={a.jsonl:3,b.parquet:1}'"
             )
-        path = str(checked_source(str(given), "data.blend"))
+        path = str(checked_path(str(given), "data.blend"))
         blend[path] = blend.get(path, 0) + weight
     return replace(data, train=train, val=val, media_root=root, blend=blend)

@@ -9,7 +9,7 @@ from typing import Any
 from vlmkit.base.errors import InputError
 from vlmkit.cli.commands import add_command
 from vlmkit.config.files import typed_path
-from vlmkit.data.paths import checked_source, is_url
+from vlmkit.data.paths import checked_path, is_url
 from vlmkit.inference.loading import load_job
 from vlmkit.inference.options import Options
 from vlmkit.launch.output import copy_of, output_to
@@ -58,7 +58,7 @@ def _file(arguments: argparse.Namespace) -> Path:
             raise InputError(f"--input and --{name} are both given; write the {name} into the file's lines")
     if typed_path("--input", arguments.input).is_dir():
         raise InputError(f"--input {arguments.input} is a folder; give a JSONL, JSON or Parquet file")
-    return checked_source(arguments.input, "--input")
+    return checked_path(arguments.input, "--input")
 
 
 def _prompt(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from vlmkit.base.errors import InputError
 from vlmkit.data.conversation import Problem
-from vlmkit.data.paths import ENERGON_FOLDER, checked_source, is_metadataset, matching_files, may_have_splits
+from vlmkit.data.paths import ENERGON_FOLDER, checked_path, is_metadataset, matching_files, may_have_splits
 from vlmkit.data.readers.files import count_rows, read_array, read_lines, read_parquet, spans_lines
 from vlmkit.data.readers.record import BrokenFile, Record
 from vlmkit.data.readers.shards import read_shards, read_yaml, shard_files
@@ -140,7 +140,7 @@ def _read_entry(
     if isinstance(amount, bool) or not isinstance(amount, int | float) or not 0 < amount < math.inf:
         raise InputError(f"{path}: {entry['path']} has `{amount_key}: {amount!r}`; give a number above 0")
     part = str(entry.get("split_part") or split)
-    sources = find_sources(checked_source(entry["path"], str(path), path.parent), part, parents)
+    sources = find_sources(checked_path(entry["path"], str(path), path.parent), part, parents)
     if not sources:
         raise InputError(f"{path}: {entry['path']} has no {part} split; name one that it has with `split_part`")
     if aux := entry.get("aux"):

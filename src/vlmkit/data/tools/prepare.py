@@ -52,7 +52,7 @@ def sources_to_prepare(data: DataConfig) -> list[tuple[str, DataSource]]:
     return sources
 
 
-def prepare(data: DataConfig, out: Path, advance: Callable[[int], object]) -> Written:
+def write_dataset(data: DataConfig, out: Path, advance: Callable[[int], object]) -> Written:
     """The folder appears whole or not at all."""
     try:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):

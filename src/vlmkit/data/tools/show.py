@@ -85,7 +85,7 @@ class _Figure(NamedTuple):
     boxes: Sequence[tuple[int, str]] = ()  # Each one's number, and its place as CSS.
 
 
-def as_page(shown: Sequence[View | Problem]) -> str:
+def samples_page(shown: Sequence[View | Problem]) -> str:
     return render("data/tools/page.html.jinja", shown=shown, figures=_figures, printable=printable)
 
 
