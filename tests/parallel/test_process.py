@@ -39,7 +39,7 @@ def process_state():
         "hidden modules": {name for name, module in sys.modules.copy().items() if module is None},
         "variables": dict(os.environ),
         "signals": {number: signal.getsignal(number) for number in signal.valid_signals()},
-        "tensor methods": dict(vars(torch.Tensor)),
+        "tensor methods": {name: value for name, value in vars(torch.Tensor).items() if callable(value)},
         "Megatron's torch": {names["torch"] for names in megatron if "torch" in names},
         "torch's settings": (torch.get_num_threads(), torch.is_grad_enabled(), torch.get_default_dtype()),
         "random numbers": (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()),

@@ -46,7 +46,8 @@ class Progress(Callback):
         if self._bar:
             self._bar.close()
 
-    on_exception = on_train_end
+    def on_exception(self, *_: object) -> None:
+        self.on_train_end()
 
     def say(self, line: str) -> None:
         """Print a line above the bar."""
