@@ -143,12 +143,24 @@ def test_an_installed_family_serves_the_commands(data, tmp_path, monkeypatch):
     outcome = command("train", *short_run(data, "run", "train.steps=1", "model.overrides.model_type=mine"))
     assert outcome.status == 0 and "My own" in outcome.out
     assert command("generate", "run", "--prompt", "Hi", "--max-new-tokens", 2).status == 0
+    assert command("export", "run", "hf").status == 0
+
+
+def test_a_config_trains_as_it_was_composed(data):
+    def script():
+        Path("mine.yaml").write_text("defaults: [demo, _self_]\noptim: {lr: 0.01, warmup: 0}\n")
+        words = ("recipe=mine.yaml", f"data.train={data}", "train.steps=1", "run.dir=runs/${now:%f}")
+        config = vlmkit.compose(*words)
+        Path("mine.yaml").write_text("defaults: [demo, _self_]\noptim: {lr: 0.02}\n")
+        vlmkit.train(config)
+        return config.run.dir
+
+    assert "  lr: 0.01\n" in Path(run_alone(script), "config.yaml").read_text()
 
 
 @pytest.mark.parametrize(
     ("entry", "phrase"),
     [
-        ("wandb", "names no class"),
         ({"_target_": "absent_package.Logger"}, "No module named 'absent_package'"),
         ({"_target_": "pathlib.Path.cwd"}, "is no class"),
         ({"_target_": "pathlib.Path"}, "is not a subclass of Logger"),

@@ -17,7 +17,7 @@ from vlmkit.config.files import as_literal
 from vlmkit.inference.loading import load_job
 from vlmkit.job.job import Job, Task
 from vlmkit.launch.rank import Hooks
-from vlmkit.launch.start import is_queued, prepare, sample_sizes, start, with_allocation
+from vlmkit.launch.start import is_queued, on_allocation, prepare, sample_sizes, start
 from vlmkit.models.family import is_only_registered_here
 from vlmkit.resolve.loading import loading_job
 from vlmkit.resolve.settle import settle
@@ -32,13 +32,11 @@ if TYPE_CHECKING:
 class ComposedConfig:
     """A checked config, whose keys read as attributes. It cannot be changed, as many keys follow from others."""
 
-    _words: tuple[str, ...]
-
     def __init__(self, words: Sequence[str]) -> None:
-        config = settle(with_allocation(words), measure=sample_sizes).config
+        config = settle(command := on_allocation(words), measure=sample_sizes).config
         values = OmegaConf.create(as_literal(dataclasses.asdict(config)))
         OmegaConf.set_readonly(values, True)
-        vars(self).update(values.items(), _words=tuple(words))
+        vars(self).update(values.items(), _command=command)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("a config is read-only; pass KEY=VALUE to vlmkit.compose")
@@ -48,7 +46,7 @@ class ComposedConfig:
         def __getattr__(self, name: str) -> Any: ...
 
     def __repr__(self) -> str:
-        return f"vlmkit.compose({', '.join(map(repr, self._words))})"
+        return f"vlmkit.compose({', '.join(map(repr, self._command.words))})"
 
 
 @left_as_found()
@@ -72,7 +70,7 @@ def train(
     given = {"data_step": data_step, "forward_step": forward_step, "model_transform": model_transform}
     hooks = Hooks(list(callbacks), {name: function for name, function in given.items() if function is not None})
     _check_hooks(hooks)
-    job = prepare(config._words, Task.TRAIN)
+    job = prepare(config._command, Task.TRAIN)
     if job.config.run.dir != config.run.dir:
         raise InputError(f"the config was composed in another folder than {Path.cwd()}; compose it again here")
     _check_reach(job, hooks)

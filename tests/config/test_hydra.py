@@ -204,3 +204,14 @@ def test_a_circle_of_files_is_refused_within_a_second():
     with pytest.raises(InputError, match="includes itself"):
         composed("recipe=a")
     assert time.process_time() - started < 1
+
+
+def test_a_sweep_reads_the_clock_once():
+    out = vlmkit("train", "--dry-run", "-m", "recipe=demo", "run.dir=runs/${now:%f}", "train.seed=1,2").out
+    first, second = (Path(each["run"]["dir"]) for each in yaml.safe_load_all(out))
+    assert first.parent == second.parent and first != second
+
+
+@pytest.mark.parametrize("word", ["objective.smoothing=0.1", "callbacks.stop.patience=3", "loggers.mine=wandb"])
+def test_an_entry_with_no_class_is_refused_before_any_launch(word):
+    vlmkit("train", "--dry-run", "recipe=demo", "launcher=slurm", word).refused("names no class")

@@ -120,6 +120,9 @@ def test_prepare_holds_out_the_sample_that_training_would_where_chance_holds_out
     assert len(sharded.lengths) == 1
     assert [each.turns for each in conversations(sharded)] == [each.turns for each in conversations(direct)]
 
+    assert vlmkit("data", "prepare", words[0], "--out", "whole").status == 0
+    vlmkit("data", "check", *qwen, "data.train=whole", "data.val=whole").refused("no val split, and is trained on")
+
     write_jsonl(path, [chat("q", "a")])
     vlmkit("data", "prepare", *words, "--out", "one").refused("leaves nothing to train on")
 

@@ -89,6 +89,7 @@ def test_waiting_exits_with_the_failure_of_a_job_that_never_reaches_python(slurm
 @pytest.mark.parametrize("way", ["vlmkit", pytest.param("scancel", marks=pytest.mark.exhaustive)])
 def test_a_cancelled_job_saves_and_does_not_requeue(slurm, data, way):
     keys = ("launcher=slurm", "train.steps=100000", "checkpoint.every=0", "data.workers=1")
+    keys += ("callbacks.timer._target_=lightning.pytorch.callbacks.Timer",)
     assert vlmkit("train", *short_run(data, "run", *keys)).status == 0
     wait_for(lambda: lines_of("run"))
     running = status("run")
@@ -100,6 +101,8 @@ def test_a_cancelled_job_saves_and_does_not_requeue(slurm, data, way):
         vlmkit("jobs", "logs", "run", "--follow")
     now = status("run")
     assert (now["state"], now["checkpoint"]) == ("stopped", now["step"])
+    saved = json.loads(Path(f"run/checkpoints/step_{now['step']}/state.json").read_text())
+    assert saved["callbacks"]["Timer"]["time_elapsed"]["train"] > 0
     assert running["job_id"] not in slurm("squeue", "--noheader", "--format=%i").split()
 
 

@@ -22,6 +22,7 @@ from tests.support.text_models import (
     sentencepiece_tokenizer,
 )
 from vlmkit.base.errors import InputError
+from vlmkit.config.compose import compose
 from vlmkit.data.conversation import Conversation
 from vlmkit.data.encoding.task_encoder import cook_record
 from vlmkit.engine.engine import build_chunks
@@ -92,7 +93,7 @@ def test_smollm2s_text_logits_and_the_shape_that_its_recipe_states():
         "model.backend=torch",
     ]
     try:
-        job = resolve(words)
+        job = resolve(compose(words))
     except InputError as error:
         if "the hub does not serve it" not in str(error):
             raise

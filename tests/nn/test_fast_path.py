@@ -97,7 +97,7 @@ def test_the_loss_is_the_same_in_chunks_of_three_tokens(layout, checkpoint, chat
     words = (*fine_tune(checkpoint("qwen3_vl_tied"), chats), layout)
     whole = measured(*words)
     monkeypatch.setattr(loss, "LOSS_CHUNK_ROWS", 1)
-    monkeypatch.setitem(loss._CHUNK_ENTRIES, "cpu", 3 * 512)
+    monkeypatch.setattr("vlmkit.parallel.accelerator.Cpu.loss_chunk_entries", 3 * 512)
     assert_equal(measured(*words), whole)
 
 

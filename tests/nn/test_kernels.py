@@ -60,7 +60,7 @@ def test_a_penalty_on_a_weight_adds_to_the_gradient_that_went_straight_into_the_
         strength = [0.0]
 
         def forward_step(model, batch):
-            total = model(batch).cross_entropy()
+            total = model(batch).total
             return Loss(total + strength[0] * weight.sum() if strength[0] else total)
 
         engine = Engine(job, grid, starting_weights(job), StepFunctions(forward_step=forward_step))

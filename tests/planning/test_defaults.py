@@ -6,10 +6,11 @@ import pytest
 import yaml
 
 import vlmkit as api
-from tests.support.commands import step_metrics, vlmkit
+from tests.support.commands import make_job, step_metrics, vlmkit
 from tests.support.ranks import run_alone
 from tests.support.runs import write_samples
 from tests.support.samples import chat, write_jsonl
+from vlmkit.job.job import Task
 from vlmkit.planning import devices
 
 CPU = "launcher.accelerator=cpu"
@@ -34,7 +35,7 @@ def resolved(*words):
 def test_a_model_and_a_file_are_enough_and_a_resume_keeps_the_choices(checkpoint, tmp_path):
     data = write_samples(tmp_path / "data", 6)
     words = (f"model.pretrained={checkpoint('smolvlm')}", f"data.train={data}", CPU, "peft=lora")
-    outcome, run = vlmkit("train", *words), Path("runs", checkpoint("smolvlm").name)
+    outcome, run = vlmkit("train", *words, "data.max_image_tokens=16"), Path("runs", checkpoint("smolvlm").name)
     assert outcome.status == 0, outcome.err
     config, steps = yaml.safe_load((run / "config.yaml").read_text()), len(step_metrics(run))
     assert (config["freeze"]["vision"], config["optim"]["lr"], config["train"]["epochs"]) == (True, 1e-3, 3)
@@ -45,6 +46,9 @@ def test_a_model_and_a_file_are_enough_and_a_resume_keeps_the_choices(checkpoint
     config["data"]["seq_length"] = 192  # As if another version's rules had chosen it.
     (run / "config.yaml").write_text(yaml.safe_dump(config))
     assert resolved(*words)["data"]["seq_length"] == 192
+    full = resolved(*words[:-1])  # The same folder, and another kind of run.
+    assert (full["optim"]["lr"], full["freeze"]["vision"]) == (1e-4, False)
+    assert make_job(*words, f"data.val={data}", task=Task.EVAL).config.data.max_image_tokens == 16
 
 
 def test_full_tuning_takes_a_tenth_of_the_rate_and_trains_the_tower(one_line):
@@ -98,6 +102,7 @@ def test_a_model_from_a_run_folder_does_not_take_that_runs_name(checkpoint, data
         ("recipe=demo freeze=vision optim.vision_lr=1e-5", "freeze=none", "the tower is frozen"),
         ("recipe=demo optim.schedule=constant optim.min_lr=0", "optim.schedule=linear", "optim.schedule=constant"),
         ("recipe=demo data.max_skipped=0.1", "data.on_error=skip", "no sample is skipped"),
+        ("recipe=demo peft=lora freeze=vision freeze.except_patterns=[*pos_embed*]", "peft=none", "it names nothing"),
         ("recipe=demo parallel.sp=true", "parallel.tp=2", "it works within tensor parallelism"),
     ],
 )

@@ -278,3 +278,10 @@ def test_launched_ranks_ask_the_hub_nothing(hub, first, chats):
     outcome = succeeds("train", *short(chats, "launcher.devices=2", "train.global_batch=2", "train.steps=1"))
     assert "Downloading the weights" in outcome.err
     assert hub.requests[-1].endswith("/model.safetensors") and hub.downloads.count("model.safetensors") == 1
+
+
+def test_a_hub_that_stalls_after_its_first_answer_is_given_up_on(hub, checkpoint, monkeypatch):
+    hub.publish(NAME, checkpoint("qwen3_vl"))
+    hub.lists_nothing = True
+    monkeypatch.setattr("vlmkit.job.hub._PATIENCE_SECONDS", 3)
+    vlmkit("plan", f"model.pretrained={NAME}").refused("no answer in 3 seconds")

@@ -12,6 +12,7 @@ from megatron.core.pipeline_parallel.schedules import get_schedule_table
 from tests.support.commands import make_job, vlmkit
 from vlmkit.base.errors import InputError
 from vlmkit.base.hardware import Gpu
+from vlmkit.config.compose import compose
 from vlmkit.config.files import to_yaml
 from vlmkit.config.schema import Layout, ParallelConfig
 from vlmkit.job.job import Task
@@ -178,16 +179,16 @@ def test_train_refuses_by_the_plans_figure_unless_overruled(gpus):
     words = ["recipe=qwen3_vl_8b", "train.recompute=none", "data.seq_length=32768"]
     gpus(8, 80)
     with pytest.raises(InputError) as error:
-        resolve(words, download=False)
+        resolve(compose(words), download=False)
     assert f"needs {plan(words)['needed_bytes'] / 2**30:.1f} GiB" in str(error.value)
     assert "data.seq_length=32768 parallel=auto" in str(error.value)
     for way_out in ("launcher.check_fit=false", "plan.row_tokens=2048"):
-        assert resolve([*words, way_out], download=False).layout.tp == 2
+        assert resolve(compose([*words, way_out]), download=False).layout.tp == 2
 
 
 def test_auto_takes_the_plans_first_layout_says_so_and_keeps_typed_keys(gpus, capsys):
     gpus(8, 40)
-    job = resolve(["recipe=qwen3_vl_8b", "parallel=auto"], download=False)
+    job = resolve(compose(["recipe=qwen3_vl_8b", "parallel=auto"]), download=False)
     first = plan(["recipe=qwen3_vl_8b", "plan.gpu=40GB"])["layouts"][0]
     assert (str(job.layout), job.config.train.recompute) == (first["layout"], first["recompute"])
     assert f"parallel=auto chose parallel.tp={job.layout.tp}" in capsys.readouterr().err

@@ -22,6 +22,7 @@ class MockHub(ThreadingHTTPServer):
         self.commits, self.refs, self.gated = {}, {}, set()
         self.requests, self.downloads = [], []
         self.silent, self.status = False, None  # A hub that never answers, and one that always answers this.
+        self.lists_nothing = False  # It answers all but the request for a model's files.
         self.closing = threading.Event()
 
     def publish(self, name, folder, ref="main", extra=()):
@@ -42,7 +43,7 @@ class _Handler(BaseHTTPRequestHandler):
         if not (asked := _FILE.fullmatch(path) or _API.fullmatch(path)):
             return self._send(404)
         hub.requests.append(f"{self.command} {path}")
-        if hub.silent:
+        if hub.silent or (hub.lists_nothing and "/tree/" in path):
             return hub.closing.wait()
         if hub.status:
             return self._send(hub.status)

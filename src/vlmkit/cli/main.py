@@ -7,6 +7,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Sequence
+from datetime import datetime
 from importlib import metadata
 
 from omegaconf import OmegaConf
@@ -53,6 +54,7 @@ def _print_config(arguments: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    OmegaConf.register_new_resolver("now", datetime.now().strftime, replace=True)  # One moment for a whole sweep.
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)  # argparse stops collecting overrides at a flag.
     if rest and (not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest)):

@@ -32,6 +32,7 @@ setup_globals()  # Hydra's resolvers, such as `now`.
 class Command:
     """What a user asked for, before anything is settled."""
 
+    words: Sequence[str]
     config: Config
     typed: Mapping[str, Any]  # The keys on the command line, which no rule of vlmkit's replaces.
     recipe: Path | None
@@ -51,7 +52,7 @@ def compose(words: Sequence[str]) -> Command:
     tree = _resolved(_with_typed(of_files, overrides), overrides.recipe or "the command")
     is_shrunk = bool(tree["resolved_format"]) and of_files["scale"] == "tiny"
     typed = {key: keys.value_at(tree, key) for key in overrides.keys}
-    return Command(keys.as_config(tree), typed, search.recipe, is_shrunk, overrides.point)
+    return Command(tuple(words), keys.as_config(tree), typed, search.recipe, is_shrunk, overrides.point)
 
 
 def read_config(path: Path) -> Config:
@@ -154,7 +155,8 @@ def _resolved(tree: keys.Tree, origin: str) -> keys.Tree:
             f"{origin}: {error.full_key} refers to a key that vlmkit chooses later; give that key a value too"
         ) from None
     except OmegaConfBaseException as error:
-        raise InputError(f"{origin}: {error.full_key}: {str(error).splitlines()[0]}") from None
+        advice = "mend that value (`--cfg job` lists the keys that an interpolation can name)"
+        raise InputError(f"{origin}: {error.full_key}: {str(error).splitlines()[0]}; {advice}") from None
     for key, value in open_keys.items():
         result = keys.merged(result, keys.nested(key, value))
     if (result["resolved_format"] or 0) > CONFIG_FORMAT:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import functools
 import math
 import typing
 from collections.abc import Iterator, Mapping
@@ -102,8 +101,8 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
 
 
 def nested(key: str, value: Any) -> Tree:
-    tree: Tree = functools.reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value)
-    return tree
+    name, dot, rest = key.partition(".")
+    return {name: nested(rest, value) if dot else value}
 
 
 def value_at(tree: Any, key: str) -> Any:

@@ -11,11 +11,8 @@ from hydra.utils import get_class
 from vlmkit.base.errors import InputError, one_line
 
 
-def named_class[T](key: str, entry: object, base: type[T], example: str) -> tuple[type[T], dict[str, Any]]:
+def named_class[T](key: str, entry: dict[str, Any], base: type[T], example: str) -> tuple[type[T], dict[str, Any]]:
     """Return the class and its arguments. Unlike Hydra's `instantiate`, this leads to no call but that of a `base`."""
-    example = f"{{_target_: {example}}}"
-    if not isinstance(entry, dict) or not isinstance(entry.get("_target_"), str):
-        raise InputError(f"{key} names no class; write it as {example}, with the class's arguments beside that")
     arguments, noun = dict(entry), base.__name__.lower()
     target = arguments.pop("_target_")
     if nested := [name for name, value in arguments.items() if isinstance(value, dict) and "_target_" in value]:

@@ -148,14 +148,15 @@ def collate(
         return np.concatenate([*(getattr(sample, field) for sample in samples), tail], dtype=np.int64)
 
     tokens, labels = joined("tokens", 0), joined("labels", UNSUPERVISED)
-    supervised = labels != UNSUPERVISED
+    supervised, cut = labels != UNSUPERVISED, form.chunk
+    chunks = cut and [min(cut, length - start) for length in [*lengths, padding] for start in range(0, length, cut)]
     return PackedBatch(
         tokens=torch.from_numpy(tokens),
         positions=torch.from_numpy(joined("positions", 0)),
         row_ids=torch.from_numpy(np.repeat(np.arange(len(rows) + 1), [*row_tokens, padding])),
         row_tokens=torch.tensor(row_tokens, dtype=torch.float32),
         samples=Segments.of([*lengths, padding]),
-        chunks=Segments.of(_chunked([*lengths, padding], form.chunk)) if form.chunk else None,
+        chunks=Segments.of(chunks) if chunks else None,
         image_slots=Picks.where(np.isin(tokens, image_token), form.shards),
         supervised=Picks.where(supervised, form.shards),
         labels=torch.from_numpy(labels[supervised]),
@@ -163,10 +164,6 @@ def collate(
         sample_count=len(samples),
         token_count=sum(lengths),
     )
-
-
-def _chunked(lengths: Sequence[int], chunk: int) -> list[int]:
-    return [min(chunk, length - start) for length in lengths for start in range(0, length, chunk)]
 
 
 def _joined_images(images: Sequence[Patches], blank: Patches, form: BatchForm) -> Patches:

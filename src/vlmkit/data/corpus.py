@@ -175,7 +175,9 @@ def split_sources(data: DataConfig, split: str) -> list[DataSource]:
         return [DataSource(demo_file(split))]
     paths = {data.train: 1} if data.train else data.blend or {}
     if split == "val" and data.val:
-        sources = find_sources(Path(data.val), "val") or _training_sources(data.val)
+        if not (sources := find_sources(Path(data.val), "val")) and data.val in paths:
+            raise InputError(f"data.val={data.val} has no val split, and is trained on; use data.val_fraction=0.05")
+        sources = sources or _training_sources(data.val)
     elif split == "val":
         sources = [each for path in map(Path, paths) if may_have_splits(path) for each in find_sources(path, "val")]
     elif data.train:

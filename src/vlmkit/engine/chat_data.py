@@ -37,7 +37,7 @@ class ChatData:
         self.cursor, self.steps_taken = Cursor(), 0  # Where the training loader starts.
         self.total_steps = job.config.train.steps or 0
         if train and not self.total_steps:
-            rows = train.count_rows(self._train_plan(train))
+            rows = train.count_rows(training_plan(job.config, train, job.config.train.epochs))
             self.total_steps = math.ceil(rows / job.config.train.global_batch)
 
     @property
@@ -67,8 +67,9 @@ class ChatData:
         }
 
     def train_dataloader(self) -> StepLoader:
-        assert self.train_index
-        loader = self._loader(self.train_index, self._train_plan(self.train_index))
+        corpus, config = self.train_index, self.job.config
+        assert corpus
+        loader = self._loader(corpus, training_plan(config, corpus, config.train.epochs))
         loader.start, loader.steps = self.cursor, self.total_steps - self.steps_taken
         return loader
 
@@ -77,9 +78,6 @@ class ChatData:
         if not corpus:
             return []
         return self._loader(corpus, RowPlan(corpus.lengths, data.seq_length if data.pack else None, None, epochs=1))
-
-    def _train_plan(self, index: Corpus) -> RowPlan:
-        return training_plan(self.job.config, index, self.job.config.train.epochs)
 
     def _loader(self, index: Corpus, plan: RowPlan) -> StepLoader:
         config, layout = self.job.config, self.job.layout

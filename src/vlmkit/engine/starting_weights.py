@@ -34,14 +34,13 @@ def saved_weights(job: Job, checkpoint: Path) -> StoredWeights:
     """Return every key of `job.weights` as it was at a checkpoint, whose own damage is the caller's to rule out."""
     check_same_model(job, checkpoint)
     saved = SavedWeights(checkpoint)
-    check_added_parameters(job, checkpoint, saved, ())
+    check_added_parameters(job, checkpoint, saved, set())
     return JoinedWeights(dict.fromkeys(job.weights, saved) | BaseWeights(job, checkpoint).homes)
 
 
-def check_added_parameters(job: Job, checkpoint: Path, saved: SavedWeights, built: Collection[str]) -> None:
-    """Whatever reads a checkpoint calls this. `built` has the keys of the model that is to take it, from all ranks."""
+def check_added_parameters(job: Job, checkpoint: Path, saved: SavedWeights, now: set[str]) -> None:
+    """Whatever reads a checkpoint calls this. `now` has the keys that a model_transform has added, on any rank."""
     then = {key for key in saved.keys - job.weights.keys() if not key.startswith("optimizer.")}
-    now = set(built) - job.weights.keys()
     if then - now:
         raise InputError(
             f"{checkpoint} holds {min(then - now)}, which a model_transform added, and the model would differ without "

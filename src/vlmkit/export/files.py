@@ -25,7 +25,7 @@ def model_config(job: Job, encoder: ChatTaskEncoder, dtype: str) -> dict[str, An
     architecture, tokenizer = job.architecture, encoder.processor.tokenizer
     settings = copy.deepcopy(job.config.model.architecture or {})
     config = {name: value for name, value in settings.items() if not name.startswith("_")}
-    text, tied = config["text_config"], architecture.decoder.tied
+    text, tied = config.get("text_config") or {}, architecture.decoder.tied
     if "architectures" not in config:  # No saved model had this config, so the defaults may not suit it.
         text.update(_control_ids(encoder), tie_word_embeddings=tied)
         config["tie_word_embeddings"] = tied
@@ -40,7 +40,7 @@ def model_config(job: Job, encoder: ChatTaskEncoder, dtype: str) -> dict[str, An
     for level in (config, text):
         if tied or "tie_word_embeddings" in level:
             level["tie_word_embeddings"] = tied
-    for level in (config, text, config["vision_config"]):
+    for level in (config, text, config.get("vision_config") or {}):
         level.update({name: dtype for name in ("dtype", "torch_dtype") if level.get(name)})
         level.update(_corrected_ids(level, encoder))
     respell_rotary(config, architecture.decoder.rotary)
@@ -84,7 +84,7 @@ def _listed(ids: int | list[int] | None) -> list[int]:
 
 def respell_rotary(config: dict[str, Any], rotary: Rotary) -> None:
     """So that 4.57 and the serving engines read what transformers 5 saves. Published files need none."""
-    text, vision = config["text_config"], config["vision_config"]
+    text, vision = config.get("text_config") or {}, config.get("vision_config") or {}
     scaling = dict(text.get("rope_scaling") or text.get("rope_parameters") or {})
     scaling.pop("rope_theta", None)
     if text.pop("rope_parameters", None) and not rotary.scaling and not rotary.sections:

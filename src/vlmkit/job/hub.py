@@ -8,11 +8,11 @@ import contextlib
 import gc
 import re
 import sys
-import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from vlmkit.base.errors import InputError
@@ -101,25 +101,25 @@ def _ask(name: str, revision: str, is_cached: bool) -> _Answer:
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
     seconds = _PATIENCE_SECONDS_IF_CACHED if is_cached else _PATIENCE_SECONDS
-    answers = [_Answer(fault=TimeoutError(f"no answer in {seconds:g} seconds"))]
-
-    def ask() -> None:
-        try:
-            commit = get_hf_file_metadata(hf_hub_url(name, _CONFIG, revision=revision), timeout=2 * seconds).commit_hash
-        except errors.RemoteEntryNotFoundError as error:  # A processor needs no config.json.
-            commit = error.response.headers.get("X-Repo-Commit")
-        except Exception as error:  # The client raises its HTTP library's errors as well as its own.
-            answers.append(_Answer(fault=error))
-            return
-        is_hub = is_commit(commit or "")
-        answers.append(_Answer(commit) if is_hub else _Answer(fault=ValueError("its answer names no commit")))
-
-    # The client's own limit does not cover DNS, and starts anew for each of the host's addresses.
-    thread = threading.Thread(target=ask, daemon=True)
-    thread.start()
-    thread.join(seconds)
-    _answers[name, revision] = _Answer(answers[-1].commit, answers[-1].fault)
+    try:
+        url = hf_hub_url(name, _CONFIG, revision=revision)
+        commit = _in_time(seconds, lambda: get_hf_file_metadata(url, timeout=2 * seconds)).commit_hash
+        fault: Exception = ValueError("its answer names no commit")
+    except errors.RemoteEntryNotFoundError as error:  # A processor needs no config.json.
+        commit, fault = error.response.headers.get("X-Repo-Commit"), error
+    except Exception as error:  # The client raises its HTTP library's errors as well as its own.
+        commit, fault = None, error
+    _answers[name, revision] = _Answer(commit) if is_commit(commit or "") else _Answer(fault=fault)
     return _answers[name, revision]
+
+
+def _in_time[T](seconds: float, request: Callable[[], T]) -> T:
+    """The client's own limits cover neither DNS nor the list of files, and start anew for each address."""
+    with ThreadPool(1) as pool:  # Unlike an executor's, its thread does not hold up the exit.
+        (outcome := pool.apply_async(request)).wait(seconds)
+    if not outcome.ready():
+        raise TimeoutError(f"no answer in {seconds:g} seconds")
+    return outcome.get()
 
 
 def _download(name: str, commit: str, patterns: Sequence[str], are_weights: bool) -> Exception | None:
@@ -129,6 +129,9 @@ def _download(name: str, commit: str, patterns: Sequence[str], are_weights: bool
     repository = _repository(name)
     lock = repository.parent / ".locks" / repository.name / f"{commit}.lock"
     try:
+        if _listing(name, commit) is None:
+            with utils.disable_progress_bars():
+                _in_time(_PATIENCE_SECONDS, lambda: snapshot_download(name, revision=commit, allow_patterns=[_CONFIG]))
         if are_weights:
             size = sum((_listing(name, commit) or {}).get(file, 0) for file in _lacking(name, commit, patterns))
             _say(f"Downloading the weights of {name}{f' ({size / 1e6:,.0f} MB)' if size else ''}")

@@ -17,7 +17,7 @@ from vlmkit.base.files import write_whole
 from vlmkit.base.hardware import Allocation, allocation, visible_gpus
 from vlmkit.base.process import handling, stop_request
 from vlmkit.base.text import shown
-from vlmkit.config.compose import compose
+from vlmkit.config.compose import Command, compose
 from vlmkit.config.files import to_yaml
 from vlmkit.job.job import Job, Task, check_same, model_identity, training_identity
 from vlmkit.job.sources import part_sources
@@ -36,14 +36,15 @@ from vlmkit.training.added_callbacks import check_recipe_callbacks
 _SECONDS_FOR_THE_FIRST_RANK = 5
 
 
-def prepare(words: Sequence[str], task: Task, dry_run: bool = False) -> Job:
+def prepare(asked: Sequence[str] | Command, task: Task, dry_run: bool = False) -> Job:
     """Return the checked job. Inside the user's own srun or torchrun, that decides how many ranks there are."""
     tasks = allocation()
     try:
-        job = resolve(with_allocation(words), task, download=not dry_run, measure=sample_sizes)
+        command = asked if isinstance(asked, Command) else on_allocation(asked)
+        job = resolve(command, task, download=not dry_run, measure=sample_sizes)
         if task == Task.TRAIN:  # Building them takes seconds, which is worth it before a wait in the queue.
             check_recipe_callbacks(job.config, build=is_queued(job) and not dry_run)
-        if not dry_run and (is_queued(job) or job.config.model.commits):
+        if not dry_run and (is_queued(job) or job.config.model.commits or task == Task.EVAL):
             _check_early(job)
         if is_queued(job) and not dry_run:
             slurm.check_submission(job)
@@ -59,14 +60,14 @@ def prepare(words: Sequence[str], task: Task, dry_run: bool = False) -> Job:
         raise
 
 
-def with_allocation(words: Sequence[str]) -> Sequence[str]:
+def on_allocation(words: Sequence[str]) -> Command:
+    command = compose(words)
     if not (tasks := allocation()):
-        return words
-    typed = compose(words).typed
+        return command
     for key, count in tasks.keys().items():
-        if typed.get(key) not in (None, count):
-            raise InputError(f"{key}={typed[key]}, but {tasks.starter} has started {count}; leave the key out")
-    return [*words, *(f"{key}={count}" for key, count in tasks.keys().items())]
+        if command.typed.get(key) not in (None, count):
+            raise InputError(f"{key}={command.typed[key]}, but {tasks.starter} has started {count}; leave the key out")
+    return compose([*words, *(f"{key}={count}" for key, count in tasks.keys().items())])
 
 
 def _check_early(job: Job) -> None:

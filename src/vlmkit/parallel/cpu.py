@@ -1,4 +1,4 @@
-"""Lets unmodified Megatron-Core run on CPU over gloo. Nothing here is active in a CUDA run.
+"""Lets unmodified Megatron-Core run on CPU over gloo. A CUDA run uses only `return_freed_memory`.
 
 Megatron's modules get a stand-in for `torch` in which "cuda" means the CPU, so other libraries see the real thing.
 """

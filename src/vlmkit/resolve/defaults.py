@@ -21,6 +21,7 @@ from vlmkit.runs.run import Run
 if TYPE_CHECKING:
     import numpy as np
 
+MEDIA_KEYS = ("data.min_pixels", "data.max_pixels", "data.max_image_tokens", "data.video_fps", "data.video_max_frames")
 ENOUGH_STEPS = 100
 _MOST_ROWS = 128
 _USUAL_ROW, _ROW_MULTIPLE = 2048, 64  # Tokens.
@@ -50,11 +51,12 @@ def choose_name(config: Config) -> Config:
     return _chosen(config, {"name": f"{name}-tuned" if is_taken else name})
 
 
-def recall_choices(config: Config, run: Run) -> Config:
-    """A run that has begun keeps what was chosen for it, whatever the machine or vlmkit's rules are now."""
-    keys = [key for key in config.choose if key in FIELDS and key != "parallel.auto" and run.can_resume]
-    recorded = {key: attrgetter(key)(run.recorded) for key in keys}
-    return _chosen(config, {key: value for key, value in recorded.items() if value is not None})
+def recall_choices(config: Config, recorded: Config, with_media: bool) -> Config:
+    """A run keeps what was chosen for it, whatever the rules are now, and is judged on media as it saw them."""
+    if with_media:
+        config = with_keys(config, {key: attrgetter(key)(config) or attrgetter(key)(recorded) for key in MEDIA_KEYS})
+    values = {key: attrgetter(key)(recorded) for key in config.choose if key in FIELDS and key != "parallel.auto"}
+    return _chosen(config, {key: value for key, value in values.items() if value is not None})
 
 
 def choose_for_model(config: Config, architecture: Architecture) -> Config:

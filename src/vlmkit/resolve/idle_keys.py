@@ -7,6 +7,7 @@ from pathlib import Path
 from vlmkit.data.paths import may_have_splits
 from vlmkit.job.job import Job, Task
 from vlmkit.job.sources import part_sources
+from vlmkit.job.trainable import matched_keys
 
 
 def idle_keys(job: Job, typed: Iterable[str]) -> list[str]:
@@ -21,12 +22,16 @@ def idle_keys(job: Job, typed: Iterable[str]) -> list[str]:
 
 def _of_model(job: Job) -> Iterator[tuple[str, str]]:
     config, architecture, freeze = job.config, job.architecture, job.config.freeze
+    excepted = matched_keys("freeze.except_patterns", freeze.except_patterns, architecture.weights)
     if not architecture.decoder.experts:
         yield "model.router_loss", "the model has no experts"
     if config.model.pretrained and all(each.key != "model.pretrained" for each in part_sources(config.model).values()):
         yield "model.pretrained", "each part comes from another source"
     if not (freeze.language or freeze.vision or freeze.projector or freeze.patterns):
         yield "freeze.except_patterns", "no other freeze key is set"
+    if job.adapters and not {each.base.key for each in job.adapters} & excepted:
+        yield "freeze.except_patterns", "it names nothing with an adapter; see peft.modules_to_save"
+    yield "model.revision_name", "it is only a record; use model.revision"
     yield from architecture.prompt_format.idle_keys.items()
 
 

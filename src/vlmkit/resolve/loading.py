@@ -17,6 +17,7 @@ from vlmkit.job.job import Job, Task
 from vlmkit.job.sources import ModelSource, checked_source, is_hub_id, local_folder
 from vlmkit.resolve.architecture import with_architecture
 from vlmkit.resolve.data import checked_data
+from vlmkit.resolve.defaults import MEDIA_KEYS
 from vlmkit.resolve.downloads import download_sources
 from vlmkit.resolve.machine import with_accelerator
 from vlmkit.resolve.settle import job_of
@@ -25,9 +26,9 @@ from vlmkit.runs.run import Run
 
 DTYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp32": "fp32", "float32": "fp32"}
 _ARGUMENT = "MODEL"
-_DATA_KEYS = "media_root question_key answer_key caption_prompt pixel_boxes min_pixels max_pixels max_image_tokens"
 _KEYS = (
-    *(f"data.{name}" for name in (*_DATA_KEYS.split(), "video_fps", "video_max_frames")),
+    *("data.media_root", "data.question_key", "data.answer_key", "data.caption_prompt", "data.pixel_boxes"),
+    *MEDIA_KEYS,
     *("model.revision", "model.processor", "model.backend", "launcher.accelerator", "launcher.check_fit"),
 )
 _USUAL_CONTEXT = 131_072  # For a config that states none.

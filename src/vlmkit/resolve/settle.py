@@ -38,10 +38,10 @@ Measure = Callable[[Job], SampleSizes | None]  # Reads a job's training data.
 
 
 def resolve(
-    words: Sequence[str], task: Task = Task.TRAIN, download: bool = True, measure: Measure = lambda job: None
+    command: Command, task: Task = Task.TRAIN, download: bool = True, measure: Measure = lambda job: None
 ) -> Job:
     """A shipped recipe knows its model's shape, so one that cannot run here is refused with no download."""
-    command, notes = compose(words), list[str]()
+    notes: list[str] = []
     settled = functools.partial(job_for, command, task, say=notes.append)
     job, sizes = settled(), None
     # Reading the data takes a download and a while, so a job that no data would let fit is refused first.
@@ -49,7 +49,7 @@ def resolve(
     if needs_sizes and not fit.shortfall(job_for(command.typing({"plan.row_tokens": 1}), task)):
         sizes = measure(settled(download=True))
         job = settled(download=True, sizes=sizes)
-    fit.check_fit(job, words, lambda suggested: job_for(compose(suggested), task, sizes=sizes))
+    fit.check_fit(job, command.words, lambda suggested: job_for(compose(suggested), task, sizes=sizes))
     if download and is_on_hub(job.config.model):
         job = settled(download=True, sizes=sizes)
     if not ((tasks := allocation()) and tasks.rank):
@@ -59,10 +59,11 @@ def resolve(
 
 
 def settle(
-    words: Sequence[str], task: Task = Task.TRAIN, *, for_plan: bool = False, measure: Measure | None = None
+    asked: Sequence[str] | Command, task: Task = Task.TRAIN, *, for_plan: bool = False, measure: Measure | None = None
 ) -> Job:
     """Compose and check, without asking whether this machine can hold the job."""
-    settled = functools.partial(job_for, compose(words), task, for_plan=for_plan)
+    command = asked if isinstance(asked, Command) else compose(asked)
+    settled = functools.partial(job_for, command, task, for_plan=for_plan)
     job = settled()
     return settled(sizes=measure(job)) if measure and job.awaits_data else job
 
@@ -96,8 +97,10 @@ def job_for(
     config = with_keys(config, {"run.dir": str(run.path)})
     config = with_architecture(config, typed, run, download)
     architecture = architecture_of(config)
-    if task != Task.VERIFY and not shrink:
-        config = defaults.recall_choices(config, run)
+    # Without a recipe, all commands on a model share a folder, and what was chosen for LoRA does not suit full tuning.
+    continues = run.can_resume and run.recorded.peft.method == config.peft.method
+    if continues and task != Task.VERIFY and not shrink:
+        config = defaults.recall_choices(config, run.recorded, with_media=task == Task.EVAL and not config.has_recipe)
     config = defaults.choose_for_model(config, architecture)
     check_degrees(config.parallel, architecture, config.name, fp8=config.train.precision == "fp8")
 
@@ -128,7 +131,7 @@ def job_for(
         return _checked_job(config, architecture, task, guesses)
 
     assumed_rows(config, architecture)
-    if config.parallel.auto and run.can_resume:  # The run's own layout stays, wherever that can still run.
+    if config.parallel.auto and continues:  # The run's own layout stays, wherever that can still run.
         kept = with_keys(config, layout_keys(run.recorded) | fit.fixed_keys(config, typed) | fit.CHOSEN)
         with contextlib.suppress(InputError):
             check_degrees(kept.parallel, architecture, kept.name, fp8=kept.train.precision == "fp8")
@@ -199,6 +202,10 @@ def _round_rows(config: Config, architecture: Architecture) -> int:
 
 def _check_together(config: Config, architecture: Architecture) -> None:
     model, optim, experts = config.model, config.optim, architecture.decoder.experts
+    entries = {f"{key}.{name}": each for key in ("loggers", "callbacks") for name, each in vars(config)[key].items()}
+    for key, entry in (entries | {"objective": config.objective or None}).items():
+        if entry is not None and not (isinstance(entry, dict) and isinstance(entry.get("_target_"), str)):
+            raise InputError(f"{key} names no class; give it a _target_, with the class's arguments beside that")
     if not (config.train.steps or config.train.epochs):
         raise InputError("train.steps and train.epochs are both null; set one")
     if config.train.seed >= 2**32:

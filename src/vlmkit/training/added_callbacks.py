@@ -1,7 +1,7 @@
 """The callbacks that a recipe or a script adds, and those that cannot work. Loads no torch until it builds one."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vlmkit.base.errors import InputError
 from vlmkit.config.schema import Config
@@ -30,14 +30,13 @@ _INSTEAD = {
 def check_recipe_callbacks(config: Config, build: bool = False) -> None:
     """Refuse Lightning's own classes by name, or with `build` by their arguments too. Others' are left to the ranks."""
     for name, entry in config.callbacks.items():
-        if isinstance(entry, dict) and (target := str(entry.get("_target_"))).startswith("lightning."):
+        if entry and (target := entry["_target_"]).startswith("lightning."):
             _check_class(f"callbacks.{name}", [target])
             if build:
                 _build(f"callbacks.{name}", entry)
 
 
 def recipe_callbacks(config: Config) -> "list[Callback]":
-    check_recipe_callbacks(config)
     return [_build(f"callbacks.{name}", entry) for name, entry in config.callbacks.items() if entry is not None]
 
 
@@ -59,7 +58,7 @@ def check_callback(key: str, callback: object) -> None:
     to_json([callback])
 
 
-def _build(key: str, entry: object) -> "Callback":
+def _build(key: str, entry: dict[str, Any]) -> "Callback":
     from lightning.pytorch import Callback
 
     kind, arguments = named_class(key, entry, Callback, "lightning.pytorch.callbacks.Timer")

@@ -121,12 +121,8 @@ def _train(
     return {"step": trainer.global_step}
 
 
-def evaluate(job: Job, console: Console, backend_reason: str, functions: StepFunctions | None = None) -> dict[str, Any]:
+def evaluate(job: Job, console: Console, backend_reason: str) -> dict[str, Any]:
     sources = dict.fromkeys(source.name for source in part_sources(job.config.model).values())
-    if not job.run.saved_steps() and not sources:
-        raise InputError(
-            f"{job.run.path} has no checkpoint to evaluate; train first, or set run.dir or model.pretrained"
-        )
     build_objective(job.config)
     with connected(job):
         step = newest_sound_step(job.run, console.say)
@@ -135,7 +131,7 @@ def evaluate(job: Job, console: Console, backend_reason: str, functions: StepFun
             check_same(checkpoint, model_identity(job), prefix="model.")
             check_same_model(job, checkpoint)
         data = ChatDataModule(job, ("val",), console.say)
-        module = VisionLanguageModule(job, data, BaseWeights(job, checkpoint).fill(), functions or StepFunctions())
+        module = VisionLanguageModule(job, data, BaseWeights(job, checkpoint).fill(), StepFunctions())
         console.say(table(summary.model_lines(job, checkpoint, backend_reason) + data.summary()))
         validating_trainer(module).validate(module, datamodule=data, ckpt_path=checkpoint, verbose=False)
     results = module.validation_results()

@@ -84,7 +84,7 @@ def recipe_loggers(job: Job) -> list[Logger]:
     return [_logger(f"loggers.{name}", entry, job) for name, entry in entries if entry is not None]
 
 
-def _logger(key: str, entry: object, job: Job) -> Logger:
+def _logger(key: str, entry: dict[str, Any], job: Job) -> Logger:
     kind, arguments = named_class(key, entry, Logger, "lightning.pytorch.loggers.CSVLogger")  # type: ignore[type-abstract]
     folder = inspect.signature(kind).parameters.get("save_dir")
     if folder and folder.default is folder.empty:

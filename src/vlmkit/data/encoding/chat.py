@@ -232,9 +232,8 @@ class ChatTokenizer:
 
 
 def _is_json(content: Any) -> bool:
-    """Whether it is the text of a JSON object or array."""
     try:
-        return isinstance(content, str) and isinstance(json.loads(content), dict | list)
+        return isinstance(content, str) and json.loads(content) is not None
     except (ValueError, RecursionError):
         return False
 
