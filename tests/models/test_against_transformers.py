@@ -24,8 +24,8 @@ LOGIT_TOLERANCE = 1e-4
 
 
 def conversations(data):
-    reader = data.train_index.reader()
-    return [cook_record(reader[number]) for number in range(len(data.train_index.lengths))]
+    reader = data.train_corpus.reader()
+    return [cook_record(reader[number]) for number in range(len(data.train_corpus.lengths))]
 
 
 def our_logits(job, model, rows):

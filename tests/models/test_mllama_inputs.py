@@ -14,7 +14,7 @@ TILES, TILE_TOKENS, IMAGE_TOKENS = 4, 17, 96
 
 def test_ids_tiles_aspect_ratios_and_the_text_that_sees_each_tile(checkpoint, chats):
     data = training_data(make_job(*fine_tune(checkpoint("mllama"), chats)))
-    encoder, reader = data.encoder, data.train_index.reader()
+    encoder, reader = data.encoder, data.train_corpus.reader()
     for sample in (cook_record(reader[number]) for number in range(11)):
         content = [
             [{"type": "text", "text": part} if part else {"type": "image"} for part in turn["parts"]]

@@ -130,8 +130,8 @@ def test_transformers_computes_the_same_from_the_runs_config_weights_and_process
     def check(grid):
         theirs, processor = oracle.load_oracle(folder), hf.AutoProcessor.from_pretrained(folder)
         (model,), data = build_chunks(job, grid, stored.load_into), training_data(job)
-        reader = data.train_index.reader()
-        for sample in (cook_record(reader[number]) for number in range(len(data.train_index.lengths))):
+        reader = data.train_corpus.reader()
+        for sample in (cook_record(reader[number]) for number in range(len(data.train_corpus.lengths))):
             batch = dataclasses.replace(data.encoder.batch([[data.encoder.encode_sample(sample)]]), labels=None)
             expected = oracle.oracle_logits(theirs, processor, sample)
             torch.testing.assert_close(model.eval()(batch), expected, atol=1e-4, rtol=0)

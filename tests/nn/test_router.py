@@ -33,7 +33,7 @@ def test_router_loss_is_each_rows_switch_loss_weighted_by_its_tokens(kind, check
 
         def step(grid):
             data, engine = training_data(job), Engine(job, grid, starting_weights(job), StepFunctions())
-            optimizer, reader = engine.prepare_training(), data.train_index.reader()
+            optimizer, reader = engine.prepare_training(), data.train_corpus.reader()
             encoded = [[data.encoder.encode_sample(cook_record(reader[number])) for number in row] for row in rows]
             totals = engine.accumulate_gradients([data.encoder.batch(encoded[:2]), data.encoder.batch(encoded[2:])])
             return totals.router_loss, gather_published(optimizer.gradients(), job.architecture.weights)
@@ -49,7 +49,7 @@ def test_router_loss_is_each_rows_switch_loss_weighted_by_its_tokens(kind, check
     for row in rows:
         seen.clear()
         for number in row:
-            oracle.oracle_logits(model, data.encoder.processor, cook_record(data.train_index.reader()[number]))
+            oracle.oracle_logits(model, data.encoder.processor, cook_record(data.train_corpus.reader()[number]))
         by_layer = [torch.cat(seen[layer :: len(routers)]) for layer in range(len(routers))]
         total += sum(
             len(logits) * switch_loss(logits, experts.top_k, experts.score == "sigmoid") for logits in by_layer

@@ -64,7 +64,7 @@ def test_steps_follow_transformers_under_torchs_adamw_with_clipping_and_part_rat
             next(rate for stem, rate in rates.items() if name.startswith(stem)) for name, _ in model.named_parameters()
         ]
         groups = [{"params": [each], "weight_decay": 5.0 * (each.ndim > 1)} for each in model.parameters()]
-        optimizer, reader = torch.optim.AdamW(groups, betas=(0.9, 0.95)), data.train_index.reader()
+        optimizer, reader = torch.optim.AdamW(groups, betas=(0.9, 0.95)), data.train_corpus.reader()
         for factor, (rows, _) in zip(factors, data.train_dataloader().plan.steps(Cursor(), 2), strict=False):
             samples = [cook_record(reader[number]) for row in rows for number in row]
             logits = torch.cat([oracle.oracle_logits(model, data.encoder.processor, sample) for sample in samples])

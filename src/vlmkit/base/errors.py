@@ -1,8 +1,24 @@
 """Errors that are shown to the user as a message, without a traceback."""
 
 import difflib
+import re
 import sys
 from collections.abc import Iterable
+
+TOO_MANY_FILES = "Too many files are open. Raise the limit with `ulimit -n 4096`, or lower data.workers."
+# By what the system, torch or NCCL says.
+_WAYS_OUT = {
+    "too many open files|items of ancdata": TOO_MANY_FILES,
+    "shared memory|/dev/shm": "Shared memory has run out. Clear /dev/shm, or start the container with --shm-size=8g.",
+    "dataloader worker.*(killed|exited)": "A data worker died, as one does when the host's memory runs out. "
+    "Ask for more, or lower data.workers or data.max_pixels.",
+    "out of memory|(can't|cannot) allocate memory": "Try train.recompute=full, or a lower data.seq_length, "
+    "data.max_pixels or train.micro_batch.",
+    "no space left|quota exceeded": "The disk is full. Make room, and the same command goes on from the last save.",
+    "can't start new thread|resource temporarily unavailable": "Too many processes are running. "
+    "Raise the limit with `ulimit -u`, or lower data.workers.",
+    "address already in use": "Another job has the port. Set another launcher.master_port.",
+}
 
 
 class RunError(Exception):
@@ -20,6 +36,11 @@ class InputError(RunError):
     """Bad usage, config or input. The message says what was found, where, and the way out."""
 
     exit_status = 2
+
+
+def way_out(error: BaseException) -> str | None:
+    """For a library's error that comes of the machine's state."""
+    return next((advice for signs, advice in _WAYS_OUT.items() if re.search(signs, str(error), re.IGNORECASE)), None)
 
 
 def alternatives(values: Iterable[object]) -> str:

@@ -15,7 +15,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
-STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _SET_PARENT_DEATH_SIGNAL = 1
 _STDERR = 2
 # Transformer Engine sets this once, as it loads, and reads it whenever it compiles a kernel.
@@ -25,6 +25,8 @@ _SET_FOR_GOOD = "NVTE_CUDA_INCLUDE_DIR"
 @contextlib.contextmanager
 def handling(numbers: tuple[signal.Signals, ...], handler: Callable[[int, Any], None] | int) -> Iterator[None]:
     on_main_thread = threading.current_thread() is threading.main_thread()
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # As `nohup` leaves it.
+        numbers = tuple(number for number in numbers if number != signal.SIGHUP)
     earlier = {number: signal.signal(number, handler) for number in numbers if on_main_thread}
     try:
         yield

@@ -12,7 +12,7 @@ from importlib import metadata
 
 from omegaconf import OmegaConf
 
-from vlmkit.base.errors import InputError, RunError
+from vlmkit.base.errors import InputError, RunError, way_out
 from vlmkit.cli import commands
 from vlmkit.config.compose import compose, unresolved
 from vlmkit.config.files import as_literal
@@ -72,6 +72,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return RunError.exit_status
     except RunError as error:
         return error.show()
+    except OSError as error:  # The machine's state, wherever it was met.
+        return RunError(f"{error}. {way_out(error) or 'Check that path, its owner and its disk.'}").show()
     except KeyboardInterrupt:
         resumes = " The same command resumes from the last checkpoint." if arguments.command == "train" else ""
         print(f"\nStopped.{resumes}", file=sys.stderr)

@@ -95,6 +95,7 @@ class DataConfig:
     min_pixels: int | None = at_least(1, None)
     max_pixels: int | None = at_least(1, None)
     max_image_tokens: int | None = at_least(1, None)
+    fast_decode: bool = False
     video_fps: float | None = at_least(0.001, None)
     video_max_frames: int | None = at_least(2, None)
     on_error: str = one_of("fail", "fail", "skip")

@@ -74,11 +74,17 @@ class Patches(_Tensors):
     table_weights: torch.Tensor  # [patches, taps]
     segments: Segments  # One per image or tile, then any padding.
     features: int  # The image tokens that the tower makes of them.
+    load: "Callable[[torch.device], Patches] | None" = None  # Of an outline: it gives the patches themselves.
 
     @classmethod
     def blank(cls, patches: int, values: int, taps: int) -> Self:
         pixels, coordinates, table = (torch.zeros(patches, width) for width in (values, 2, taps))
         return cls(pixels, coordinates.long(), table.long(), table, Segments.of([patches]), features=0)
+
+    def outline(self) -> Self:
+        """Return the counts alone: each tensor keeps its rows, and has no columns."""
+        nothing = torch.empty(len(self.pixels), 0)
+        return type(self)(nothing, nothing, nothing, nothing, self.segments, self.features)
 
 
 @dataclass(frozen=True)
@@ -105,6 +111,10 @@ class PackedBatch(_Tensors):
     images: Patches
     sample_count: int
     token_count: int  # Not padding.
+
+    def with_images(self, device: torch.device) -> Self:
+        """Load the images of an outline onto the device. The rest stays where it is."""
+        return dataclasses.replace(self, images=self.images.load(device)) if self.images.load else self
 
 
 @dataclass(frozen=True)
@@ -160,19 +170,22 @@ def collate(
         image_slots=Picks.where(np.isin(tokens, image_token), form.shards),
         supervised=Picks.where(supervised, form.shards),
         labels=torch.from_numpy(labels[supervised]),
-        images=_joined_images([image for sample in samples for image in sample.images], blank.images[0], form),
+        images=joined_images([image for sample in samples for image in sample.images], blank.images[0], form),
         sample_count=len(samples),
         token_count=sum(lengths),
     )
 
 
-def _joined_images(images: Sequence[Patches], blank: Patches, form: BatchForm) -> Patches:
+def joined_images(images: Sequence[Patches], blank: Patches, form: BatchForm) -> Patches:
     """Never empty, so that a rank with only text can keep step with those that have images."""
     patches = sum(len(image.pixels) for image in images)
     padding = _rounded_up(max(patches, 1), len(blank.pixels) * form.shards) - patches
 
     def joined(field: str, dtype: torch.dtype) -> torch.Tensor:
-        tail = torch.zeros(padding, getattr(blank, field).shape[1], dtype=dtype)
+        width = getattr(images[0] if images else blank, field).shape[1]
+        if not width:
+            return torch.empty(patches + padding, 0, dtype=dtype)
+        tail = torch.zeros(padding, width, dtype=dtype)
         return torch.cat([*(getattr(image, field).to(dtype) for image in images), tail])
 
     return Patches(

@@ -113,6 +113,7 @@ class Conversation(Sample):
     videos: list[Video] = field(default_factory=list)
     tools: list[dict[str, Any]] = field(default_factory=list)
     pixel_cap: int | None = None  # What each image and frame is shrunk to, to meet the sample's budget.
+    sizes: list[list[int]] = field(default_factory=list)  # Each image's height and width; set by fitting.
     boxes: list[Box] = field(default_factory=list)  # To draw; set by fitting, and not stored.
     image_tokens: list[int] = field(default_factory=list)  # Of each image and still; set by fitting, and not stored.
     notes: list[str] = field(default_factory=list)  # What the user should know was done to it; not stored.
@@ -141,7 +142,7 @@ class Conversation(Sample):
         return replace(self, images=list(map(change, self.images)), videos=list(map(changed, self.videos)))
 
     def to_record(self) -> bytes:
-        optional = {name: getattr(self, name) for name in ("entry", "videos", "tools", "pixel_cap")}
+        optional = {name: getattr(self, name) for name in ("entry", "videos", "tools", "pixel_cap", "sizes")}
         record = {"turns": self.turns, "images": self.images, "file": self.file, "line": self.line}
         return json.dumps(record | {name: value for name, value in optional.items() if value}).encode()
 

@@ -51,6 +51,8 @@ class Member:
 
 
 class Corpus:
+    lost: frozenset[int] = frozenset()  # Samples that hold a place in a run's order, and can no longer be read.
+
     def __init__(self, members: Sequence[Member]) -> None:
         self.members = list(members)
         lengths = [member.own(member.index.lengths()) for member in members]
@@ -96,6 +98,9 @@ class Corpus:
     def image_tokens(self) -> np.ndarray:
         return np.concatenate([member.own(member.index.image_tokens()) for member in self.members])
 
+    def keys(self) -> np.ndarray:
+        return np.concatenate([member.own(member.index.keys()) for member in self.members])
+
     def reader(self) -> "CorpusReader":
         return CorpusReader(self)
 
@@ -112,7 +117,7 @@ class Corpus:
             return count()
         identity = json.dumps([self.digest, WINDOW, plan.capacity, plan.seed, plan.epochs, plan.draws])
         name = f"rows-{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
-        folder = cached_folder(name, lambda new: (new / "count").write_text(str(count())))
+        folder = cached_folder(name, lambda new: (new / "count").write_text(str(count())), "a count of rows")
         return int((folder / "count").read_text())
 
     def check(self, data: DataConfig) -> None:
@@ -148,11 +153,13 @@ def too_many_skipped(share: float, data: DataConfig) -> str:
 class CorpusReader:
     """Energon's crude samples by number. It holds open files, so each process needs its own."""
 
-    def __init__(self, corpus: Corpus) -> None:
+    def __init__(self, corpus: Corpus, places: np.ndarray | None = None) -> None:
+        self._places = places
         self._members, self._starts = corpus.members, [0, *itertools.accumulate(corpus.sizes)]
         self._reader = functools.lru_cache(64)(lambda place: corpus.members[place].index.reader())
 
     def __getitem__(self, number: int) -> Any:
+        number = number if self._places is None else int(self._places[number])
         place = bisect.bisect_right(self._starts, number) - 1
         own, numbers = number - self._starts[place], self._members[place].numbers
         return self._reader(place)[int(own if numbers is None else numbers[own])]
@@ -209,7 +216,7 @@ def demo_file(split: str) -> Path:
     They are the test part of "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak (1998), from the
     UCI Machine Learning Repository, under CC BY 4.0. We enlarge them from 8 x 8 pixels and hold out every fifth.
     """
-    return cached_folder("demo-digits-1", _write_demo) / f"{split}.jsonl"
+    return cached_folder("demo-digits-1", _write_demo, "the demo set") / f"{split}.jsonl"
 
 
 def _write_demo(folder: Path) -> None:

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import itertools
 import json
+import os
 import sys
 import time
 import uuid
@@ -21,7 +22,7 @@ from megatron.energon.epathlib import EPath
 from megatron.energon.flavors.jsonl.ijsonl_reader import IJsonlReader
 from megatron.energon.flavors.jsonl.jsonl_prepare import JsonlPreparator
 
-from vlmkit.data.cache import cache_root, cached_folder
+from vlmkit.data.cache import cached_folder, final_place
 from vlmkit.data.conversation import Conversation, Extract, Media, Problem, SampleError
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.data.readers.formats import parse
@@ -43,6 +44,7 @@ class SampleIndex:
     unread_keys: list[str]
     usable_samples: int
     bad_samples: int
+    media_folders: list[str]  # Between them they hold all the media files.
     broken: str | None  # Why the rest of a file could not be read.
 
     def lengths(self) -> np.ndarray:
@@ -52,8 +54,12 @@ class SampleIndex:
         """Return [samples, 2]: the sum of a sample's images' tokens, and of their squares."""
         return np.fromfile(self.folder / "image_tokens.bin", "<f4").reshape(-1, 2)
 
+    def keys(self) -> np.ndarray:
+        """Return the start of each sample's `content_hash`."""
+        return np.fromfile(self.folder / "keys.bin", "<u8")
+
     def lots(self) -> np.ndarray:
-        return np.fromfile(self.folder / "lots.bin", "<u4")
+        return self.keys().astype(np.uint32)  # As `lot_of` gives them.
 
     def reader(self) -> IJsonlReader:
         return IJsonlReader(EPath(self.folder / "samples.jsonl"), index_cache_size=1)
@@ -69,16 +75,20 @@ class SampleIndex:
 def load_index(source: DataSource, encoder: ChatTaskEncoder, say: Callable[[str], None]) -> SampleIndex:
     data = encoder.data
     identity = [
-        [_code_digests(encoder), str(cache_root()), encoder.fingerprint()],
+        [_code_digests(encoder), encoder.fingerprint()],
         [str(source), str(source.media_root), data.question_key, data.answer_key, data.caption_prompt],
         [[str(file), _stamp(str(file))] for file in source.files()],
     ]
     stem = f"index-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]}"
+    built: list[Path] = []
+
+    def build(folder: Path) -> None:
+        built.append(folder)
+        _build(source, encoder, folder, say)
+
     for generation in itertools.count():  # A running job may be reading an outdated one, so that is left as it is.
-        final = cache_root() / f"{stem}-{generation}"
-        is_new = not final.is_dir()
-        folder = cached_folder(final.name, functools.partial(_build, source, encoder, final=final, say=say))
-        if is_new or _is_current(folder):
+        folder = cached_folder(f"{stem}-{generation}", build, f"the index of {source}", say)
+        if _is_current(folder) or built:
             break
     return SampleIndex(source, folder, **json.loads((folder / "summary.json").read_text()))
 
@@ -145,6 +155,7 @@ class _Piece:
     formats: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
     unread_keys: set[str] = field(default_factory=set)
+    media_folders: set[str] = field(default_factory=set)
 
 
 def _index_chunk(
@@ -181,14 +192,19 @@ def _index_chunk(
         piece.formats[parsed.format] += 1
         piece.notes.update(fitted.notes)
         piece.unread_keys.update(parsed.unread_keys)
+        piece.media_folders.update(path.rpartition("/")[0] for path in fitted.media() if isinstance(path, str))
     return piece
 
 
-def _build(source: DataSource, encoder: ChatTaskEncoder, out: Path, final: Path, say: Callable[[str], None]) -> None:
-    """`out` is renamed to `final` afterwards."""
+def _few_folders(folders: set[str]) -> set[str]:
+    """Those whose first two names are the same give way to the folder that they share."""
+    groups = itertools.groupby(sorted(map(os.path.normpath, folders)), lambda folder: folder.split("/")[:3])
+    return {os.path.commonpath(list(group)) for _, group in groups}
 
+
+def _build(source: DataSource, encoder: ChatTaskEncoder, out: Path, say: Callable[[str], None]) -> None:
     def index_chunk(task: tuple[int, list[Record | Problem]]) -> _Piece:
-        return _index_chunk(task[1], source, encoder, out / f"media-{task[0]}.bin", final)
+        return _index_chunk(task[1], source, encoder, out / f"media-{task[0]}.bin", final_place(out))
 
     total, content, sizes = _Piece(), hashlib.sha256(), hashlib.sha256()
     broken: str | None = None
@@ -197,7 +213,7 @@ def _build(source: DataSource, encoder: ChatTaskEncoder, out: Path, final: Path,
         (out / "samples.jsonl").open("wb") as records,
         (out / "lengths.bin").open("wb") as lengths,
         (out / "image_tokens.bin").open("wb") as image_tokens,
-        (out / "lots.bin").open("wb") as lots,
+        (out / "keys.bin").open("wb") as keys,
         (out / "problems.jsonl").open("w") as problems,
         (out / "problems.txt").open("w", encoding="utf-8") as problem_list,
     ):
@@ -205,7 +221,7 @@ def _build(source: DataSource, encoder: ChatTaskEncoder, out: Path, final: Path,
             records.writelines(piece.records)
             lengths.write(packed := np.array(piece.lengths, "<i4").tobytes())
             image_tokens.write(np.array(piece.image_tokens, "<f4").tobytes())
-            lots.write(np.array([lot_of(each) for each in piece.hashes], "<u4").tobytes())
+            keys.write(b"".join(each[:8] for each in piece.hashes))
             content.update(b"".join(piece.hashes))
             sizes.update(packed)
             for problem, watched in piece.problems:
@@ -215,6 +231,7 @@ def _build(source: DataSource, encoder: ChatTaskEncoder, out: Path, final: Path,
             bad_samples += len(piece.problems)
             total.formats += piece.formats
             total.notes += piece.notes
+            total.media_folders = _few_folders(total.media_folders | piece.media_folders)
             total.unread_keys = set(sorted(total.unread_keys | piece.unread_keys)[:_UNREAD_KEYS_KEPT])
             if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
                 last_line = time.monotonic()
@@ -229,6 +246,7 @@ def _build(source: DataSource, encoder: ChatTaskEncoder, out: Path, final: Path,
         "unread_keys": sorted(total.unread_keys),
         "usable_samples": total.formats.total(),
         "bad_samples": bad_samples,
+        "media_folders": sorted(total.media_folders),
         "broken": broken,
     }
     (out / "summary.json").write_text(json.dumps(summary))

@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import os
+import resource
 import signal
 import threading
 import time
@@ -10,15 +11,18 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from vlmkit.base.errors import RunError
+from vlmkit.base.errors import InputError, RunError
 from vlmkit.base.hardware import usable_cores
 
 _MOST_WORKERS = 32
 _CHUNK_BYTES = 8 * 2**20
+_FILES_FOR_EACH, _OTHER_FILES = 6, 32
+_LOCKS_FOR_EACH = 8
 _job: Callable[[Any], Any]  # In a worker. It comes by fork, so it need not be picklable.
 
 
@@ -36,12 +40,31 @@ def in_chunks[T](items: Iterable[T], most: int = 512) -> Iterator[list[T]]:
         yield chunk
 
 
+def check_room_for(workers: int) -> None:
+    """Without files or locks for its pipes, a worker may hang where no error can be passed on."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = len(list(Path("/proc/self/fd").iterdir())) + _FILES_FOR_EACH * workers + _OTHER_FILES
+    if 0 <= limit < needed:
+        raise InputError(
+            f"reading the data needs about {needed} open files, and the limit is {limit}; "
+            "raise it with `ulimit -n 4096`, or lower data.workers"
+        )
+    try:
+        _ = [multiprocessing.get_context("fork").Lock() for _ in range(_LOCKS_FOR_EACH * (workers + 1))]
+    except OSError as error:
+        raise InputError(
+            f"the processes that read the data need a little shared memory, and /dev/shm has none ({error.strerror}); "
+            "clear it, or give the container more with --shm-size=1g"
+        ) from None
+
+
 def map_on_cores[T, R](job: Callable[[T], R], tasks: Iterable[T]) -> Iterator[R]:
     tasks = iter(tasks)
     first = list(itertools.islice(tasks, min(usable_cores(), _MOST_WORKERS)))
     if len(first) < 2:
         yield from map(job, itertools.chain(first, tasks))
         return
+    check_room_for(len(first))
     pool = ProcessPoolExecutor(len(first), multiprocessing.get_context("fork"), _start_worker, (job, os.getpid()))
     running: deque[Future[R]] = deque()
     try:

@@ -72,7 +72,6 @@ class Totals:
     samples: int = 0
     tokens: int = 0
     supervised_tokens: int = 0
-    skipped: int = 0
     divisor: float = 0.0  # The objective's count.
     loss_sum: float = 0.0
     router_loss: float = 0.0  # Summed over layers.
@@ -96,7 +95,8 @@ class Engine:
         self.parameters = placed_parameters(self.chunks) + adapter_parameters(self.chunks)
         self.wrapped: list[Any] = list(self.chunks)
         self.expert_tokens: dict[int, list[int]] = {}  # Of the last step, by layer and expert, over all ranks.
-        self.losses: list[Loss] = []  # Of the last step's micro-batches, on the last stage.
+        self.batches: Sequence[PackedBatch] = []  # The last step's micro-batches, as the objective prepared them.
+        self.losses: list[Loss] = []  # Of each, on the last stage.
         self._overlap = False
 
     @functools.cached_property
@@ -122,11 +122,11 @@ class Engine:
         self.grid.accelerator.keep_freed_memory()
         return ShardedAdamW(self.wrapped, self.parameters, self.job.weights, self.job.config.optim)
 
-    def accumulate_gradients(self, batches: Sequence[PackedBatch], skipped: int = 0) -> Totals:
+    def accumulate_gradients(self, batches: Sequence[PackedBatch]) -> Totals:
         """Leave the gradient of the step's mean loss in DDP's buffers."""
-        batches = self.objective.prepare(batches)
-        counts = self._counts(batches, skipped)
-        _, per_token, _, _, loss_scale = counts.where(counts != 0, 1).reciprocal().float()
+        self.batches = batches = self.objective.prepare(batches)
+        counts = self._counts(batches)
+        _, per_token, _, loss_scale = counts.where(counts != 0, 1).reciprocal().float()
         for chunk, wrapped in zip(self.chunks, self.wrapped, strict=True):
             wrapped.zero_grad_buffer()
             chunk.train()
@@ -137,13 +137,13 @@ class Engine:
         return self._totals(counts, self.losses, router_loss)
 
     @torch.no_grad()
-    def evaluate(self, batches: Sequence[PackedBatch], skipped: int = 0) -> Totals:
+    def evaluate(self, batches: Sequence[PackedBatch]) -> Totals:
         """Between training steps, call this inside `whole_parameters`."""
         for chunk in self.chunks:
             chunk.eval()
         batches = self.objective.prepare(batches)
         losses = self._run_schedule(batches, loss_scale=None)
-        return self._totals(self._counts(batches, skipped), losses, 0.0)
+        return self._totals(self._counts(batches), losses, 0.0)
 
     @contextlib.contextmanager
     def whole_parameters(self) -> Iterator[None]:
@@ -157,7 +157,7 @@ class Engine:
 
     def _run_schedule(self, batches: Sequence[PackedBatch], loss_scale: torch.Tensor | None) -> list[Loss]:
         """Return a loss for each micro-batch on the last stage, and none elsewhere."""
-        iterators = [map(self._data_step, batches) for _ in self.wrapped]
+        iterators = [map(functools.partial(self._data_step, chunk), batches) for chunk in self.chunks]
 
         def shape_into(micro_batch: int, chunk: int) -> Shape:
             return self.chunks[0].message_shape(batches[micro_batch], chunk)
@@ -191,7 +191,11 @@ class Engine:
             raise InputError(f"{type(self.objective).__name__}.score must return vlmkit.Loss(the sum, as a tensor)")
         return loss
 
-    def _data_step(self, batch: PackedBatch) -> PackedBatch:
+    def _data_step(self, chunk: VisionLanguageModel, batch: PackedBatch) -> PackedBatch:
+        if self.functions.may_read_pixels:
+            batch = batch.with_images(torch.device("cpu"))
+        elif chunk.pre_process:
+            batch = batch.with_images(self.grid.device)
         moved = self.functions.data_step(batch, self.grid.device)
         if (len(moved.tokens), moved.image_slots.before_shard) != (len(batch.tokens), batch.image_slots.before_shard):
             raise RunError("the data step changed a batch's length or image slots, which other ranks rely on")
@@ -201,10 +205,10 @@ class Engine:
         finalize_model_grads(chunks, None, **options)
         sum_tower_slices((placed.local for placed in self.parameters), self.grid)
 
-    def _counts(self, batches: Sequence[PackedBatch], skipped: int) -> torch.Tensor:
+    def _counts(self, batches: Sequence[PackedBatch]) -> torch.Tensor:
         own = [(batch.sample_count, batch.token_count, len(batch.supervised)) for batch in batches]
         divisor = sum(map(self.objective.count, batches))
-        counts = torch.tensor([*map(sum, zip(*own, strict=True)), skipped, divisor], dtype=torch.float64)
+        counts = torch.tensor([*map(sum, zip(*own, strict=True)), divisor], dtype=torch.float64)
         counts = counts.to(self.grid.device, non_blocking=True)
         dist.all_reduce(counts, group=self.grid.decoder.dp)
         return counts
@@ -225,5 +229,5 @@ class Engine:
         sums = torch.stack([as_tensor(loss_sum), as_tensor(router_loss)])
         dist.all_reduce(sums)
         *whole_counts, divisor, loss_sum, router_sum = torch.cat([counts, sums]).tolist()
-        samples, tokens, supervised, skipped = map(round, whole_counts)
-        return Totals(samples, tokens, supervised, skipped, divisor, loss_sum, router_sum)
+        samples, tokens, supervised = map(round, whole_counts)
+        return Totals(samples, tokens, supervised, divisor, loss_sum, router_sum)

@@ -3,27 +3,30 @@
 That has the tokenizer and chat template of the language part, and the image processor of the tower.
 """
 
+import math
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from vlmkit.base.errors import InputError, one_line
-from vlmkit.base.text import shown
+from vlmkit.base.text import counted, shown
 from vlmkit.config.schema import Config, DataConfig
 from vlmkit.data.batch import BatchForm
 from vlmkit.data.conversation import printable
-from vlmkit.data.corpus import Corpus, is_demo
+from vlmkit.data.corpus import Corpus, is_demo, open_corpus
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.data.order import RowPlan
+from vlmkit.data.roster import as_the_run_began
 from vlmkit.job import sources
 from vlmkit.job.job import Job
 from vlmkit.models.architecture import TextModels
 from vlmkit.runs.run import Run
 
 LABELS = {"train": "Data", "val": "Validation"}
+_FEW_STEPS = 20
 _FP8_TOKEN_MULTIPLE = 16
 ORIGINALS = "original"  # In a run's processor folder: the sources' own files, which an export starts from.
 
@@ -58,6 +61,37 @@ def task_encoder(job: Job) -> ChatTaskEncoder:
             f"{architecture.image_token_id}; set model.processor to the processor that belongs to them"
         )
     return encoder
+
+
+def checked_corpora(
+    job: Job, encoder: ChatTaskEncoder, splits: Sequence[str], say: Callable[[str], None]
+) -> dict[str, Corpus]:
+    """Open those of the splits, "train" and "val", that the job has."""
+    corpora = {split: corpus for split in splits if (corpus := open_corpus(split, encoder, say))}
+    if "train" in corpora and job.config.data.on_error == "skip" and job.run.saved_steps():
+        corpora["train"] = as_the_run_began(corpora["train"], job.run.roster, say)
+    for corpus in corpora.values():
+        corpus.check(job.config.data)
+    if not corpora:
+        raise InputError("there is nothing to evaluate on; add data.val=FILE or data.val_fraction=0.05")
+    return corpora
+
+
+def total_steps(config: Config, corpus: Corpus) -> int:
+    plan = training_plan(config, corpus, config.train.epochs)
+    return config.train.steps or math.ceil(corpus.count_rows(plan) / config.train.global_batch)
+
+
+def warning_of_few_steps(config: Config, steps: int) -> str | None:
+    if steps >= _FEW_STEPS or config.scale == "tiny" or is_demo(config.data, "train"):
+        return None
+    if config.train.steps:
+        advice = "raise train.steps, or rehearse with scale=tiny"
+    elif "train.global_batch" in config.chosen:
+        advice = "add samples, or raise train.epochs"
+    else:
+        advice = "set train.global_batch=auto, or raise train.epochs"
+    return f"a model learns little in {counted(steps, 'step')}; {advice}"
 
 
 def training_plan(config: Config, corpus: Corpus, epochs: int | None) -> RowPlan:

@@ -26,7 +26,10 @@ class Objective(ABC):
     """A step's loss is the sum of its scores over the sum of its counts, across micro-batches and ranks."""
 
     def prepare(self, batches: Sequence[PackedBatch]) -> Sequence[PackedBatch]:
-        """Return the micro-batches to run, from this rank's share of a step's samples. All ranks need as many."""
+        """Return the micro-batches to run, from this rank's share of a step's samples. All ranks need as many.
+
+        Here and in `count`, their images are still outlines, with no pixels.
+        """
         return batches
 
     @abstractmethod
@@ -55,3 +58,8 @@ class StepFunctions:
     forward_step: Callable[[torch.nn.Module, PackedBatch], Loss | torch.Tensor] = default_forward_step
     # Changes each chunk in place, after its weights are loaded and frozen and before DDP and the optimizer see it.
     model_transform: ModelTransform | None = None
+
+    @property
+    def may_read_pixels(self) -> bool:
+        """A user's own steps get all of a micro-batch's images, on every rank."""
+        return (self.data_step, self.forward_step) != (PackedBatch.to, default_forward_step)

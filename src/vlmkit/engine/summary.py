@@ -5,10 +5,9 @@ from operator import attrgetter
 from pathlib import Path
 
 from vlmkit.base.text import shown
-from vlmkit.data.corpus import is_demo
 from vlmkit.data.order import Cursor
 from vlmkit.engine.chat_data import ChatData
-from vlmkit.engine.inputs import training_plan
+from vlmkit.engine.inputs import training_plan, warning_of_few_steps
 from vlmkit.engine.throughput import expected_seconds
 from vlmkit.job.job import Job
 from vlmkit.job.sources import PARTS, named_parts, part_sources
@@ -16,7 +15,6 @@ from vlmkit.planning.search import as_words
 from vlmkit.planning.work import sample_costs
 from vlmkit.resolve.parts import TOKENIZER_NOTE
 
-_FEW_STEPS = 20
 _MANY_IMAGE_TOKENS = 1024  # In a sample.
 _STEPS_TO_JUDGE_BY = 20
 _TELLING_CHOICES = ("freeze.", "optim.", "train.", "data.seq_length")
@@ -89,8 +87,8 @@ def outlook(job: Job, data: ChatData, step: int) -> list[tuple[str, str]]:
         return lines
     if config.chosen:
         lines = [*_chosen(job), *lines, ("Time", _time(job, data, steps - step)), *_large_images(data)]
-    if steps < _FEW_STEPS and not is_demo(config.data, "train"):
-        lines.append(("Warning", _too_few(job, steps)))
+    if warning := warning_of_few_steps(config, steps):
+        lines.append(("Warning", warning))
     return lines
 
 
@@ -101,7 +99,7 @@ def _chosen(job: Job) -> list[tuple[str, str]]:
 
 
 def _time(job: Job, data: ChatData, steps_left: int) -> str:
-    corpus = data.train_index
+    corpus = data.train_corpus
     assert corpus
     costs, plan = sample_costs(job, corpus.lengths, corpus.image_tokens()), training_plan(job.config, corpus, None)
     first_steps = itertools.islice(plan.steps(Cursor(), job.config.train.global_batch), _STEPS_TO_JUDGE_BY)
@@ -114,19 +112,8 @@ def _time(job: Job, data: ChatData, steps_left: int) -> str:
 
 
 def _large_images(data: ChatData) -> list[tuple[str, str]]:
-    assert data.train_index
-    limits, tokens = data.job.config.data, data.train_index.image_tokens()[:, 0].mean()
+    assert data.train_corpus
+    limits, tokens = data.job.config.data, data.train_corpus.image_tokens()[:, 0].mean()
     if tokens < _MANY_IMAGE_TOKENS or limits.max_image_tokens or limits.max_pixels:
         return []
     return [("", f"images take {tokens:,.0f} tokens a sample; data.max_image_tokens lowers that, and the time with it")]
-
-
-def _too_few(job: Job, steps: int) -> str:
-    config = job.config
-    if config.train.steps:
-        advice = "raise train.steps, or rehearse with scale=tiny"
-    elif "train.global_batch" in config.chosen:
-        advice = "add samples, or raise train.epochs"
-    else:
-        advice = "set train.global_batch=auto, or raise train.epochs"
-    return f"a model learns little in {steps} step{'s' if steps > 1 else ''}; {advice}"

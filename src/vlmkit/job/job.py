@@ -33,6 +33,7 @@ class Job:
     layout: Layout
     frozen: frozenset[str]  # Keys of the weight table.
     adapters: tuple[Adapter, ...] = ()
+    data_folders: tuple[Path, ...] = ()  # Where its data files and media lie, once they have been indexed.
     awaits_data: bool = False  # Whether some keys are a guess, until the sizes of the samples are known.
 
     @cached_property

@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import fcntl
 import json
+import math
 import os
 import re
 import shlex
@@ -22,6 +23,7 @@ from vlmkit.base.process import heartbeat, stop_request
 from vlmkit.job.job import Job, Task
 from vlmkit.runs.run import Run
 
+STOP_MARGIN = 2  # Times a step and a save. The save may have to wait for one in the background.
 STOPPED_EARLY = "stopped on request, with nothing new to save"
 _TICK_SECONDS = 0.5
 _STACK_SECONDS = 2  # For the other ranks' own timers to write their stacks.
@@ -123,6 +125,8 @@ class Watch:
     errors: TextIO
     launcher: LocalLauncher | None = None
     old_failure: int | None = None  # The time stamp of a failure that is not this launch's.
+    time_limit: float = math.inf  # When Slurm ends the job, by the monotonic clock.
+    _began: float = field(default_factory=time.monotonic)
     _parent: int = field(default_factory=os.getppid)
     _stop_seen: bool = False
     _ending: threading.Lock = field(default_factory=threading.Lock)
@@ -164,11 +168,18 @@ class Watch:
             self.end(None)
         if (self.launcher and self.launcher.is_gone()) or (self.job.layout.world > 1 and os.getppid() != self._parent):
             self.end(RunError(f"the launcher of rank {self.rank} was killed"))
+        if self._is_time_to_save() and not stop_request.number:  # A queued job's warning cannot be moved.
+            stop_request.number = signal.SIGUSR1
         if self.rank == 0 and not self._stop_seen and self.exchange.stop.exists():
             self._stop_seen = True
             if signal.getsignal(signal.SIGTERM) != stop_request.note:  # Training has not begun, or this is no training.
                 self.end(RunError(STOPPED_EARLY))
             stop_request.number = signal.Signals.__members__.get(self.exchange.stop.read_text(), signal.SIGTERM)
+
+    def _is_time_to_save(self) -> bool:
+        now = time.monotonic()
+        is_late = self.time_limit - now < now - self._began  # Half of each stint is left for training.
+        return is_late and self.time_limit - now < STOP_MARGIN * self.job.run.seconds_to_stop()
 
     def end(self, error: RunError | None) -> NoReturn:
         """Only the first failure is shown. A normal exit could wait on collectives that will never finish."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import math
 import os
 import re
@@ -20,7 +21,7 @@ from vlmkit.base.process import STOP_SIGNALS, StopRequest, changed, handling
 from vlmkit.config.files import to_yaml
 from vlmkit.job.job import Job
 from vlmkit.launch.exchange import Exchange, LocalLauncher, is_plain, rank_script
-from vlmkit.launch.output import Follower, output_to
+from vlmkit.launch.output import Follower, output_to, show
 
 _POLL_SECONDS = 0.1
 _SECONDS_TO_END = 5  # After a failure. A rank that is still there then is frozen.
@@ -92,7 +93,8 @@ class _Supervisor:
     """Relays what the ranks say, passes a signal on to them, and sees that none is left after a failure."""
 
     def __init__(self, job: Job, exchange: Exchange, launcher: LocalLauncher, out: TextIO) -> None:
-        self._job, self._exchange, self._launcher, self._out = job, exchange, launcher, out
+        self._job, self._exchange, self._launcher = job, exchange, launcher
+        self._show = functools.partial(show, stream=out)
         self._stop, self._stop_sent, self._started, self._deadline = StopRequest(), False, False, math.inf
 
     def run(self) -> bool:
@@ -103,7 +105,7 @@ class _Supervisor:
         torchrun = run.Torchrun(rdzv_backend="static" if meeting_point(self._job) else "c10d")
         executor = run.LocalExecutor(ntasks_per_node=config.devices, nodes=config.nodes, launcher=torchrun)
         script = run.Script(inline=local_script(self._job, self._exchange, self._launcher))
-        said = Follower(Path(os.devnull) if config.node_rank else self._exchange.console, self._out)
+        said = Follower(Path(os.devnull) if config.node_rank else self._exchange.console, self._show)
         with handling(STOP_SIGNALS, self._stop.note), experiment("local", self._launcher.folder) as ranks:
             ranks.add(script, executor=executor, name="ranks")
             with handling((signal.SIGUSR1,), signal.SIG_IGN):  # torchrun would die of it, and inherits this.
@@ -138,7 +140,7 @@ class _Supervisor:
             if not self._started:
                 raise KeyboardInterrupt
             if self._stop.number == signal.SIGINT:
-                print("\nStopping once this step is saved. Ctrl-C again stops at once.", file=self._out, flush=True)
+                self._show("\nStopping once this step is saved. Ctrl-C again stops at once.\n")
         for path, pid in pids.items():
             if not _signal(pid, 0) and path.exists():
                 log = self._exchange.logs(self._job) / f"rank_{path.stem}.log"

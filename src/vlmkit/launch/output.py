@@ -5,7 +5,7 @@ import contextlib
 import io
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TextIO, cast
 
@@ -43,14 +43,23 @@ def quiet_console(stream: TextIO) -> Iterator[Console]:
         yield Console(out, interactive=out.isatty())
 
 
+def show(text: str, stream: TextIO) -> None:
+    """A run outlasts its terminal, if only to save. What it says is in its folder too."""
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
 class _Tee(io.TextIOBase):
     def __init__(self, path: Path, stream: TextIO | None) -> None:
         self._path, self._stream = path, stream
 
     def write(self, text: str) -> int:
         if self._stream:
-            self._stream.write(text)
-            self._stream.flush()
+            show(text, self._stream)
         with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             return file.write(text)
 
@@ -62,13 +71,12 @@ def tee(path: Path, stream: TextIO | None) -> TextIO:
 class Follower:
     """Copies what is added to a file. It opens the file each time, as NFS shows another node's writes only then."""
 
-    def __init__(self, path: Path, out: TextIO) -> None:
-        self._path, self._out, self._place = path, out, 0
+    def __init__(self, path: Path, show: Callable[[str], object]) -> None:
+        self._path, self._show, self._place = path, show, 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def copy(self) -> None:
         with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
             file.seek(self._place)
-            self._out.write(self._decoder.decode(file.read()))
-            self._out.flush()
+            self._show(self._decoder.decode(file.read()))
             self._place = file.tell()

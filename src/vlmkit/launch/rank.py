@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import errno
 import gc
 import json
 import os
@@ -16,13 +15,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
-from vlmkit.base.errors import RunError
+from vlmkit.base.errors import RunError, way_out
 from vlmkit.base.files import write_whole
 from vlmkit.base.hardware import allocation
 from vlmkit.base.process import stop_request
 from vlmkit.base.text import Console
 from vlmkit.config.compose import read_config
 from vlmkit.job.job import Job, Task
+from vlmkit.launch import scheduler
 from vlmkit.launch.exchange import Exchange, LocalLauncher, Watch
 from vlmkit.launch.output import copy_of, output_to, tee
 from vlmkit.launch.status import writing
@@ -88,10 +88,8 @@ def _sharing_cores(job: Job) -> Iterator[None]:
 
 def _explained(error: Exception, watch: Watch, log: Path) -> RunError:
     reason = f"{type(error).__name__}: {str(error).strip()[:600]}"
-    if "out of memory" in reason.lower() or "can't allocate memory" in reason:
-        reason += "\nTry train.recompute=full, or a lower data.seq_length, data.max_pixels or train.micro_batch."
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        reason += "\nThe disk is full. Make room, and the same command goes on from the last checkpoint."
+    if advice := way_out(error):
+        reason += f"\n{advice}"
     who = f"rank {watch.rank} failed: " if watch.job.layout.world > 1 else ""
     return RunError(f"{who}{reason}\nThe traceback is in {log}")
 
@@ -155,6 +153,8 @@ def main(task: str, folder: str, launcher_folder: str | None = None) -> None:
             error.show()
         sys.exit(error.exit_status)
     watch = Watch(job, exchange, rank, copy_of(sys.stderr), launcher)
+    if rank == 0 and not launcher and job.task == Task.TRAIN and not job.config.launcher.warn_seconds:
+        watch.time_limit = time.monotonic() + scheduler.own_seconds_left()
     try:
         run_rank(watch, None if launcher else copy_of(sys.stdout), bool(launcher and launcher.interactive.exists()))
     except RunError as error:  # Of a lone rank.

@@ -1,18 +1,27 @@
 """A job as a Slurm batch job: its options, and the lines that requeue it. Nothing here submits."""
 
+import math
+import os
 import re
 import shlex
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from vlmkit.base.errors import InputError
-from vlmkit.config.schema import LauncherConfig
+from vlmkit.config.schema import LauncherConfig, ModelConfig
+from vlmkit.data.cache import cache_root
 from vlmkit.job.job import Job, Task
 from vlmkit.job.sources import SOURCE_KEYS
-from vlmkit.launch.exchange import Exchange, is_plain, rank_script
+from vlmkit.launch import scheduler
+from vlmkit.launch.exchange import STOP_MARGIN, Exchange, is_plain, rank_script
+from vlmkit.planning import host
+from vlmkit.runs.run import Run
 
-_WARN_SECONDS = 300
+_WARN_SECONDS, _MOST_WARN_SECONDS = 300, 65_535
+_MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
+_BINDS_GPUS = re.compile(r"--(gpus-per-task|tres-per-task=.*gpu|(gpu|tres)-bind(?![= ](gres/gpu:)?none))")
 _OWN_KEYS = {
     "launcher.nodes": ("nodes",),
     "launcher.devices": ("ntasks", "ntasks-per-node", "gpus", "gpus-per-task", "ntasks-per-gpu"),
@@ -26,31 +35,7 @@ _OWN_KEYS = {
     "launcher.ssh_host": ("clusters",),
     "--multirun": ("array", "wrap"),
 }
-# It runs outside the container, so it is shell. A TERM waits for srun, which leaves the ranks time to save.
-_REQUEUE = """\
-newest() { ls "$checkpoints" 2>/dev/null | grep -x 'step_[0-9]*' | sort -V | tail -n 1; }
-requeue_if_unfinished() {
-    local status=$?
-    [[ $status == 0 ]] && ! grep -qs '"stopped"' "$exchange/result.json" && exit 0
-    [[ $status == 0 ]] && status=1
-    [[ -e $exchange/stop ]] || grep -qs '"status": 2' "$exchange/failure.json" && exit $status
-    [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]] || exit $status
-    if [[ ! -e $exchange/result.json && $(newest) == "$newest_at_start" ]]; then
-        echo "$SLURM_RESTART_COUNT" >>"$exchange/fruitless"
-        if (($(wc -l <"$exchange/fruitless") > retries)); then
-            echo "Not requeueing: it failed with no new checkpoint, and launcher.retries=$retries."
-            exit $status
-        fi
-    else
-        rm -f "$exchange/fruitless"
-    fi
-    echo "Requeueing job $SLURM_JOB_ID."
-    scontrol requeue "$SLURM_JOB_ID"
-    exit $status
-}
-newest_at_start=$(newest)
-trap : TERM
-trap requeue_if_unfinished EXIT"""
+REQUEUE = Path(__file__).with_name("requeue.sh")  # Each job gets a copy, which outlasts an upgrade.
 
 
 def job_folder(job: Job, exchange: Exchange) -> Path:
@@ -82,10 +67,39 @@ def batch_options(job: Job) -> dict[str, Any]:
     elif gpu_type:
         raise InputError("launcher.gpu_type is set, but this job asks Slurm for no GPUs; unset it")
     options["cpus-per-task"] = launcher.cpus_per_task or 1 + (job.config.data.workers or 0)
-    warning = _warn_seconds(launcher)
+    if megabytes := _megabytes(job):
+        options["mem"] = f"{megabytes}M" if megabytes % 1024 else f"{megabytes // 1024}G"
+    warning = _warn_seconds(job)
     if job.task == Task.TRAIN:
         options["signal"] = f"USR1@{warning}"
-    return options | _extra_options(launcher)
+    options |= _extra_options(launcher)
+    _check_gpus_are_shared(launcher, options)
+    return options
+
+
+def _megabytes(job: Job) -> int | None:
+    """None where the site has its own say, even with `mem: null`, or where Slurm does not count memory."""
+    launcher = job.config.launcher
+    said = {_long_name(name) for name in launcher.sbatch}.intersection(_MEMORY_OPTIONS)
+    if said or any(name.startswith("SBATCH_MEM_PER_") for name in os.environ):
+        return None
+    most = scheduler.node_megabytes(launcher.partition)
+    return int(min(1024 * math.ceil(host.node_bytes(job) / 2**30), most)) if most > 1 else None
+
+
+def _check_gpus_are_shared(launcher: LauncherConfig, options: dict[str, Any]) -> None:
+    variables = {"SBATCH_GPUS_PER_TASK": "--gpus-per-task", "SBATCH_GPU_BIND": "--gpu-bind"}
+    given = [f"{option}={os.environ[name]}" for name, option in variables.items() if name in os.environ]
+    given += [*launcher.srun, *(f"--{name}={value}" for name, value in options.items())]
+    if (launcher.devices or 1) > 1 and (found := _BINDS_GPUS.search(" ".join(given))):
+        raise InputError(
+            f"Slurm's {found[0]} hides a node's other GPUs from each rank, and NCCL needs them; take it out of "
+            "launcher.sbatch, launcher.srun and the SBATCH_ variables. Each rank picks its own GPU"
+        )
+
+
+def _long_name(given: object) -> str:
+    return str(given).lstrip("-").replace("_", "-")
 
 
 def _checked(key: str, value: Any) -> str:
@@ -97,7 +111,7 @@ def _checked(key: str, value: Any) -> str:
 def _extra_options(launcher: LauncherConfig) -> dict[str, Any]:
     options = {}
     for given, value in launcher.sbatch.items():
-        name = str(given).lstrip("-").replace("_", "-")
+        name = _long_name(given)
         if not re.fullmatch(r"[a-z][a-z-]+", name) or isinstance(value, dict | list):
             raise InputError(f"launcher.sbatch: {given!r} must be a long option of sbatch with one value, such as mem")
         if owner := next((key for key, names in _OWN_KEYS.items() if name in names), None):
@@ -107,18 +121,15 @@ def _extra_options(launcher: LauncherConfig) -> dict[str, Any]:
     return options
 
 
-def _warn_seconds(launcher: LauncherConfig) -> int:
+def _warn_seconds(job: Job) -> int:
     """Slurm may signal up to a minute early, and a job that is warned as it starts would do one step each time."""
-    if not launcher.time or launcher.time.upper() in ("INFINITE", "UNLIMITED", "0"):
-        return launcher.warn_seconds or _WARN_SECONDS
-    if not (parts := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", launcher.time)):
+    launcher = job.config.launcher
+    if (limit := scheduler.seconds_of(launcher.time or "0")) is None:
         raise InputError(f"launcher.time={launcher.time} is not a time; write MINUTES, HH:MM:SS or DAYS-HH:MM:SS")
-    numbers = [int(number) for number in parts[2].split(":")]
-    units = (3600, 60, 1) if parts[1] or len(numbers) == 3 else (60, 1)
-    limit = 86400 * int(parts[1] or 0) + sum(number * unit for number, unit in zip(numbers, units, strict=False))
     if (launcher.warn_seconds or 0) >= limit:
         raise InputError(f"launcher.warn_seconds={launcher.warn_seconds} leaves nothing of launcher.time; lower it")
-    return launcher.warn_seconds or max(1, min(_WARN_SECONDS, limit // 4))
+    needed = min(STOP_MARGIN * (job.run.seconds_to_stop() or host.seconds_to_stop(job)), limit / 2, _MOST_WARN_SECONDS)
+    return launcher.warn_seconds or int(max(1, min(_WARN_SECONDS, limit / 4), needed))
 
 
 def setup_lines(job: Job, exchange: Exchange) -> str:
@@ -133,7 +144,7 @@ def setup_lines(job: Job, exchange: Exchange) -> str:
         lines += ["set -e", *launcher.setup, "set +e"]
     if job.task == Task.TRAIN:
         checkpoints = shlex.quote(str(job.run.checkpoint(0).parent))
-        lines += [f"checkpoints={checkpoints}", f"retries={launcher.retries}", _REQUEUE]
+        lines += [f"checkpoints={checkpoints}", f"retries={launcher.retries}", f'source "$exchange/{REQUEUE.name}"']
     return "\n".join(lines)
 
 
@@ -145,16 +156,17 @@ def srun_arguments(job: Job) -> list[str]:
 
 
 def container_mounts(job: Job) -> list[str]:
-    """The folders that the config names are mounted at their own paths, unless the user's mounts cover them."""
-    config, launcher = job.config, job.config.launcher
+    """All that the job reads is mounted at its own path, unless the user's mounts cover it."""
+    launcher = job.config.launcher
     if not launcher.container:
         if launcher.mounts:
             raise InputError("launcher.mounts needs launcher.container, an image for Pyxis")
         return []
-    sources = [Path(path) for path in (config.data.train, config.data.val, *(config.data.blend or ())) if path]
-    files = [next(filter(Path.is_dir, (source, *source.parents))) for source in sources]
-    named = (config.data.media_root, *(getattr(config.model, key) for key in SOURCE_KEYS))
-    folders = {job.run.path, *files, *(Path(path) for path in named if path and Path(path).is_absolute())}
+    data = job.config.data
+    named = [Path(path) for path in (data.train, data.val, data.media_root, *(data.blend or ())) if path]
+    folders = {next(filter(Path.is_dir, (path, *path.parents))) for each in named for path in (each, each.resolve())}
+    folders |= {job.run.path, *job.data_folders, *_model_folders(job.config.model), *map(Path, caches(job).values())}
+    folders |= {folder.resolve() for folder in folders}  # A link leads nowhere unless its target is there too.
     mounts, covered = list(launcher.mounts), [Path((mount.split(":") * 2)[1]) for mount in launcher.mounts]
     for folder in sorted(folders):
         if not any(map(folder.is_relative_to, covered)):
@@ -167,8 +179,27 @@ def container_mounts(job: Job) -> list[str]:
     return [shlex.quote(mount) for mount in mounts]
 
 
+def _model_folders(model: ModelConfig) -> Iterator[Path]:
+    """A run that serves as a source may have borrowed its own base."""
+    for name in filter(None, (getattr(model, key) for key in SOURCE_KEYS)):
+        if Path(name).is_absolute():
+            yield Path(name)
+            if (run := Run.find(name)) and run.recorded.peft.method != "none" and name != model.processor:
+                yield from _model_folders(run.recorded.model)
+
+
+def caches(job: Job) -> dict[str, str]:
+    """By their variables. A container has another home, and would not find what was fetched and indexed here."""
+    from huggingface_hub import constants
+
+    env = {name: str(value) for name, value in job.config.launcher.env.items()}
+    hub = {"HF_HOME": env["HF_HOME"]} if "HF_HOME" in env else {"HF_HUB_CACHE": constants.HF_HUB_CACHE}
+    found = {"VLMKIT_CACHE": str(cache_root()), **hub}
+    found |= {name: env[name] for name in ("VLMKIT_CACHE", "HF_HUB_CACHE") if name in env}
+    return found if job.config.launcher.container else {}
+
+
 def slurm_rank_script(job: Job, exchange: Exchange) -> str:
     launcher = job.config.launcher
-    return rank_script(
-        job, launcher.python or ("python" if launcher.container else sys.executable), [exchange.folder], {}
-    )
+    python = launcher.python or ("python" if launcher.container else sys.executable)
+    return rank_script(job, python, [exchange.folder], caches(job))

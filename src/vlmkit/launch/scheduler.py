@@ -1,6 +1,8 @@
 """Ask Slurm about a job. NeMo-Run's own status needs accounting, and takes seconds to import."""
 
+import math
 import os
+import re
 import subprocess
 from dataclasses import dataclass
 
@@ -62,9 +64,33 @@ def own_job() -> SlurmJob | None:
     return SlurmJob(number, os.environ.get("SLURM_JOB_NAME", "")) if (number := own_job_id()) else None
 
 
+def seconds_of(text: str) -> float | None:
+    """Read a time as Slurm writes and takes it."""
+    if text.upper() in ("INFINITE", "UNLIMITED", "0"):
+        return math.inf
+    if not (parts := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)):
+        return None
+    numbers = [int(number) for number in parts[2].split(":")]
+    units = (3600, 60, 1) if parts[1] or len(numbers) == 3 else (60, 1)
+    return 86400 * int(parts[1] or 0) + sum(number * unit for number, unit in zip(numbers, units, strict=False))
+
+
+def own_seconds_left() -> float:
+    job = own_job()
+    return (job and seconds_of(job.report().time_left or "")) or math.inf
+
+
+def node_megabytes(partition: str | None) -> float:
+    """The memory of the largest node of the partition, or of the default one. Infinity where Slurm does not say."""
+    only = [f"--partition={partition}"] if partition else []
+    lines = _run("sinfo", "--noheader", "--exact", "--format=%P %m", *only).stdout.splitlines()
+    rows = [row for line in lines if len(row := line.split()) == 2 and row[1].isdigit()]
+    return max((int(size) for name, size in rows if partition or name.endswith("*")), default=math.inf)
+
+
 def _run(*command: str) -> subprocess.CompletedProcess[str]:
     # These variables would filter the answer.
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_", "SINFO_"))}
     try:
         return subprocess.run(command, capture_output=True, text=True, timeout=_ANSWER_SECONDS, env=env)
     except (OSError, subprocess.TimeoutExpired) as error:

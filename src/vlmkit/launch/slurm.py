@@ -1,6 +1,7 @@
 """Submit a job through NeMo-Run's SlurmExecutor, and follow it."""
 
 import contextlib
+import functools
 import io
 import os
 import shlex
@@ -84,6 +85,10 @@ def submit(job: Job, exchange: Exchange) -> scheduler.SlurmJob:
     except OSError as error:
         raise InputError(f"launcher.job_dir: {folder} cannot be written ({error.strerror}); choose another") from None
     write_whole(exchange.config, to_yaml(job.config))
+    shutil.copyfile(sbatch.REQUEUE, exchange.folder / sbatch.REQUEUE.name)
+    for cache in sbatch.caches(job).values():
+        with contextlib.suppress(OSError):  # Pyxis mounts only what exists.
+            Path(cache).mkdir(parents=True, exist_ok=True)
     with _experiment(job, exchange, folder, folder / "launcher.log") as submission:
         from invoke.exceptions import UnexpectedExit
 
@@ -91,7 +96,7 @@ def submit(job: Job, exchange: Exchange) -> scheduler.SlurmJob:
             submission.run(detach=True)
         except UnexpectedExit as refusal:
             reason = " ".join(refusal.result.stderr.replace("sbatch: error: ", "").split())
-            keys = "launcher.account, partition, qos, time, nodes, devices, cpus_per_task and sbatch"
+            keys = "launcher.account, partition, qos, time, nodes, devices, cpus_per_task and sbatch (such as mem)"
             raise InputError(f"Slurm refused the job: {reason}. Check {keys}; --dry-run shows the script") from None
         number = submission.jobs[0].handle.rpartition("/")[2].partition(";")[0]
     return scheduler.SlurmJob(number, sbatch.job_name(job), str(folder / "slurm.log"))
@@ -99,7 +104,7 @@ def submit(job: Job, exchange: Exchange) -> scheduler.SlurmJob:
 
 def follow(slurm: scheduler.SlurmJob, exchange: Exchange, out: TextIO) -> dict[str, Any]:
     """Relay what the job says until it ends, through any requeues, and return its result."""
-    said, pause = Follower(exchange.console, out), 1.0
+    said, pause = Follower(exchange.console, functools.partial(print, end="", file=out, flush=True)), 1.0
     try:
         while (state := slurm.report().state) not in scheduler.ENDED:
             said.copy()

@@ -9,13 +9,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TextIO
 
 from vlmkit.base.errors import InputError
 from vlmkit.base.files import write_whole
 from vlmkit.base.hardware import Allocation, allocation, visible_gpus
-from vlmkit.base.process import handling, stop_request
+from vlmkit.base.process import changed, handling, stop_request
 from vlmkit.base.text import shown
 from vlmkit.config.compose import Command, compose
 from vlmkit.config.files import to_yaml
@@ -53,6 +54,8 @@ def prepare(asked: Sequence[str] | Command, task: Task, dry_run: bool = False) -
         # Here the user sees the download, and no GPU waits for it. Ranks with another cache fetch their own.
         if not dry_run and not {"HF_HOME", "HF_HUB_CACHE"} & job.config.launcher.env.keys():
             download_sources(job, has_checkpoint=bool(job.run.saved_steps()))
+            if is_queued(job) and task != Task.VERIFY:
+                job = _with_indexed_data(job)
         return job
     except InputError:
         if tasks and tasks.rank:  # The first rank most likely has the same to say, and its exit ends the rest.
@@ -78,6 +81,26 @@ def _check_early(job: Job) -> None:
         check_same(checkpoint, identity, prefix=("model.", *identity))
     elif not checkpoint and job.task == Task.EVAL and not part_sources(job.config.model):
         raise InputError(f"{job.run.path} has no checkpoint to evaluate; train first, or set run.dir")
+
+
+def _with_indexed_data(job: Job) -> Job:
+    """Read the data now, so that no GPU waits for its index, and no bad line for its turn in the queue."""
+    config, launcher = job.config, job.config.launcher
+    cache = {name: str(value) for name, value in launcher.env.items() if name == "VLMKIT_CACHE"}
+    with quiet_console(sys.stderr) as console, changed(os.environ, cache):
+        from vlmkit.engine.inputs import checked_corpora, task_encoder, total_steps, warning_of_few_steps
+        from vlmkit.engine.steps import build_objective
+
+        if not (launcher.container or launcher.python or launcher.setup):  # Then the ranks import what we can.
+            build_objective(config)
+        splits = ("train", "val") if job.task == Task.TRAIN else ("val",)
+        corpora = checked_corpora(job, task_encoder(job), splits, console.say)
+        if (train := corpora.get("train")) and (warning := warning_of_few_steps(config, total_steps(config, train))):
+            console.say(f"Warning: {warning}.")
+    indexes = [member.index for corpus in corpora.values() for member in corpus.members]
+    folders = {Path(folder) for index in indexes for folder in index.media_folders}
+    folders |= {path for index in indexes for path in (index.folder, *(file.parent for file in index.source.files()))}
+    return replace(job, data_folders=tuple(folders))
 
 
 def is_queued(job: Job) -> bool:
@@ -147,10 +170,21 @@ def _join(job: Job, tasks: Allocation, out: TextIO, hooks: Hooks | None) -> dict
             print(
                 f"Warning: {idle} GPUs on each node are idle; have {tasks.starter} start one task for each.", file=out
             )
+        if tasks.binds_gpus and (job.config.launcher.devices or 1) > 1:
+            _do_without_peer_gpus(out if tasks.rank == 0 else None)
         result = run_rank(watch, out, interactive=False, hooks=hooks)
     if tasks.rank:  # The first rank's output and exit status speak for all.
         watch.exit(0)
     return result
+
+
+def _do_without_peer_gpus(out: TextIO | None) -> None:
+    """NCCL would open the memory of GPUs that Slurm has hidden from this rank."""
+    for name, value in {"NCCL_P2P_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}.items():
+        os.environ.setdefault(name, value)
+    if out:
+        slow = "each task sees only its own GPU, so they talk through host memory, which is slow"
+        print(f"Warning: {slow}; ask for --gpus-per-node, with no --gpus-per-task or --gpu-bind.", file=out, flush=True)
 
 
 @contextlib.contextmanager

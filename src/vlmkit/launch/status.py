@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import socket
 import statistics
@@ -38,7 +39,7 @@ class Launch:
     host: str = field(default_factory=socket.gethostname)
 
     def record(self, run: Run) -> None:
-        content = {"format": _RECORD_FORMAT} | dataclasses.asdict(self)
+        content = {"format": _RECORD_FORMAT, "run": str(run.path.resolve())} | dataclasses.asdict(self)
         write_whole(run.logs / "job.json", json.dumps(content, indent=2) + "\n")
 
 
@@ -46,8 +47,10 @@ def latest_launch(run: Run) -> Launch | None:
     if not (path := run.logs / "job.json").exists():
         return None
     record = read_versioned(path, _RECORD_FORMAT)
-    slurm = scheduler.SlurmJob(**record["slurm"]) if record["slurm"] else None
-    return Launch(record["name"], slurm, record["submitted"], record["host"])
+    original = Path(record.get("run", run.path))
+    if not record["slurm"] or (original.exists() and not original.samefile(run.path)):  # The job is not a copy's.
+        return Launch(record["name"], host=record["host"])
+    return Launch(record["name"], scheduler.SlurmJob(**record["slurm"]), record["submitted"], record["host"])
 
 
 def _locks(run: Run) -> tuple[Path, Path]:
@@ -187,7 +190,7 @@ def _is_active(run: Run, launch: Launch) -> bool:
 
 
 def show_log(run: Run, launch: Launch, out: TextIO, follow: bool) -> None:
-    log = Follower(_log(run, launch), out)
+    log = Follower(_log(run, launch), functools.partial(print, end="", file=out, flush=True))
     while follow and _is_active(run, launch):
         log.copy()
         time.sleep(3 * _POLL_SECONDS)

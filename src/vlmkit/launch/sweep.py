@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from vlmkit.base.errors import RunError
-from vlmkit.base.process import handling
+from vlmkit.base.process import STOP_SIGNALS, handling
 from vlmkit.base.text import shown
 from vlmkit.job.job import Job
 from vlmkit.launch import slurm
@@ -60,9 +60,9 @@ def _run_apart(job: Job) -> int:
 
     process = multiprocessing.get_context("fork").Process(target=run)
     process.start()
-    with handling((signal.SIGTERM, signal.SIGUSR1), pass_on), handling((signal.SIGINT,), signal.SIG_IGN):
+    with handling(STOP_SIGNALS, pass_on), handling((signal.SIGINT,), signal.SIG_IGN):
         process.join()  # The terminal gives Ctrl-C to both.
     status = process.exitcode or 0
-    if status < 0 and status != -signal.SIGTERM:
+    if status < 0 and -status not in STOP_SIGNALS:
         return RunError(f"{shown(job.run.path)} was ended by signal {-status}").show()
     return _STOPPED if status < 0 else status

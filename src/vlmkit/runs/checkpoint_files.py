@@ -10,6 +10,7 @@ from vlmkit.base.files import flush_to_disk, read_json, read_versioned, write_wh
 
 CHECKPOINT_FORMAT = 1
 STATE_FILE = "state.json"
+FILE_BYTES = 1 << 30  # Of tensors in one file, but for a single larger one. A rank holds as much while it writes.
 _READ_BYTES = 1 << 24
 
 

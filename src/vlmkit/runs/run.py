@@ -31,7 +31,9 @@ class Run:
         self.metrics = path / "metrics.jsonl"
         self.expert_load = path / "expert_load.json"
         self.samples = path / "samples.json"
+        self.roster = path / "roster.npz"
         self.logs = path / "logs"
+        self.pace = self.logs / "pace.json"
         self.processor = path / "processor"
 
     @classmethod
@@ -98,6 +100,13 @@ class Run:
                 if isinstance(metrics := json.loads(line), dict) and type(metrics.get("step")) is int:
                     lines.append(metrics)
         return lines
+
+    def seconds_to_stop(self) -> float:
+        """A step and a save, as last measured, or 0."""
+        with contextlib.suppress(InputError, KeyError, TypeError):
+            pace = read_json(self.pace)
+            return float(pace["step_seconds"] + pace["save_seconds"])
+        return 0
 
     def write_manifest(self, steps: int) -> None:
         versions = {name: metadata.version(name) for name in PACKAGES}

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -12,12 +11,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer, seed_everythin
 from megatron.core import parallel_state, tensor_parallel
 
 from vlmkit.base.errors import RunError
-from vlmkit.data.loader import StepBatch, StepLoader
-from vlmkit.data.order import Cursor, Row
+from vlmkit.data.loader import StepBatch
 from vlmkit.engine.engine import Engine, Totals
 from vlmkit.engine.optimizer import ShardedAdamW, rate_factor
 from vlmkit.engine.starting_weights import Fill
-from vlmkit.engine.steps import StepFunctions
+from vlmkit.engine.steps import Objective, StepFunctions
 from vlmkit.engine.throughput import Throughput
 from vlmkit.inference.answers import Examiner
 from vlmkit.job.job import Job
@@ -35,8 +33,8 @@ class VisionLanguageModule(LightningModule):
         super().__init__()
         self.automatic_optimization = False  # Megatron's schedule runs the backward passes.
         self.job, self.data, self.fill, self.functions = job, data, fill, functions
-        self.validation, self._exact, self._asked = Totals(), 0, 0
-        self._validation_rows: Iterator[tuple[list[Row], Cursor]] = iter(())
+        data.needs_all_pixels = functions.may_read_pixels
+        self.validation, self._skipped, self._exact, self._asked = Totals(), 0, 0, 0
         self._validating = contextlib.ExitStack()
         self._step_began = 0.0
         self.metrics: dict[str, float] = {}  # The last step's line of metrics.jsonl.
@@ -46,8 +44,8 @@ class VisionLanguageModule(LightningModule):
         self.engine = Engine(self.job, self.grid, self.fill, self.functions)
         for number, chunk in enumerate(self.engine.chunks):
             self.add_module(f"chunk_{number}", chunk)
-        if self.data.val_index:
-            self.examiner = Examiner(self.engine, self.data.encoder, self.data.val_index)
+        if self.data.val_corpus:
+            self.examiner = Examiner(self.engine, self.data.encoder, self.data.val_corpus)
 
     @property
     def steps_trained(self) -> int:
@@ -59,8 +57,10 @@ class VisionLanguageModule(LightningModule):
 
     def sources_of_bad_loss(self, batch: StepBatch) -> list[str]:
         """Return this rank's samples whose micro-batch had a loss that is not finite."""
+        if type(self.engine.objective).prepare is not Objective.prepare:  # Its micro-batches may hold any of them.
+            return []
         sources = iter(batch.sources)
-        groups = [list(itertools.islice(sources, each.sample_count)) for each in batch.micro_batches]
+        groups = [list(itertools.islice(sources, each.sample_count)) for each in self.engine.batches]
         losses = zip(groups, self.engine.losses, strict=False)  # Stages before the last have none.
         return [name for group, loss in losses if not loss.total.isfinite() for name in group]
 
@@ -85,19 +85,23 @@ class VisionLanguageModule(LightningModule):
 
     def training_step(self, batch: StepBatch, batch_idx: int) -> dict[str, Any]:
         step = self.global_step + 1
-        self.optimizer.zero_grad()
-        self._seed_step(step)
-        totals = self.engine.accumulate_gradients(batch.micro_batches, len(batch.problems))
+
+        def accumulate() -> Totals:
+            self.optimizer.zero_grad()
+            self._seed_step(step)
+            return self.engine.accumulate_gradients(batch.outlines)
+
+        totals, skipped = self.data.without_failures(batch, accumulate, training=True)
         updates, self.optimizer.loss = self.optimizer.updates, totals.loss
         cast(Any, self.optimizers()).step()  # Through Lightning's wrapper, which counts the step.
         self.data.cursor, self.data.steps_taken = batch.cursor, step
         self.trainer.should_stop |= step == self.data.total_steps  # Which makes Lightning validate once more.
 
-        self.metrics = self._step_metrics(batch, totals, is_applied=self.optimizer.updates > updates)
+        self.metrics = self._step_metrics(totals, skipped, is_applied=self.optimizer.updates > updates)
         self._log_figures({"skipped_samples": 0.0, "skipped_update": 0.0} | self.metrics)  # Or old ones would stay.
         return {"metrics": self.metrics}
 
-    def _step_metrics(self, batch: StepBatch, totals: Totals, is_applied: bool) -> dict[str, float]:
+    def _step_metrics(self, totals: Totals, skipped: int, is_applied: bool) -> dict[str, float]:
         seconds = time.perf_counter() - self._step_began
         self.restart_clock()
         metrics = {
@@ -113,13 +117,13 @@ class VisionLanguageModule(LightningModule):
         }
         if layers := self.job.architecture.decoder.expert_layers:
             metrics["aux_loss"] = totals.router_loss / len(layers)
-        if totals.skipped:
-            metrics["skipped_samples"] = totals.skipped
+        if skipped:
+            metrics["skipped_samples"] = skipped
         if not is_applied:
             metrics["skipped_update"] = True
         if loads := self.engine.expert_tokens.values():
             metrics["expert_load"] = sum(max(each) * len(each) / max(1, sum(each)) for each in loads) / len(loads)
-        return metrics | self._throughput.of_step(batch.micro_batches, seconds)
+        return metrics | self._throughput.of_step(self.engine.batches, seconds)
 
     def _log_figures(self, figures: dict[str, float]) -> None:
         """Fill `trainer.callback_metrics`. The figures are on the host, and already summed over the ranks."""
@@ -129,17 +133,17 @@ class VisionLanguageModule(LightningModule):
             self.log(name, exact, logger=False, batch_size=1, sync_dist=True, rank_zero_only=True)
 
     def on_validation_start(self) -> None:
-        self.validation, self._exact, self._asked = Totals(), 0, 0
-        loader = cast(StepLoader, self.data.val_dataloader())
-        self._validation_rows = loader.plan.steps(loader.start, loader.share.global_batch)
+        self.validation, self._skipped, self._exact, self._asked = Totals(), 0, 0, 0
         self._seed_step(0)
         self._validating.enter_context(self.engine.whole_parameters())
 
     def validation_step(self, batch: StepBatch, batch_idx: int) -> None:
-        self.validation += self.engine.evaluate(batch.micro_batches, len(batch.problems))
+        totals, skipped = self.data.without_failures(
+            batch, lambda: self.engine.evaluate(batch.outlines), training=False
+        )
+        self.validation, self._skipped = self.validation + totals, self._skipped + skipped
         if self.job.config.eval.generate:  # A step at a time, so that a signal need not wait for all the answers.
-            rows, _ = next(self._validation_rows)
-            exact, asked = self.examiner.judge([number for row in rows for number in row])
+            exact, asked = self.examiner.judge(batch.numbers)
             self._exact, self._asked = self._exact + exact, self._asked + asked
 
     def on_validation_epoch_end(self) -> None:
@@ -159,8 +163,8 @@ class VisionLanguageModule(LightningModule):
         results = {"loss": totals.loss, "samples": totals.samples, "supervised_tokens": totals.supervised_tokens}
         if self.job.config.eval.generate:
             results["exact_match"] = self._exact / self._asked
-        if totals.skipped:
-            results["skipped_samples"] = totals.skipped
+        if self._skipped:
+            results["skipped_samples"] = self._skipped
         return results
 
 

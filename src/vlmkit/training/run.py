@@ -14,6 +14,7 @@ from vlmkit.base.process import handling, shielded_workers, stop_request
 from vlmkit.base.text import Console, shown, table
 from vlmkit.config.files import to_yaml
 from vlmkit.data.corpus import is_demo
+from vlmkit.data.roster import write_roster
 from vlmkit.engine import summary
 from vlmkit.engine.inputs import store_processor
 from vlmkit.engine.ranks import check_same_data, check_shared, connected, newest_sound_step, was_validated
@@ -26,7 +27,7 @@ from vlmkit.training.added_callbacks import recipe_callbacks
 from vlmkit.training.callbacks.checkpointer import Stopped
 from vlmkit.training.callbacks.progress import Progress, describe_results
 from vlmkit.training.callbacks.writers import MetricsWriter
-from vlmkit.training.data_module import ChatDataModule
+from vlmkit.training.data_module import BadSamples, ChatDataModule
 from vlmkit.training.module import VisionLanguageModule
 from vlmkit.training.strategy import MegatronStrategy
 from vlmkit.training.trainer import fitting_trainer, validating_trainer
@@ -100,6 +101,8 @@ def _train(
         run.path.mkdir(parents=True, exist_ok=True)
         run.write_manifest(data.total_steps)
         write_whole(run.config, to_yaml(config))
+        if data.train_corpus and not (checkpoint and run.roster.exists()):
+            write_roster(run.roster, data.train_corpus)
         if not checkpoint or not run.processor.exists():  # It is whole by the first checkpoint, and then left alone.
             store_processor(job, data.encoder.processor)
     check_shared(run.path)
@@ -111,6 +114,9 @@ def _train(
     except Stopped as stop:
         console.say(f"Stopped by {stop.signal.name}. Saved {shown(run.checkpoint(trainer.global_step))}")
         return {"step": trainer.global_step, "stopped": stop.signal.name}
+    except BadSamples as error:
+        saved = f"\nSaved {shown(run.checkpoint(trainer.global_step))}" if trainer.global_step else ""
+        raise InputError(f"{error}{saved}") from None
     if trainer.global_step < data.total_steps:
         console.say(f"A callback ended the run at step {trainer.global_step:,} of {data.total_steps:,}.")
     if not trainer.global_step:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,14 @@ from lightning.pytorch.trainer.states import TrainerFn
 from megatron.core import parallel_state
 
 from vlmkit.base.errors import RunError
-from vlmkit.base.files import flush_to_disk
+from vlmkit.base.files import flush_to_disk, write_whole
 from vlmkit.base.hardware import host_memory, resident_memory
 from vlmkit.engine.ranks import from_all, patience
 from vlmkit.engine.starting_weights import check_added_parameters
 from vlmkit.parallel import groups
 from vlmkit.parallel.cpu import return_freed_memory
 from vlmkit.parallel.groups import is_first_copy
+from vlmkit.planning.host import USABLE_HOST_SHARE
 from vlmkit.runs.checkpoint_files import read_state
 from vlmkit.training import callback_states
 from vlmkit.training.module import VisionLanguageModule
@@ -30,8 +32,6 @@ from vlmkit.weights.checkpoint import SavedWeights, host_copy, load_tensors, sav
 from vlmkit.weights.placement import Placed
 
 log = logging.getLogger(__name__)
-
-_USABLE_HOST_SHARE = 0.8
 
 
 class _AlreadyConnected(LightningEnvironment):
@@ -137,16 +137,20 @@ class MegatronStrategy(DDPStrategy):
         return [placed for placed in self.module.engine.parameters if placed.key not in self.job.borrowed]
 
     def _write(self, folder: Path, tensors: list[Placed], state: dict[str, Any]) -> None:
+        began, run = time.monotonic(), self.job.run
         if self.is_global_zero:
-            flush_to_disk(self.job.run.metrics)
+            flush_to_disk(run.metrics)
         save_checkpoint(folder, tensors, state, self._savers)
         if self.is_global_zero:
-            self.job.run.prune(self.job.config.checkpoint)
+            run.prune(self.job.config.checkpoint)
+            pace = {"step_seconds": self.module.metrics["step_seconds"], "save_seconds": time.monotonic() - began}
+            run.logs.mkdir(exist_ok=True)
+            write_whole(run.pace, json.dumps(pace))
         dist.barrier(self._savers)  # So that no rank begins the next save while the first is pruning.
 
     def _has_room_for(self, tensors: list[Placed]) -> bool:
         needed = resident_memory() + sum(placed.local.nbytes for placed in tensors)
-        if needed * (self.job.config.launcher.devices or 1) > _USABLE_HOST_SHARE * host_memory():
+        if needed * (self.job.config.launcher.devices or 1) > USABLE_HOST_SHARE * host_memory():
             log.warning("there is no host memory for a copy of the checkpoint, so training waits while it is written")
             return False
         return True

@@ -41,7 +41,7 @@ def fixture_folder(job: Job) -> Path:
         write_model(job, folder / "model")
         write_chats(folder, job.config.train.seed)
 
-    return cached_folder(f"verify-{hashlib.sha256(identity.encode()).hexdigest()[:24]}", build)
+    return cached_folder(f"verify-{hashlib.sha256(identity.encode()).hexdigest()[:24]}", build, "a model for verify")
 
 
 def write_model(job: Job, folder: Path) -> None:

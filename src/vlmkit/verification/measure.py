@@ -51,7 +51,7 @@ def measure(job: Job, grid: Grid, steps: int, pin_routing: bool = False) -> Meas
     losses, norms, gradients = [], [], {}
     for step, batch in enumerate(itertools.islice(training_data(job).train_dataloader(), steps)):
         optimizer.zero_grad()
-        losses.append(engine.accumulate_gradients(batch.micro_batches).loss)
+        losses.append(engine.accumulate_gradients(batch.outlines).loss)
         if step == 0:
             gradients = gather_published(optimizer.gradients(), job.weights)
         optimizer.step()

@@ -24,7 +24,7 @@ def measure_transformers(job: Job) -> Measurement:
     data = training_data(job)
     loader = data.train_dataloader()
     rows, _ = next(loader.plan.steps(Cursor(), job.config.train.global_batch))
-    reader = loader.index.reader()
+    reader = loader.corpus.reader()
     samples = [cook_record(reader[number]) for row in rows for number in row]
     labels = [torch.from_numpy(data.encoder.encode_sample(sample).labels) for sample in samples]
     model = load_oracle(Path(str(job.config.model.pretrained)))

@@ -1,6 +1,7 @@
 """Megatron's distributed checkpoints. Each rank reads and writes only its blocks, so any layout opens them."""
 
 import contextlib
+import itertools
 import pickle
 import shutil
 from collections import defaultdict
@@ -22,11 +23,12 @@ from megatron.core.dist_checkpointing.strategies.torch import (
 )
 from megatron.core.safe_globals import SafeDCPUnpickler
 from torch.distributed.checkpoint import CheckpointException
+from torch.futures import Future
 
 from vlmkit.base.errors import RunError
 from vlmkit.base.files import flush_to_disk
 from vlmkit.parallel.groups import Grid, data_parallel_group, is_first_copy
-from vlmkit.runs.checkpoint_files import checksum, commit, partial_folder
+from vlmkit.runs.checkpoint_files import FILE_BYTES, checksum, commit, partial_folder
 from vlmkit.weights.placement import Placed
 from vlmkit.weights.stored import StoredWeights
 
@@ -72,10 +74,20 @@ def save_checkpoint(
 
 class _Writer(dcp.FileSystemWriter):
     def write_data(self, plan: Any, planner: Any) -> Any:
+        """torch keeps its host copy of each tensor until their file is closed, so a rank writes several."""
+        ends = itertools.accumulate(item.tensor_storage_size() or 0 for item in plan.items)
+        files = itertools.groupby(zip(plan.items, ends, strict=True), lambda pair: pair[1] // FILE_BYTES)
+        written: Future[list[Any]] = Future()
+        results = []
         try:
-            return super().write_data(plan, planner)
+            for number, (_, pairs) in enumerate(files):
+                names = replace(plan.storage_data, prefix=plan.storage_data.prefix + (f"{number}_" if number else ""))
+                own = replace(plan, items=[item for item, _ in pairs], storage_data=names)
+                results += super().write_data(own, planner).wait()
         except RuntimeError as error:  # torch.save hides a failed write behind an error of its own.
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+        written.set_result(results)
+        return written
 
 
 def _write_tensors(folder: Path, tensors: Iterable[Placed], group: dist.ProcessGroup | None) -> None:

@@ -5,20 +5,23 @@ import functools
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
+import torch
 from megatron.energon import Cooker, TaskEncoder, stateless
+from PIL import Image
 
 from vlmkit.base.errors import InputError
 from vlmkit.config.schema import DataConfig
 from vlmkit.data.batch import UNSUPERVISED, BatchForm, EncodedSample, PackedBatch, Patches, collate
 from vlmkit.data.conversation import Clip, Conversation, Media, SampleError, Video, first_turns, supervised_turns
 from vlmkit.data.encoding.chat import ChatTokenizer
+from vlmkit.data.encoding.pixels import PixelRun, palette_of, with_pixels
 from vlmkit.data.media.boxes import write_boxes
-from vlmkit.data.media.images import Size, media_name, upright_size
+from vlmkit.data.media.images import Size, load_image, media_name, upright_size
 from vlmkit.data.media.video import Sampling, sampled
 
 ImageGrid = tuple[int, int]  # Rows and columns, of tiles or of image tokens as the family counts.
@@ -36,6 +39,14 @@ def cook_record(sample: dict[str, Any]) -> Conversation:
     return Conversation.of(**json.loads(sample["json"]))
 
 
+class Visual(NamedTuple):
+    """An image or a video of a sample, as the index knows it."""
+
+    grids: list[ImageGrid]  # One for an image, and one for each still of a video.
+    is_video: bool
+    decode: Callable[[], list[PixelRun]]  # The one thing that opens it.
+
+
 class VideoEncoder(ABC):
     """What a family adds to take video. It shows a clip as stills, each of one or more frames and of one grid."""
 
@@ -51,7 +62,8 @@ class VideoEncoder(ABC):
         """Replace each video's placeholder in a rendered chat by its own text, with one placeholder for each still."""
 
     @abstractmethod
-    def encode(self, video: Video, pixel_cap: int | None) -> list[Patches]: ...
+    def decode(self, video: Video, grid: ImageGrid) -> list[PixelRun]:
+        """Return one run for each still."""
 
     @abstractmethod
     def settings(self) -> Any:
@@ -73,6 +85,7 @@ class ChatTaskEncoder[Tower](TaskEncoder):
 
     placeholder: str  # What the chat template writes for an image.
     feature_token: str  # What the tower's features replace.
+    cell: int  # The pixels along one row or column of a grid; set by `configure_images`.
     enlarged_pixels = 0  # The area up to which the processor scales small images, if it scales them all.
 
     def __init__(self, architecture: WithTower[Tower], processor: Any, data: DataConfig, form: BatchForm) -> None:
@@ -93,6 +106,9 @@ class ChatTaskEncoder[Tower](TaskEncoder):
         self._known_grid = functools.lru_cache(4096)(self.image_grid)
         self._known_tokens = functools.lru_cache(256)(self.image_tokens)
         self._known_features = functools.lru_cache(4096)(self._count_features)
+        self._known_patches = functools.lru_cache(64)(self.image_patches)
+        self._known_outline = functools.lru_cache(4096)(lambda grid: self._known_patches(grid).outline())
+        self.palette = palette_of(processor.image_processor)
 
     @classmethod
     @abstractmethod
@@ -112,7 +128,11 @@ class ChatTaskEncoder[Tower](TaskEncoder):
         """Return the ids that stand in for one placeholder."""
 
     @abstractmethod
-    def encode_image(self, image: Media, pixel_cap: int | None) -> tuple[Patches, ImageGrid]: ...
+    def image_patches(self, grid: ImageGrid) -> Patches:
+        """Return where an image's patches lie. Their `pixels` have no columns yet."""
+
+    @abstractmethod
+    def cut_image(self, picture: Image.Image, grid: ImageGrid, pixel_cap: int | None) -> list[PixelRun]: ...
 
     @abstractmethod
     def blank_image(self) -> Patches:
@@ -188,7 +208,7 @@ class ChatTaskEncoder[Tower](TaskEncoder):
         """Return a fitted sample's first `end` turns and the header of the answer to them. Nothing is supervised."""
         prompt = first_turns(sample, end)
         ids = np.array(self.chat.ids(self._with_videos(self._render(prompt, generation_prompt=True), prompt)))
-        return self._with_media(prompt, ids, np.zeros(len(ids), bool))
+        return self._loaded(self._with_media(prompt, ids, np.zeros(len(ids), bool)), prompt)
 
     def reference(self, sample: Conversation, end: int) -> list[int]:
         """Return the tokens of the answer that follows a fitted sample's first `end` turns."""
@@ -207,30 +227,67 @@ class ChatTaskEncoder[Tower](TaskEncoder):
     @stateless
     def encode_sample(self, sample: Conversation) -> EncodedSample:
         """Takes a sample that `fit` returned."""
-        ids, supervised = self.chat.tokenize(self._with_videos(self._render(sample), sample), sample.turns)
-        encoded = self._with_media(sample, ids, supervised)
-        if len(encoded.tokens) > self.max_length:
-            raise SampleError("is longer than when it was indexed, as an image changed; touch the file to index again")
-        return encoded
+        return self._loaded(self.outline_sample(sample), sample)
 
-    def _with_media(self, sample: Conversation, ids: np.ndarray, supervised: np.ndarray) -> EncodedSample:
-        """Load the images and videos, and put their tokens in place of the placeholders among `ids`."""
-        images, videos = iter(sample.images), iter(sample.videos)
-        patches: list[Patches] = []
-        grids: list[ImageGrid] = []
-        expansions: list[np.ndarray] = []
+    def outline_sample(self, sample: Conversation) -> EncodedSample:
+        """As `encode_sample`, but it opens no image or video, and gives only their outlines."""
+        ids, supervised = self.chat.tokenize(self._with_videos(self._render(sample), sample), sample.turns)
+        return self._with_media(sample, ids, supervised)
+
+    def visuals(self, sample: Conversation) -> Iterator[Visual]:
+        images, videos, cap = zip(sample.images, sample.sizes, strict=False), iter(sample.videos), sample.pixel_cap
         for part in (part for turn in sample.turns for part in turn["parts"] if not isinstance(part, str)):
             if part is None:
-                image, grid = self._checked_image(next(images), sample.pixel_cap)
-                patches.append(image)
-                grids.append(grid)
-                expansions.append(self._known_tokens(grid))
+                image, size = next(images)
+                grid = self._known_grid(tuple(size), cap)
+                yield Visual([grid], False, functools.partial(self._decode_image, image, grid, cap))
             else:
                 assert self.video, "fitting refuses video for a family that takes none"
-                stills = self.video.stills((video := next(videos))["clip"], sample.pixel_cap)
-                patches += self.video.encode(video, sample.pixel_cap)
-                grids += stills
-                expansions += [np.full(rows * columns, self.video.token_id) for rows, columns in stills]
+                stills = self.video.stills((video := next(videos))["clip"], cap)
+                yield Visual(stills, True, functools.partial(self.video.decode, video, stills[0]))
+
+    def patches_of(self, visual: Visual) -> list[Patches]:
+        return list(map(self._known_patches, visual.grids))
+
+    def _decode_image(self, image: Media, grid: ImageGrid, cap: int | None) -> list[PixelRun]:
+        # Shrinking an image would change nothing where the processor enlarges it again.
+        own_cap, processor_cap = (None, cap) if self.enlarged_pixels else (cap, None)
+        least = grid[0] * self.cell, grid[1] * self.cell
+        try:
+            for enough in (least, None) if self.data.fast_decode else (None,):  # A smaller one may round otherwise.
+                picture = load_image(image, own_cap, enough)
+                if self._known_grid((picture.height, picture.width), processor_cap) == grid:
+                    return self.cut_image(picture, grid, processor_cap)
+        except ValueError as error:
+            raise _refused(image, error) from None
+        raise SampleError(
+            f"the image {media_name(image)} has another size than when it was indexed; put it back, or for a new run "
+            "touch the data file"
+        )
+
+    def _loaded(self, outline: EncodedSample, sample: Conversation) -> EncodedSample:
+        images: list[Patches] = []
+        for visual in self.visuals(sample):
+            patches, runs = self.patches_of(visual), visual.decode()
+            for number, each in enumerate(patches):
+                own = [runs[number]._replace(first=0)] if visual.is_video else runs
+                images.append(with_pixels(each, own, self.patch_values, torch.device("cpu")))
+        return replace(outline, images=tuple(images))
+
+    @functools.cached_property
+    def patch_values(self) -> int:
+        return self.blank_image().pixels.shape[1]
+
+    def _with_media(self, sample: Conversation, ids: np.ndarray, supervised: np.ndarray) -> EncodedSample:
+        """Put the tokens of the images and videos in place of the placeholders among `ids`."""
+        grids: list[ImageGrid] = []
+        expansions: list[np.ndarray] = []
+        for visual in self.visuals(sample):
+            grids += visual.grids
+            if self.video and visual.is_video:
+                expansions += [np.full(rows * columns, self.video.token_id) for rows, columns in visual.grids]
+            else:
+                expansions += map(self._known_tokens, visual.grids)
 
         is_place = np.isin(ids, [self._placeholder_id, *self.slot_ids[1:]])
         repeats = np.ones(len(ids), np.int64)
@@ -239,7 +296,7 @@ class ChatTaskEncoder[Tower](TaskEncoder):
         if expansions:
             tokens[np.repeat(is_place, repeats)] = np.concatenate(expansions)
         labels = np.append(np.where(np.repeat(supervised, repeats), tokens, UNSUPERVISED)[1:], UNSUPERVISED)
-        return EncodedSample(tokens, labels, self.positions(tokens, grids), tuple(patches))
+        return EncodedSample(tokens, labels, self.positions(tokens, grids), tuple(map(self._known_outline, grids)))
 
     @stateless
     def batch(self, rows: Sequence[Sequence[EncodedSample]]) -> PackedBatch:
@@ -256,7 +313,7 @@ class ChatTaskEncoder[Tower](TaskEncoder):
         sizes = [upright_size(image) for image in sample.images]
         turns, boxes = write_boxes(sample.turns, sizes, self.data.pixel_boxes)
         videos = [sampled(video, self.video.sampling) for video in sample.videos] if self.video else []
-        return replace(sample, turns=turns, videos=videos, boxes=boxes), sizes
+        return replace(sample, turns=turns, videos=videos, boxes=boxes, sizes=list(map(list, sizes))), sizes
 
     def _measured(self, whole: Conversation, sizes: list[Size], end: int) -> tuple[Conversation, int | None]:
         """Return the first turns with their media, and their length, or None if it is far too long to be counted."""
@@ -313,12 +370,6 @@ class ChatTaskEncoder[Tower](TaskEncoder):
             middle = round((fits * too_large) ** 0.5)
             fits, too_large = (middle, too_large) if cost(middle) <= budget else (fits, middle)
         return fits
-
-    def _checked_image(self, image: Media, pixel_cap: int | None) -> tuple[Patches, ImageGrid]:
-        try:
-            return self.encode_image(image, pixel_cap)
-        except ValueError as error:
-            raise _refused(image, error) from None
 
     def _render(self, sample: Conversation, generation_prompt: bool = False) -> str:
         text = self.chat.render(sample.turns, sample.tools, generation_prompt)

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import errno
 import functools
 import io
 import os
@@ -19,7 +20,7 @@ from megatron.energon.flavors.webdataset.itar_reader import ShardInfosITarReader
 from megatron.energon.flavors.webdataset.structs import ShardInfo
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from vlmkit.base.errors import alternatives
+from vlmkit.base.errors import TOO_MANY_FILES, RunError, alternatives
 from vlmkit.data.conversation import Extract, Media, SampleError, ShardPart
 from vlmkit.data.paths import MAX_IMAGE_PIXELS
 
@@ -74,6 +75,8 @@ def _open_file(path: str, kind: str) -> BinaryIO:
         except FileNotFoundError:
             continue
         except (OSError, ValueError) as error:
+            if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):  # No fault of the sample's.
+                raise RunError(TOO_MANY_FILES) from None
             reason = getattr(error, "strerror", error)
             raise SampleError(f"the {kind} {path[:300]} cannot be opened ({reason}); check the path") from None
     raise SampleError(f"there is no {kind} {path}; relative paths start at the file's folder, or at data.media_root")
@@ -143,15 +146,19 @@ def _orientation(image: Image.Image) -> int:
     return 1 if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
 
 
-def load_image(media: Media, pixel_cap: int | None = None) -> Image.Image:
+def load_image(media: Media, pixel_cap: int | None = None, enough: Size | None = None) -> Image.Image:
+    """A JPEG may be decoded at a half, a quarter or an eighth of its size, as long as that leaves `enough`."""
     with _opened(media) as (opened, _):
         turn = _UPRIGHTING.get(_orientation(opened))
+        if enough:
+            opened.draft(None, enough if _orientation(opened) in _SIDEWAYS else (enough[1], enough[0]))
         image = opened if turn is None else opened.transpose(turn)
         if image.mode.startswith("I"):  # 16 bits, which `convert` would clip.
             image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = image.convert("RGB")
+        image.load()
+        image = image if image.mode == "RGB" else image.convert("RGB")
     height, width = capped((image.height, image.width), pixel_cap)
     return image if image.size == (width, height) else image.resize((width, height), Image.Resampling.BICUBIC)
 

@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from transformers import Llama4ImageProcessor, Llama4Processor
 from transformers.image_utils import SizeDict
 from transformers.models.llama4.image_processing_llama4 import find_supported_resolutions, get_best_fit
 
 from vlmkit.base.errors import InputError
 from vlmkit.data.batch import Patches, Segments
-from vlmkit.data.conversation import Media
 from vlmkit.data.encoding.byte_tokenizer import byte_tokenizer, chat_template
+from vlmkit.data.encoding.pixels import AS_BYTES, PixelRun, cut_up
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, ImageGrid
-from vlmkit.data.media.images import Size, capped, load_image
+from vlmkit.data.media.images import Size, capped
 from vlmkit.models.towers.llama4 import Llama4Tower
 
 _CHAT_TOKENS = ("begin_of_text", "end_of_text", "header_start", "header_end", "eot", "finetune_right_pad")
@@ -51,7 +52,7 @@ class Llama4TaskEncoder(ChatTaskEncoder[Llama4Tower]):
         if max_pixels:
             images.max_patches = max(1, max_pixels // tile**2)
         self._canvases = torch.tensor(find_supported_resolutions(images.max_patches, SizeDict(height=tile, width=tile)))
-        self._ids = {name: self.token_id(f"<|{name}|>") for name in IMAGE_TOKENS}
+        self.cell, self._ids = tile, {name: self.token_id(f"<|{name}|>") for name in IMAGE_TOKENS}
 
     def image_grid(self, size: Size, pixel_cap: int | None) -> ImageGrid:
         enlarges = self.processor.image_processor.resize_to_max_canvas
@@ -66,20 +67,23 @@ class Llama4TaskEncoder(ChatTaskEncoder[Llama4Tower]):
         tiles = row * rows if rows * columns > 1 else []
         return np.array([ids["image_start"], *tiles, ids["image"], *tile, ids["image_end"]])
 
-    def encode_image(self, image: Media, pixel_cap: int | None) -> tuple[Patches, ImageGrid]:
-        processed = self.processor.image_processor(images=[load_image(image, pixel_cap)], return_tensors="pt")
-        tiles, side, patch = processed["pixel_values"], self.tower.grid, self.tower.patch
-        patches = tiles.view(-1, 3, side, patch, side, patch).permute(0, 2, 4, 1, 3, 5).reshape(len(tiles), side**2, -1)
-        table_rows = torch.arange(side**2 + 1).repeat(len(tiles)).unsqueeze(1)
-        rows, columns = processed["aspect_ratios"][0].tolist()
+    def image_patches(self, grid: ImageGrid) -> Patches:
+        tiles, side = grid[0] * grid[1] + (grid != (1, 1)), self.tower.grid
+        table_rows = torch.arange(side**2 + 1).repeat(tiles).unsqueeze(1)
         return Patches(
-            pixels=F.pad(patches, (0, 0, 0, 1)).flatten(0, 1),  # An empty patch holds the class token's place.
-            coordinates=_tile_coordinates(side).repeat(len(tiles), 1),
+            pixels=torch.empty(len(table_rows), 0),
+            coordinates=_tile_coordinates(side).repeat(tiles, 1),
             table_rows=table_rows,
             table_weights=torch.ones(table_rows.shape),
-            segments=Segments.of([side**2 + 1] * len(tiles)),
-            features=len(tiles) * self.tower.tokens_per_tile,
-        ), (rows, columns)
+            segments=Segments.of([side**2 + 1] * tiles),
+            features=tiles * self.tower.tokens_per_tile,
+        )
+
+    def cut_image(self, picture: Image.Image, grid: ImageGrid, pixel_cap: int | None) -> list[PixelRun]:
+        """An empty patch after each tile holds the class token's place."""
+        tiles = self.processor.image_processor(images=[picture], **AS_BYTES)["pixel_values"].split(1)
+        step, patch = self.tower.grid**2 + 1, self.tower.patch
+        return [PixelRun(number * step, cut_up(tile, patch), self.palette) for number, tile in enumerate(tiles)]
 
     def blank_image(self) -> Patches:
         return Patches.blank(patches=1, values=self.tower.patch_values, taps=1)

@@ -14,16 +14,17 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from megatron.energon import stateless
+from PIL import Image
 from transformers import MllamaImageProcessor, MllamaProcessor
-from transformers.models.mllama.image_processing_mllama import get_optimal_tiled_canvas
+from transformers.models.mllama.image_processing_mllama import get_all_supported_aspect_ratios, get_optimal_tiled_canvas
 
 from vlmkit.base.errors import InputError
 from vlmkit.config.schema import DataConfig
 from vlmkit.data.batch import BatchForm, CrossBatch, EncodedSample, Patches, Segments
-from vlmkit.data.conversation import Media
 from vlmkit.data.encoding.byte_tokenizer import byte_tokenizer, chat_template
+from vlmkit.data.encoding.pixels import AS_BYTES, PixelRun, cut_up
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, ImageGrid, WithTower
-from vlmkit.data.media.images import Size, capped, load_image
+from vlmkit.data.media.images import Size, capped
 from vlmkit.models.towers.mllama import MllamaTower
 
 _SPECIAL_TOKENS = ("begin_of_text", "end_of_text", "start_header_id", "end_header_id", "eot_id", "python_tag", "image")
@@ -57,6 +58,7 @@ class MllamaTaskEncoder(ChatTaskEncoder[MllamaTower]):
             raise InputError(f"the processor does not cut {tiles} tiles of {tile} px; choose another model.processor")
         if min_pixels:
             raise InputError("data.min_pixels does not apply to Llama 3.2 Vision, whose tiles are fixed; unset it")
+        self.cell = tile
 
     def image_grid(self, size: Size, pixel_cap: int | None) -> ImageGrid:
         canvas = get_optimal_tiled_canvas(*capped(size, pixel_cap), self.tower.tiles, self.tower.tile)
@@ -68,25 +70,26 @@ class MllamaTaskEncoder(ChatTaskEncoder[MllamaTower]):
     def image_cost(self, grid: ImageGrid) -> int:
         return self.tower.tiles * self.tower.tile_tokens
 
-    def encode_image(self, image: Media, pixel_cap: int | None) -> tuple[Patches, ImageGrid]:
-        picture = load_image(image, pixel_cap)
-        processed = self.processor.image_processor(images=[[picture]], return_tensors="pt")
-        tiles, tokens, patch = self.tower.tiles, self.tower.tile_tokens, self.tower.patch
-        patches = F.unfold(processed["pixel_values"][0, 0], patch, stride=patch).mT
-        empty = self.tower.empty_tokens
-        tile_ids = processed["aspect_ratio_ids"][0, 0] * tiles + torch.arange(tiles)
+    def image_patches(self, grid: ImageGrid) -> Patches:
+        tiles, tokens, empty = self.tower.tiles, self.tower.tile_tokens, self.tower.empty_tokens
+        tile_ids = (1 + get_all_supported_aspect_ratios(tiles).index(grid)) * tiles + torch.arange(tiles)
         # Place 0 is the class token. The empty tokens come last, and have no weight.
         places = F.pad(torch.arange(tokens).repeat(tiles), (0, tiles * empty))
         table_rows = torch.stack([places, torch.cat([tile_ids.repeat_interleave(n) for n in (tokens, empty)])], dim=1)
-        real = int(processed["aspect_ratio_mask"].sum()) * tokens
+        real = grid[0] * grid[1] * tokens
         return Patches(
-            pixels=F.pad(F.pad(patches, (0, 0, 1, 0)).flatten(0, 1), (0, 0, 0, tiles * empty)),
+            pixels=torch.empty(len(places), 0),
             coordinates=torch.zeros_like(table_rows),
             table_rows=table_rows,
             table_weights=F.pad(torch.ones(tiles * tokens, 2), (0, 0, 0, tiles * empty)),
             segments=Segments.of([real, len(places) - real]),
             features=1,
-        ), self.image_grid((picture.height, picture.width), None)
+        )
+
+    def cut_image(self, picture: Image.Image, grid: ImageGrid, pixel_cap: int | None) -> list[PixelRun]:
+        tiles = self.processor.image_processor(images=[[picture]], **AS_BYTES)["pixel_values"][0, 0]
+        real, step, patch = tiles[: grid[0] * grid[1]].split(1), self.tower.tile_tokens, self.tower.patch
+        return [PixelRun(1 + number * step, cut_up(tile, patch), self.palette) for number, tile in enumerate(real)]
 
     def blank_image(self) -> Patches:
         return Patches.blank(_FP8_ROWS, values=self.tower.patch_values, taps=2)

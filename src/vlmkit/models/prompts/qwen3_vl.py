@@ -1,26 +1,27 @@
 """Qwen3-VL's task encoder: an image keeps its shape, and its tokens get a time, a row and a column."""
 
-import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torchvision.transforms.v2.functional import InterpolationMode, resize
 from transformers import Qwen2VLImageProcessor, Qwen3VLProcessor, Qwen3VLVideoProcessor
-from transformers.image_utils import SizeDict
+from transformers.image_utils import SizeDict, pil_torch_interpolation_mapping
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize as video_size
 
 from vlmkit.base.errors import InputError
 from vlmkit.config.schema import DataConfig
 from vlmkit.data.batch import Patches, Segments
-from vlmkit.data.conversation import Clip, Media, SampleError, Video
+from vlmkit.data.conversation import Clip, SampleError, Video
 from vlmkit.data.encoding.byte_tokenizer import byte_tokenizer, chat_template
+from vlmkit.data.encoding.pixels import PixelRun, cut_up, palette_of
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, ImageGrid, VideoEncoder
-from vlmkit.data.media.images import Size, capped, load_image
+from vlmkit.data.media.images import Size, capped
 from vlmkit.data.media.video import Sampling, load_frames
 from vlmkit.data.paths import MAX_SAMPLED_FRAMES
 from vlmkit.models.towers.qwen3_vl import Qwen3VLTower
@@ -59,34 +60,38 @@ class Qwen3VLTaskEncoder(ChatTaskEncoder[Qwen3VLTower]):
                 )
         most = max_pixels or max(images.size["longest_edge"], min_pixels or 0)
         images.size = SizeDict(shortest_edge=min_pixels or min(images.size["shortest_edge"], most), longest_edge=most)
+        self.cell = self.tower.patch * self.tower.merge
 
     def video_encoder(self) -> VideoEncoder | None:
         videos = getattr(self.processor, "video_processor", None)
         if any(getattr(videos, name, None) != value for name, value in _patch_settings(self.tower).items()):
             return None
-        return Qwen3VLVideoEncoder(videos, self.token_id(Qwen3VLVideoEncoder.placeholder), self.data, self._as_patches)
+        return Qwen3VLVideoEncoder(videos, self.token_id(Qwen3VLVideoEncoder.placeholder), self.data)
 
     def image_grid(self, size: Size, pixel_cap: int | None) -> ImageGrid:
-        edges, side = self.processor.image_processor.size, self.tower.patch * self.tower.merge
+        edges, side = self.processor.image_processor.size, self.cell
         height, width = smart_resize(*capped(size, pixel_cap), side, edges["shortest_edge"], edges["longest_edge"])
         return height // side, width // side
 
     def image_tokens(self, grid: ImageGrid) -> np.ndarray:
         return np.full(grid[0] * grid[1], self.feature_id)
 
-    def encode_image(self, image: Media, pixel_cap: int | None) -> tuple[Patches, ImageGrid]:
-        processed = self.processor.image_processor(images=[load_image(image, pixel_cap)], return_tensors="pt")
-        (_, height, width), merge = processed["image_grid_thw"][0].tolist(), self.tower.merge
-        grid = height // merge, width // merge
-        return self._as_patches(processed["pixel_values"], grid), grid
+    def cut_image(self, picture: Image.Image, grid: ImageGrid, pixel_cap: int | None) -> list[PixelRun]:
+        """The processor's own resizing, without its copies into another order of channels."""
+        frame = torch.from_numpy(np.array(picture)).unsqueeze(0).permute(0, 3, 1, 2)
+        method = pil_torch_interpolation_mapping[self.processor.image_processor.resample]
+        frame = resize(frame, [count * self.cell for count in grid], method, antialias=True)
+        return [PixelRun(0, cut_up(frame, self.tower.patch, self.tower.merge), self.palette)]
 
-    def _as_patches(self, pixels: torch.Tensor, grid: ImageGrid) -> Patches:
+    def image_patches(self, grid: ImageGrid) -> Patches:
         (rows, columns), merge = grid, self.tower.merge
         height, width = rows * merge, columns * merge
         row_major = torch.cartesian_prod(torch.arange(height), torch.arange(width))
         coordinates = row_major.view(rows, merge, columns, merge, 2).transpose(1, 2).reshape(-1, 2)
         taps = _bilinear_taps(coordinates, torch.tensor([height, width]), self.tower.position_grid)
-        return Patches(pixels, coordinates, *taps, Segments.of([height * width]), rows * columns)
+        return Patches(
+            torch.empty(height * width, 0), coordinates, *taps, Segments.of([height * width]), rows * columns
+        )
 
     def blank_image(self) -> Patches:
         return Patches.blank(self.tower.merge**2, values=self.tower.patch_values, taps=4)
@@ -121,11 +126,9 @@ class Qwen3VLVideoEncoder(VideoEncoder):
 
     placeholder = "<|video_pad|>"
 
-    def __init__(
-        self, processor: Any, token_id: int, data: DataConfig, as_patches: Callable[[torch.Tensor, ImageGrid], Patches]
-    ) -> None:
+    def __init__(self, processor: Any, token_id: int, data: DataConfig) -> None:
         """`processor` is transformers' video processor."""
-        self.token_id, self._processor, self._as_patches = token_id, processor, as_patches
+        self.token_id, self._processor, self._palette = token_id, processor, palette_of(processor)
         self._frame_pixels, self._pair = data.max_pixels, processor.temporal_patch_size
         self._side = processor.patch_size * processor.merge_size
         most = min(data.video_max_frames or processor.max_frames, MAX_SAMPLED_FRAMES)
@@ -153,22 +156,14 @@ class Qwen3VLVideoEncoder(VideoEncoder):
         texts = ("".join(f"<{(pair[0] + pair[-1]) / 2:.1f} seconds>{VIDEO_MARKUP}" for pair in each) for each in pairs)
         return re.sub(f"{re.escape(VIDEO_MARKUP)}|{re.escape(self.placeholder)}", lambda _: next(texts), text)
 
-    def encode(self, video: Video, pixel_cap: int | None) -> list[Patches]:
+    def decode(self, video: Video, grid: ImageGrid) -> list[PixelRun]:
         """Each frame shrinks as it is decoded, where the processor would hold them all at full size."""
-        grids = self.stills(video["clip"], pixel_cap)
-        size = [count * self._side for count in grids[0]]
+        size = [count * self._side for count in grid]
         frames = [
             resize(torch.from_numpy(frame).permute(2, 0, 1), size, InterpolationMode.BICUBIC, antialias=True)
             for frame in load_frames(video)
         ]
         frames += frames[-1:] * (-len(frames) % self._pair)
-        pixels = self._processor(
-            videos=[torch.stack(frames)],
-            do_resize=False,
-            do_sample_frames=False,
-            input_data_format="channels_first",
-            return_tensors="pt",
-        )["pixel_values_videos"]
-        first, *others = pixels.chunk(len(grids))
-        still = self._as_patches(first, grids[0])
-        return [still, *(dataclasses.replace(still, pixels=each) for each in others)]
+        patch, merge = self._processor.patch_size, self._processor.merge_size
+        stills = (cut_up(torch.stack(pair), patch, merge) for pair in itertools.batched(frames, self._pair))
+        return [PixelRun(number * len(still), still, self._palette) for number, still in enumerate(stills)]

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
+from PIL import Image
 from transformers import Idefics3ImageProcessor, Idefics3Processor
 from transformers.image_utils import SizeDict
 
 from vlmkit.base.errors import InputError
 from vlmkit.data.batch import Patches, Segments
-from vlmkit.data.conversation import Media
 from vlmkit.data.encoding.byte_tokenizer import byte_tokenizer
+from vlmkit.data.encoding.pixels import AS_BYTES, PixelRun, cut_up
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, ImageGrid
-from vlmkit.data.media.images import Size, load_image
+from vlmkit.data.media.images import Size
 from vlmkit.models.towers.siglip import SiglipTower
 
 _AROUND, _WHOLE, _END_OF_TURN = "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"
@@ -59,7 +59,7 @@ class SmolVLMTaskEncoder(ChatTaskEncoder[SiglipTower]):
             along = math.isqrt(max(1, budget // tokens - 1))  # A square image takes along x along tiles, and one more.
             edge = min(edge, along * tile)
         images.size = SizeDict(longest_edge=edge)
-        self.enlarged_pixels = edge**2
+        self.cell, self.enlarged_pixels = tile, edge**2
 
     def image_grid(self, size: Size, pixel_cap: int | None) -> ImageGrid:
         images = self.processor.image_processor
@@ -73,22 +73,27 @@ class SmolVLMTaskEncoder(ChatTaskEncoder[SiglipTower]):
         tiles = "\n".join(lines) + "\n\n" if rows * columns > 1 else ""
         return np.array(self.chat.ids(tiles + _AROUND + _WHOLE + tile + _AROUND))
 
-    def encode_image(self, image: Media, pixel_cap: int | None) -> tuple[Patches, ImageGrid]:
-        processed = self.processor.image_processor(
-            images=[[load_image(image)]], return_tensors="pt", return_row_col_info=True, **self._settings(pixel_cap)
-        )
-        tiles, tower, side = processed["pixel_values"][0], self.tower, self.tower.grid
+    def image_patches(self, grid: ImageGrid) -> Patches:
+        tiles, tower, side = grid[0] * grid[1] + (grid != (1, 1)), self.tower, self.tower.grid
         blocks = torch.arange(side**2).view(side // tower.merge, tower.merge, side // tower.merge, tower.merge)
-        order = blocks.transpose(1, 2).flatten()
-        table_rows = _table_rows(side)[order].repeat(len(tiles)).unsqueeze(1)
+        table_rows = _table_rows(side)[blocks.transpose(1, 2).flatten()].repeat(tiles).unsqueeze(1)
         return Patches(
-            pixels=F.unfold(tiles, tower.patch, stride=tower.patch).mT[:, order].flatten(0, 1),
+            pixels=torch.empty(len(table_rows), 0),
             coordinates=torch.zeros(len(table_rows), 2, dtype=torch.int64),
             table_rows=table_rows,
             table_weights=torch.ones(table_rows.shape),
-            segments=Segments.of([side**2] * len(tiles)),
-            features=len(tiles) * self.tower.tokens_per_tile,
-        ), (max(1, processed["rows"][0][0]), max(1, processed["cols"][0][0]))
+            segments=Segments.of([side**2] * tiles),
+            features=tiles * tower.tokens_per_tile,
+        )
+
+    def cut_image(self, picture: Image.Image, grid: ImageGrid, pixel_cap: int | None) -> list[PixelRun]:
+        settings, tower = AS_BYTES | self._settings(pixel_cap) | {"do_pad": False}, self.tower
+        tiles = self.processor.image_processor(images=[[picture]], **settings)["pixel_values"][0].split(1)
+        assert len(tiles) == grid[0] * grid[1] + (grid != (1, 1)), "the processor cuts the tiles that it counts"
+        step = tower.grid**2
+        return [
+            PixelRun(n * step, cut_up(tile, tower.patch, tower.merge), self.palette) for n, tile in enumerate(tiles)
+        ]
 
     def blank_image(self) -> Patches:
         return Patches.blank(self.tower.merge**2, values=self.tower.patch_values, taps=1)
@@ -98,7 +103,6 @@ class SmolVLMTaskEncoder(ChatTaskEncoder[SiglipTower]):
         return min(edge, max(1, math.isqrt(pixels) // tile) * tile) if pixels else edge
 
     def _settings(self, pixel_cap: int | None) -> dict[str, Any]:
-        """Shrinking an image would change nothing, as the processor enlarges it again."""
         edge = self._edge_within(self.processor.image_processor.size.longest_edge, pixel_cap)
         return {"size": {"longest_edge": edge}}
 

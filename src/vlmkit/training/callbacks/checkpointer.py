@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, Trainer
 from vlmkit.base.process import STOP_SIGNALS, handling, stop_request
 from vlmkit.engine.ranks import from_all, was_validated
 from vlmkit.training import callback_states
+from vlmkit.training.data_module import BadSamples
 from vlmkit.training.strategy import MegatronStrategy
 
 
@@ -66,6 +67,11 @@ class Checkpointer(Callback):
         best = from_all(self._job.run.best_saved() if trainer.is_global_zero else None)[0]
         if self._module.validation_results()["loss"] < (best[0] if best else math.inf):
             self._save(trainer, background=not trainer.should_stop)
+
+    def on_exception(self, trainer: Trainer, module: object, exception: BaseException) -> None:
+        if isinstance(exception, BadSamples):
+            self._save(trainer, background=False)
+            self._strategy.finish_saving()
 
     @staticmethod
     def _is_due(trainer: Trainer, every: int) -> bool:
