@@ -47,7 +47,7 @@ def first_batch(path: Path) -> str:
     corpus = open_corpus("train", encoder, lambda line: print(line, file=sys.stderr))
     plan = training_plan(job.config, corpus, epochs=1)
     rows = corpus.count_rows(plan)
-    next(iter(StepLoader(corpus, encoder, plan, Share(global_batch=1, micro_batch=1))))
+    next(iter(StepLoader(corpus, encoder, plan, Share(global_batch=1, micro_batch=1)))).micro_batches  # noqa: B018
     wall, cpu = time.perf_counter() - began, sum(os.times()[:4])
     peak, worker = (
         resource.getrusage(who).ru_maxrss / 1024 for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)

@@ -132,6 +132,19 @@ def test_a_sweep_submits_one_job_for_each_point_and_a_waiting_job_owns_its_folde
         assert "CANCELLED" in vlmkit("jobs", "cancel", run).out
 
 
+def test_data_is_indexed_and_checked_before_the_queue_and_a_copy_does_not_own_the_job(slurm, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLMKIT_CACHE", str(tmp_path / "cache"))
+    words = ["train", *short_run(write_samples(tmp_path / "data", 6), "run", *HELD)]
+    Path("data/3.png").unlink()
+    vlmkit(*words).refused("chats.jsonl:4", "3.png")
+    assert vlmkit(*words, "data.on_error=skip").status == 0 and len(vlmkit("cache", "--json").json()) == 1
+    number = status("run")["job_id"]
+    assert re.search(r"MinMemoryNode=[1-9]\d*G", slurm("scontrol", "show", "job", number))
+    shutil.copytree("run", "copy")
+    vlmkit("jobs", "cancel", "copy")
+    assert status("run")["state"] == "pending" and status("copy")["job_id"] is None
+
+
 def test_a_changed_model_is_refused_before_it_is_queued(slurm, data):
     assert vlmkit("train", *short_run(data, "run", "train.steps=1")).status == 0
     vlmkit("train", *short_run(data, "run", *HELD, "freeze=vision")).refused("freeze.vision: was false")

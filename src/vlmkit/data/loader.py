@@ -93,9 +93,7 @@ class _Reader:
         visuals = [(*each, visual) for each in samples for visual in encoder.visuals(each[1])]
         parts = [encoder.patches_of(visual) for _, _, visual in visuals]
         patches = joined_images([each for part in parts for each in part], encoder.blank_image(), form)
-        own_start, own_stop = (
-            end * len(patches.pixels) // form.shards for end in (self.shards.start, self.shards.stop)
-        )
+        shard = len(patches.pixels) // form.shards
         bounds = itertools.accumulate((sum(len(each.pixels) for each in part) for part in parts), initial=0)
         runs: list[PixelRun] = []
         failures = {}

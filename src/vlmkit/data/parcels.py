@@ -57,6 +57,8 @@ class _Parcel(pickle.Pickler):
             self.dump(content)
             self._file.flush()
             self._label = stream.getvalue(), DupFd(self._file.fileno()), self._file.tell(), pinned
+        self._places.clear()
+        self.clear_memo()
 
     def persistent_id(self, value: object) -> object:
         if not isinstance(value, torch.Tensor):
