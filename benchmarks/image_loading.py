@@ -27,20 +27,20 @@ _CASES = (
 _TRIAL = """
 import gc, os, sys
 import vlmkit.data.loader as loader
-from vlmkit.data.corpus import open_corpus
 from vlmkit.data.order import RowPlan
 if hasattr(loader, "with_pixels"):
+    from vlmkit.data.corpus import open_corpus
     from vlmkit.engine.inputs import task_encoder
     from vlmkit.resolve.settle import settle
     loader.with_pixels = lambda patches, *_: patches
     load = lambda step: [batch.with_images(None).token_count for batch in step.outlines]
 else:
     from vlmkit.planning.resolve import settle
-    from vlmkit.training.inputs import task_encoder
+    from vlmkit.training.inputs import open_split as open_corpus, task_encoder
     load = lambda step: [batch.token_count for batch in step.micro_batches]
 job = settle(sys.argv[1:])
 encoder = task_encoder(job)
-corpus = open_corpus("train", encoder, lambda line: None)
+corpus = open_corpus("train", encoder, print)
 plan = RowPlan(corpus.lengths, job.config.data.seq_length, 0, 1)
 gc.freeze()
 began = sum(os.times()[:4])

@@ -3,4 +3,4 @@ defaults: [slurm, _self_]
 
 container: vlmkit.sqsh  # An image that has vlmkit installed: a file on the shared disk, or REGISTRY#IMAGE:TAG.
 python: python
-mounts: []  # SOURCE:TARGET. The run folder, and the data and weights that the config names, are added.
+mounts: []  # SOURCE:TARGET. The run folder, the data, the weights and the caches are added.

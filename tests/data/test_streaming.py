@@ -41,27 +41,36 @@ def may_mount():
         pytest.skip("needs a mount namespace, to make /dev/shm small: run as root")
 
 
-@pytest.mark.parametrize("side", [512, pytest.param(1024, marks=pytest.mark.exhaustive)])
-def test_a_large_step_takes_few_files_and_no_more_memory_than_a_small_one(side, may_mount):
+def test_a_large_step_takes_few_files_and_no_more_memory_than_a_small_one(may_mount):
+    """Each image is 25 MB as fp32 patches. They are large ones, which leaves the model little to do."""
+    side = 1024
     data = write_jsonl(Path("chats.jsonl"), [chat("q", "a", images=[noise_image("a.jpg", side, side)])] * 130)
     keys = ("data.pack=false", "data.seq_length=2048", f"data.max_pixels={side**2}", "data.workers=2", "train.steps=1")
 
     def peak(batch):
         limit_files(256)
         limit_shared_memory("256m")
-        words = short_run(data, f"run{batch}", *keys, "freeze=vision", f"train.global_batch={batch}")
+        words = short_run(
+            data,
+            f"run{batch}",
+            *keys,
+            "freeze=vision",
+            "model.overrides.vision_config.patch_size=64",
+            f"train.global_batch={batch}",
+        )
         assert main(["train", *words]) == 0
         (step,) = step_metrics(f"run{batch}")
-        assert step["samples"] == batch and step["tokens"] > batch * (side // 32) ** 2
+        assert step["samples"] == batch and step["tokens"] > batch * (side // 128) ** 2
         return [resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
 
     small, large = (run_alone(lambda batch=batch: peak(batch)) for batch in (13, 130))
+    print("peak KiB of the rank and of its largest worker:", small, large)
     assert large[0] <= 1.2 * small[0] and 0 < large[1] <= 1.2 * small[1]
 
 
 def test_too_few_files_are_named():
-    words = short_run(write_samples(Path("data"), 8), "run", "data.workers=16")
-    vlmkit("train", *words, before=lambda: limit_files(100)).refused("the limit is 100", "ulimit -n", "data.workers")
+    words = short_run(write_samples(Path("data"), 8), "run", "data.workers=64")
+    vlmkit("train", *words, before=lambda: limit_files(256)).refused("the limit is 256", "ulimit -n", "data.workers")
 
 
 def test_a_full_dev_shm_is_named(may_mount):

@@ -75,7 +75,7 @@ def test_under_nohup_it_goes_on(data, ranks):
 
 @pytest.mark.parametrize("harm", ["deleted", "resized"])
 def test_a_lost_image_costs_no_step_and_moves_no_other_sample(harm, cache, monkeypatch):
-    data, image, begin = write_samples(Path("data")), Path("data/30.png"), VisionLanguageModule.on_train_start
+    data, image, begin = write_samples(Path("data")), Path("data/33.png"), VisionLanguageModule.on_train_start
     words = ("train.steps=16", "checkpoint.every=0")
     assert vlmkit("train", *short_run(data, "whole", *words)).status == 0
 
@@ -87,7 +87,7 @@ def test_a_lost_image_costs_no_step_and_moves_no_other_sample(harm, cache, monke
         patch.setattr(VisionLanguageModule, "on_train_start", harming)
         outcome = vlmkit("train", *short_run(data, "run", *words))
     (step,) = saved_steps("run")
-    outcome.refused("chats.jsonl:31", "30.png", "data.on_error=skip", f"Saved run/checkpoints/step_{step}")
+    outcome.refused("chats.jsonl:34", "33.png", "data.on_error=skip", f"Saved run/checkpoints/step_{step}")
     assert untimed(lines_of("run")) == untimed(lines_of("whole"))[:step]
 
     shutil.copytree("run", "elsewhere")

@@ -32,7 +32,7 @@ def test_a_recipe_goes_to_the_cluster_that_it_is_sized_for_with_the_sites_keys()
     config, script = dry_run("recipe=llama4_scout", "launcher=slurm", *(f"launcher.{key}" for key in keys.split()))
     assert config["train"]["precision"] == "bf16" and config["sized_for"]["nodes"] > 1
     assert {line.removeprefix("#SBATCH --") for line in script.splitlines() if line.startswith("#SBATCH")} >= {
-        *("account=vision", "partition=gpu", "qos=high", "time=1-00:00:00", "mem=0", "exclusive", "signal=USR1@300"),
+        *("account=vision", "partition=gpu", "qos=high", "time=1-00:00:00", "mem=0", "exclusive"),
         *("gpus-per-node=h100:8", "ntasks-per-node=8", "cpus-per-task=5", f"nodes={config['sized_for']['nodes']}"),
     }
     assert not list(Path().iterdir())
@@ -44,12 +44,16 @@ def options_of(*words):
 
 
 def test_memory_and_the_warning_follow_from_the_plan_then_from_saves_and_a_sites_values_win(monkeypatch):
-    monkeypatch.setenv("PATH", "/nowhere")  # No Slurm says how large its nodes are.
+    monkeypatch.setattr("vlmkit.launch.scheduler.node_megabytes", lambda partition: 2 << 20)
     plan = vlmkit("plan", "recipe=llama4_maverick", "--json").json()
     small, large = options_of("recipe=qwen3_vl_2b", "peft=lora"), options_of("recipe=llama4_maverick")
     assert int(large["mem"].removesuffix("G")) * 2**30 > plan["checkpoint_bytes"] / plan["nodes"]
     assert 4 < int(small["mem"].removesuffix("G")) < int(large["mem"].removesuffix("G"))
     assert small["signal"] == "USR1@300" and int(large["signal"][5:]) > plan["checkpoint_bytes"] / 5e9 > 300
+
+    for megabytes, asked in ((16_000, "16000M"), (1, None)):  # A small node, and a site that counts no memory.
+        monkeypatch.setattr("vlmkit.launch.scheduler.node_megabytes", lambda partition, size=megabytes: size)
+        assert options_of("recipe=qwen3_vl_8b").get("mem") == asked
 
     Path("run/logs").mkdir(parents=True)
     Path("run/logs/pace.json").write_text('{"step_seconds": 20, "save_seconds": 400}')
