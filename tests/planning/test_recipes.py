@@ -53,8 +53,7 @@ def rehearse(job, stage):
     engine = Engine(job, dataclasses.replace(grid, device=META), None, StepFunctions())
     keys = {placed.local: placed.key for placed in engine.parameters}
     shards = [[(keys[each], each.numel()) for each in chunk.parameters()] for chunk in engine.chunks]
-    with cpu.tensors_pass_as_cuda():
-        optimizer = engine.prepare_training()
+    optimizer = engine.prepare_training()
     return grid.stage, shards, state_of(engine, optimizer)
 
 

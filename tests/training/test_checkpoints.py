@@ -81,10 +81,10 @@ def test_a_kill_in_the_middle_of_a_save_leaves_a_whole_checkpoint(data, whole, m
     def plant():
         real = getattr(module, name)
 
-        def killing(path):
+        def killing(path, **options):
             if f"step_{2 if name == 'rmtree' else 4}" in str(path):
                 os.kill(os.getpid(), signal.SIGKILL)
-            return real(path)
+            return real(path, **options)
 
         setattr(module, name, killing)
 

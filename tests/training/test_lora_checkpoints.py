@@ -33,7 +33,7 @@ def weights_of(folder):
 
 
 def reopened(folder):
-    job = job_of(read_config(Path(folder), "config.yaml").absolute(), Task.EVAL)
+    job = job_of(read_config(Path(folder, "config.yaml")), Task.EVAL)
     return saved_weights(job, job.run.latest_checkpoint())
 
 
