@@ -4,7 +4,7 @@ UV := .uv/bin/uv
 BIN := .venv/bin
 PYTEST := -m pytest --numprocesses 2 --dist worksteal -rs
 
-.PHONY: install demo lint test test-all test-faults test-gpu test-te test-transformers4 bench pins
+.PHONY: install demo lint test test-all test-faults test-gpu test-gpu-layouts test-te test-transformers4 bench pins
 
 install: .venv/.installed
 
@@ -27,7 +27,11 @@ test-all: install .venv-transformers4/.installed
 test-faults: install
 	$(BIN)/python -m pytest -m exhaustive tests/launch/test_faults.py $(ARGS)
 
+# The acceptance run, on one card. ARGS=--cpu rehearses it.
 test-gpu: install
+	$(BIN)/python -m tests.acceptance $(ARGS)
+
+test-gpu-layouts: install
 	$(BIN)/python -m pytest -rs -m gpu $(ARGS)
 
 test-te: .venv-te/.installed

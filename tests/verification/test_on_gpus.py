@@ -1,4 +1,4 @@
-"""`make test-gpu`: the comparisons of the CPU tests, on real devices through the real launcher."""
+"""`make test-gpu-layouts`: the comparisons of the CPU tests, on real devices through the real launcher."""
 
 import importlib.util
 
@@ -24,6 +24,7 @@ def test_verify(recipe, axes, backend):
     ranks = make_job(*words, "train.global_batch=24").layout.world * (2 if "dp" in axes else 1)
     if ranks > len(visible_gpus()):
         pytest.skip(f"needs {ranks} GPUs")
+    words += ("verify.real_width=false",)  # It would write gigabytes in each of these cases.
     result = vlmkit_process("verify", *words, f"model.backend={backend}", f"launcher.devices={ranks}", "--json").json()
     assert result["passed"] and result["backend"] == backend
 

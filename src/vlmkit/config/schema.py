@@ -155,6 +155,12 @@ class PlanConfig:
 
 
 @dataclass
+class VerifyConfig:
+    real_width: bool | None = None
+    architecture: dict[str, Any] | None = None  # Recorded: `model.architecture`, before `verify` shrinks that.
+
+
+@dataclass
 class LauncherConfig:
     kind: str = one_of("local", "local", "slurm")
     nodes: int | None = at_least(1, None)
@@ -226,6 +232,7 @@ class Config:
     callbacks: dict[str, Any] = field(default_factory=dict)  # In the same form.
     objective: dict[str, Any] = field(default_factory=dict)  # One `_target_`. Empty is supervised tuning.
     plan: PlanConfig = field(default_factory=PlanConfig)
+    verify: VerifyConfig = field(default_factory=VerifyConfig)
     launcher: LauncherConfig = field(default_factory=LauncherConfig)
     run: RunConfig = field(default_factory=RunConfig)
 

@@ -14,6 +14,7 @@ from vlmkit.config.keys import with_keys
 from vlmkit.job.job import Job
 
 _FP8_CAPABILITY = (8, 9)
+_USUAL_HEADS = {"heads": 32, "kv_heads": 8, "head_size": 128}
 
 
 def transformer_engine_fault() -> str | None:
@@ -29,6 +30,21 @@ def transformer_engine_fault() -> str | None:
             return "Transformer Engine needs a newer cuBLAS than torch brings: pip install 'nvidia-cublas>=13.4'"
         return f"Transformer Engine does not import ({str(error).splitlines()[0] if str(error) else type(error)})"
     return None
+
+
+def attention_kernels() -> str:
+    """Say what each backend here takes for packed rows in bf16, at a decoder's usual heads."""
+    from vlmkit.parallel.accelerator import Cuda
+
+    has_flash = Cuda.has_flash_attention(torch.bfloat16, _USUAL_HEADS["head_size"])
+    own = "torch's flash attention" if has_flash else "torch's memory-efficient kernel, in fp32"
+    if transformer_engine_fault():
+        return own
+    from vlmkit.nn.transformer_engine import packed_kernel_name
+
+    if name := packed_kernel_name(torch.bfloat16, **_USUAL_HEADS, causal=True):
+        return f"{own}; under te, {name}"
+    return f"{own}, also under te, which has no kernel for packed rows on this GPU"
 
 
 def choose_backend(job: Job, in_script: bool = False) -> tuple[Job, str]:

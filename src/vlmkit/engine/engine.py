@@ -21,9 +21,9 @@ from vlmkit.job.job import Job
 from vlmkit.models.vision_language import CrossAttendingModel, VisionLanguageModel
 from vlmkit.nn.backend import BuildOptions, load_backend
 from vlmkit.nn.builders import decoder_config
-from vlmkit.nn.linear import allow_absent_gradients
 from vlmkit.nn.lora import adapter_parameters, add_adapters
 from vlmkit.nn.loss import Head
+from vlmkit.parallel.gradient_buffers import claim_gradient_buffers
 from vlmkit.parallel.groups import Grid, sum_tower_slices
 from vlmkit.parallel.sequence import PlannedCommunicator, Shape
 from vlmkit.weights.fresh import fill_fresh
@@ -115,7 +115,8 @@ class Engine:
             overlap_param_gather=self._overlap,
         )
         self.wrapped = [DistributedDataParallel(config, ddp, chunk) for chunk in self.chunks]
-        allow_absent_gradients([accumulator for chunk in self.wrapped for accumulator in chunk.grad_accs])
+        for chunk in self.wrapped:
+            claim_gradient_buffers(chunk)
         no_sync = [chunk.no_sync for chunk in self.wrapped]
         config.no_sync_func = no_sync if layout.vpp > 1 else no_sync[0]
         config.finalize_model_grads_func = self._finalize_gradients

@@ -125,6 +125,8 @@ def _import_and_run(job: Job, console: Console, hooks: Hooks | None) -> dict[str
 def _set_environment(job: Job) -> None:
     """Before torch loads. Under srun, it sets what torchrun would have."""
     env, launcher = os.environ, job.config.launcher
+    if launcher.accelerator == "cuda" and "PYTORCH_CUDA_ALLOC_CONF" not in env:  # The same setting's older name.
+        env.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # Rows of changing length fragment memory.
     if launcher.accelerator == "cuda" and job.layout.sequence_shards > 1:
         env.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's overlap relies on kernels starting in order.
     if job.task == Task.VERIFY or job.config.train.precision == "fp32":

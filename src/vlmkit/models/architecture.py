@@ -47,6 +47,11 @@ class Architecture(ABC):
     def small_settings(self, sizes: SmallSizes, config: Mapping[str, Any]) -> dict[str, Any]:
         """Return the changes to `config` that make it small and keep each of its features."""
 
+    def shallow_settings(self, sizes: SmallSizes, config: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the changes that leave `config` few layers, experts and tokens, and every width as it is."""
+        text = {"num_hidden_layers": sizes.layers, "vocab_size": sizes.text_settings()["vocab_size"]}
+        return {"text_config": text, "vision_config": {"num_hidden_layers": 2}}
+
     @classmethod
     def joined(cls, config: dict[str, Any]) -> dict[str, Any]:
         """Return a config whose tower is another model's, with the projector's widths made to fit."""

@@ -1,7 +1,9 @@
 """The lookup from a config's `model_type` to its family. Imports no torch."""
 
 import inspect
+import math
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
@@ -77,7 +79,20 @@ def _read(settings: Settings, origin: str) -> Architecture:
 
 
 def shrunk(config: Mapping[str, Any], parallel: ParallelConfig) -> dict[str, Any]:
-    changes = read_architecture(config).small_settings(SmallSizes.for_layout(parallel), config)
+    return _changed(config, read_architecture(config).small_settings(SmallSizes.for_layout(parallel), config))
+
+
+def shallow(config: Mapping[str, Any], parallel: ParallelConfig) -> dict[str, Any]:
+    """Return the config at its own widths, with few layers, experts and tokens."""
+    architecture, layers = read_architecture(config), max(2, parallel.pp * parallel.vpp)
+    sizes = replace(SmallSizes.for_layout(parallel), layers=layers)
+    if experts := architecture.decoder.experts:
+        sizes = replace(sizes, experts=min(experts.count, math.lcm(2 * experts.top_k, parallel.ep)))
+    head = {"text_config": {"head_dim": architecture.decoder.head_dim}}
+    return _changed(config, merged(head, architecture.shallow_settings(sizes, config)))
+
+
+def _changed(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     kept = {name: value for name, value in config.items() if name != "_name_or_path"}
     for section in ("text_config", "vision_config"):  # Some configs spell out what follows from the full sizes.
         values = config.get(section) or {}

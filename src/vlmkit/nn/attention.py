@@ -13,6 +13,7 @@ from vlmkit.data.batch import Segments
 from vlmkit.nn.elementwise import rms_norm
 from vlmkit.nn.linear import remade_by
 from vlmkit.nn.rotary import Rotation
+from vlmkit.nn.rows import copied_rows
 from vlmkit.parallel.accelerator import accelerator_of
 from vlmkit.parallel.sequence import exchanged_heads, heads_to_tokens, tokens_to_heads
 from vlmkit.specs.layers import Attention
@@ -121,7 +122,7 @@ class PackedAttention(torch.nn.Module):
         key_segments = segments
         if self.spec.windowed and (windows := context.windows):
             segments, key_segments = windows.queries, windows.keys
-            key, value = key.index_select(0, windows.key_index), value.index_select(0, windows.key_index)
+            key, value = copied_rows(key, windows.key_index), copied_rows(value, windows.key_index)
             query = query.contiguous()  # Or it would keep the first copy of the keys and values.
         if self.cache:
             self.cache.fill(key, value, segments, key_segments)

@@ -8,6 +8,7 @@ import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
 from vlmkit.parallel.accelerator import accelerator_of
+from vlmkit.parallel.gradient_buffers import gradient_buffer
 
 Remake = Callable[[], torch.Tensor]
 
@@ -40,25 +41,9 @@ def remaking(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
 
 
-def gradient_buffer(weight: torch.Tensor) -> torch.Tensor | None:
+def product_buffer(weight: torch.Tensor) -> torch.Tensor | None:
     """Return the buffer that a product may add this weight's gradient into. A bf16 product cannot add into fp32."""
-    buffer = vars(weight).get("main_grad")
-    return buffer if buffer is not None and buffer.dtype == weight.dtype else None
-
-
-def allow_absent_gradients(accumulators: list[Any]) -> None:
-    """DDP's hook wants a gradient from autograd. Where all of it is in the buffer, give it a stand-in to pass over."""
-
-    def watch(parameter: Any) -> Callable[[Any], None]:
-        def note(gradients: tuple[torch.Tensor | None]) -> None:
-            parameter.grad_added_to_main_grad = gradients[0] is None
-            if gradients[0] is None:
-                parameter.grad = parameter.detach()
-
-        return note
-
-    for accumulator in accumulators:
-        accumulator.register_prehook(watch(accumulator.variable))
+    return gradient_buffer(weight) if weight.dtype == torch.float32 else None
 
 
 def linear(
@@ -79,7 +64,7 @@ class _Product(torch.autograd.Function):
         ctx: Any, rows: torch.Tensor, weight: torch.Tensor, bias: Any, ends: torch.Tensor | None, remake: Remake | None
     ) -> torch.Tensor:
         ctx.save_for_backward(weight, rows if ctx.needs_input_grad[1] and not remake else None)
-        ctx.ends, ctx.remake, ctx.buffer = ends, ctx.needs_input_grad[1] and remake, gradient_buffer(weight)
+        ctx.ends, ctx.remake, ctx.buffer = ends, ctx.needs_input_grad[1] and remake, product_buffer(weight)
         return _times(rows, weight.mT, ends) if bias is None else torch.addmm(bias, rows, weight.T)
 
     @staticmethod

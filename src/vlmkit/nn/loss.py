@@ -10,8 +10,9 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, gather_from_tens
 from torch.utils.checkpoint import checkpoint
 
 from vlmkit.base.hardware import LOSS_CHUNK_ROWS
-from vlmkit.nn.linear import gradient_buffer
+from vlmkit.nn.linear import product_buffer
 from vlmkit.parallel.accelerator import accelerator_of
+from vlmkit.parallel.gradient_buffers import gradient_buffer
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,8 @@ class _CrossEntropy(torch.autograd.Function):
         hidden_gradient = torch.empty_like(hidden) if training and ctx.needs_input_grad[0] else None
         weight_gradient, learns = None, training and ctx.needs_input_grad[1]
         # Few rows' gradients take less room than the weight's, and can then go straight into DDP's buffer.
-        defers = learns and len(hidden) <= weight.shape[1] and gradient_buffer(weight) is not None
-        ctx.buffer, ctx.deferred = vars(weight).get("main_grad"), []
+        defers = learns and len(hidden) <= weight.shape[1] and product_buffer(weight) is not None
+        ctx.buffer, ctx.deferred = gradient_buffer(weight), []
         total = torch.zeros((), device=hidden.device)
         step = _chunk_rows(hidden, len(weight))
         for start in range(0, max(1, len(hidden)), step):
@@ -103,6 +104,7 @@ class _CrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         of_hidden, of_weight = ctx.gradients
         del ctx.gradients  # They are scaled in place, so a second backward pass must fail.
+        scale = scale.view(1)  # With no axis, CUDA would round it to the gradients' bf16 first.
         while ctx.deferred:
             gradient, rows = ctx.deferred.pop()
             ctx.buffer.addmm_(gradient.T, rows * scale)

@@ -11,10 +11,12 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.moe.router import TopKRouter
+from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 
 from vlmkit.nn.attention import DecoderContext
 from vlmkit.nn.elementwise import swiglu
 from vlmkit.nn.linear import linear
+from vlmkit.nn.rows import copied_rows, summed_rows
 from vlmkit.parallel.groups import sum_whole_parameters, tag
 
 
@@ -64,6 +66,23 @@ class RowBalancedRouter(TopKRouter):
         return (scores * counts.index_select(0, rows)).sum() * (self.num_experts / self.topk)
 
 
+class OrderedDispatcher(MoEAlltoAllTokenDispatcher):
+    """Adds up a token's experts, and the gradients of its copies, in fp32 and in the experts' order."""
+
+    def dispatch_preprocess(
+        self, hidden_states: torch.Tensor, routing_map: torch.Tensor, probs: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        # Megatron works out the order, for which one channel is enough.
+        _, weights = super().dispatch_preprocess(hidden_states.detach()[..., :1], routing_map, probs)
+        self.hidden_shape = hidden_states.shape
+        return copied_rows(hidden_states.flatten(0, -2), self.reversed_local_input_permutation_mapping), weights
+
+    def combine_postprocess(self, rows: torch.Tensor) -> torch.Tensor:
+        self.probs = None  # Or it would keep this micro-batch's graph.
+        tokens = self.hidden_shape[:-1].numel()
+        return summed_rows(rows, self.reversed_local_input_permutation_mapping, tokens).view(self.hidden_shape)
+
+
 class ShardedMoELayer(MoELayer):
     """Megatron's needs sequence parallelism beside tensor parallelism. Where that is off, this splits the tokens."""
 
@@ -73,6 +92,9 @@ class ShardedMoELayer(MoELayer):
             config = copy.copy(config)
             config.sequence_parallel = True
         super().__init__(config=config, submodules=submodules, **options)
+        self.token_dispatcher = OrderedDispatcher(
+            self.num_local_experts, self.local_expert_indices, config, options["pg_collection"]
+        )
         self.splits_tokens = splits_tokens
         sum_whole_parameters(self)
 

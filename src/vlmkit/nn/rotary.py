@@ -71,7 +71,8 @@ def _plain_frequencies(theta: float, channels: int) -> torch.Tensor:
 @functools.cache
 def _image_frequencies(rotary: Rotary, head_dim: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     per_axis = _plain_frequencies(rotary.theta, head_dim // 2)
-    return per_axis.repeat(2).to(device), torch.arange(head_dim // 2, device=device) // len(per_axis)
+    axes = torch.arange(head_dim // 2, device=device) // len(per_axis)
+    return per_axis.repeat(2).to(device, non_blocking=True), axes
 
 
 @functools.cache
@@ -87,4 +88,4 @@ def _text_frequencies(rotary: Rotary, head_dim: int, device: torch.device) -> tu
     if rotary.sections:  # Time, height, width, time, ... until height and width have their share.
         for axis in (1, 2):
             axes[axis : 3 * rotary.sections[axis] : 3] = axis
-    return frequencies.to(device), axes.to(device), gain
+    return frequencies.to(device, non_blocking=True), axes.to(device, non_blocking=True), gain

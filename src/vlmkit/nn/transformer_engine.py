@@ -11,9 +11,42 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, TEGroupedMLP
+from transformer_engine.pytorch.attention.dot_product_attention.utils import AttentionParams, get_attention_backend
 
 from vlmkit.data.batch import Segments
+from vlmkit.nn.attention import Kernel, torch_kernel
 from vlmkit.specs.layers import Attention
+
+_SAMPLES, _LENGTH = 4, 2048  # Of the row that Transformer Engine is asked about.
+
+
+@functools.cache
+def packed_kernel_name(dtype: torch.dtype, heads: int, kv_heads: int, head_size: int, causal: bool) -> str | None:
+    """Return the kernel that Transformer Engine has for packed rows on this GPU, if it has one."""
+    question = AttentionParams(
+        qkv_dtype=dtype,
+        qkv_layout="thd_thd_thd",
+        batch_size=_SAMPLES,
+        num_heads=heads,
+        num_gqa_groups=kv_heads,
+        max_seqlen_q=_LENGTH,
+        max_seqlen_kv=_LENGTH,
+        num_tokens_q=_SAMPLES * _LENGTH,
+        num_tokens_kv=_SAMPLES * _LENGTH,
+        head_dim_qk=head_size,
+        head_dim_v=head_size,
+        attn_mask_type="padding_causal" if causal else "padding",
+        bottom_right_diagonal=False,
+        core_attention_bias_requires_grad=False,
+    )
+    flash, flash_version, fused, *_ = get_attention_backend(question)
+    return f"flash-attn {flash_version}" if flash else "cuDNN" if fused else None
+
+
+def packed_kernel(config: TransformerConfig, heads: int, kv_heads: int, spec: Attention) -> Kernel:
+    """Where it has none, Transformer Engine would pad each sample to the longest, and keep the whole score matrix."""
+    has_one = packed_kernel_name(config.params_dtype, heads, kv_heads, spec.head_dim, spec.causal)
+    return (FusedAttention if has_one else torch_kernel)(config, heads, kv_heads, spec)
 
 
 class FusedAttention(torch.nn.Module):
@@ -55,6 +88,6 @@ def te_modules() -> dict[str, Any]:
         "column_linear": te.TEColumnParallelLinear,
         "row_linear": te.TERowParallelLinear,
         "norm_and_column_linear": te.TELayerNormColumnParallelLinear,
-        "attention_kernel": FusedAttention,
+        "attention_kernel": packed_kernel,
         "experts": functools.partial(TEGroupedMLP, submodules=grouped),
     }

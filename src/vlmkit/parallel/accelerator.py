@@ -15,9 +15,12 @@ from torch.nn.attention import varlen
 from vlmkit.base.hardware import LOSS_CHUNK_ENTRIES
 from vlmkit.data.batch import Segments
 from vlmkit.parallel import cpu, cpu_kernels
+from vlmkit.parallel.gradient_buffers import gradient_buffer
 
 _VARLEN_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
 _NORM_PIECE = 1 << 20
+_FLASH_HEAD_SIZES = range(8, 257, 8)
+_AMPERE = (8, 0)  # Earlier GPUs have no attention kernel for bf16.
 
 
 class Accelerator:
@@ -72,7 +75,14 @@ class Accelerator:
         """Return the gradient of a grouped product's matrices, or None where it was added into `buffer`."""
         if len(rows) == 0:
             return rows.new_zeros(len(ends), gradient.shape[1], rows.shape[1])
-        return F.grouped_mm(gradient.T, rows, offs=ends)
+        is_idle = ends.diff(prepend=ends.new_zeros(1)) == 0  # Blackwell's kernel leaves those matrices unwritten.
+        return F.grouped_mm(gradient.T, rows, offs=ends).masked_fill_(is_idle.view(-1, 1, 1), 0)
+
+    def sum_rows(self, rows: Tensor, index: Tensor, count: int) -> Tensor:
+        """Add row i into row index[i] of `count` rows, in fp32 and in rising order of i."""
+        places, order = index.sort(stable=True)
+        starts = torch.searchsorted(places, torch.arange(count, device=index.device))
+        return F.embedding_bag(order, rows.detach(), starts, mode="sum")
 
     def rms_norm(self, hidden: Tensor, weight: Tensor | None, eps: float | None) -> Tensor:
         return F.rms_norm(hidden, hidden.shape[-1:], weight, eps)
@@ -93,12 +103,18 @@ class Cuda(Accelerator):
         with torch.cuda.device(device), torch.random.fork_rng(range(torch.cuda.device_count())):  # A seed reaches all.
             yield
 
+    @staticmethod
+    def has_flash_attention(dtype: torch.dtype, head_size: int) -> bool:
+        """Without it, samples go through SDPA's memory-efficient kernel, a run of equal lengths at a time."""
+        suits = dtype != torch.float32 and head_size in _FLASH_HEAD_SIZES
+        return suits and torch.cuda.get_device_capability() >= _AMPERE
+
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, queries: Segments, keys: Segments, causal: bool
     ) -> list[Tensor]:
-        flash = query.dtype != torch.float32 and query.shape[-1] % 8 == 0
+        flash = self.has_flash_attention(query.dtype, query.shape[-1])
         groups = query.shape[1] // key.shape[1]
-        # The fp32 kernel takes no grouped heads, and SDPA would fall back to a dense matrix.
+        # The other kernel takes no grouped heads, and SDPA would fall back to a dense matrix.
         if groups > 1 and not (flash and _VARLEN_TAKES_GROUPS):
             key, value, groups = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1), 1
         if not flash:
@@ -109,6 +125,10 @@ class Cuda(Accelerator):
         options["window_size"] = (-1, 0) if causal else (max(bounds[2:]),) * 2
         output: Any = varlen.varlen_attn(query.contiguous(), key.contiguous(), value.contiguous(), *bounds, **options)
         return [output]
+
+    def _batched_attention(self, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
+        dtype = query.dtype if torch.cuda.get_device_capability() >= _AMPERE else torch.float32
+        return super()._batched_attention(query.to(dtype), key.to(dtype), value.to(dtype), causal).to(query.dtype)
 
 
 class Cpu(Accelerator):
@@ -143,11 +163,17 @@ class Cpu(Accelerator):
             matrix.addmm_(own_gradient.T, own_rows)
         return None
 
+    def sum_rows(self, rows: Tensor, index: Tensor, count: int) -> Tensor:
+        """The CPU adds in order anyway, and its `embedding_bag` does not round bf16's ties to even."""
+        return rows.new_zeros(count, rows.shape[1], dtype=torch.float32).index_add_(0, index, rows.float()).to(rows)
+
     def rms_norm(self, hidden: Tensor, weight: Tensor | None, eps: float | None) -> Tensor:
         return cpu_kernels.FusedRMSNorm.apply(hidden, weight, eps)
 
     def look_up(self, ids: Tensor, table: Tensor) -> Tensor:
-        return cpu_kernels.LookupIntoBuffer.apply(ids, table) if "main_grad" in vars(table) else F.embedding(ids, table)
+        if gradient_buffer(table) is None:
+            return super().look_up(ids, table)
+        return cpu_kernels.LookupIntoBuffer.apply(ids, table)
 
     def squares(self, vectors: Sequence[Tensor]) -> list[Tensor]:
         """In pieces, as one long fp32 sum drifts by more than two layouts may differ."""

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from vlmkit.parallel.gradient_buffers import gradient_buffer
+
 _BLOCK = 128
 WORTHWHILE_LENGTHS = range(2 * _BLOCK, 8 * _BLOCK)
 
@@ -69,7 +71,7 @@ class LookupIntoBuffer(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, ids: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-        ctx.ids, ctx.buffer = ids, vars(table)["main_grad"]
+        ctx.ids, ctx.buffer = ids, gradient_buffer(table)
         return F.embedding(ids, table)
 
     @staticmethod

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import os
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -20,6 +21,7 @@ from vlmkit.parallel import groups
 from vlmkit.parallel.accelerator import Accelerator, accelerator_of
 
 _until_leaving = contextlib.ExitStack()  # Lightning joins and leaves in different calls, so no `with` can hold it.
+_stays_connected = ContextVar("stays_connected", default=False)
 
 
 @dataclass(frozen=True)
@@ -96,8 +98,20 @@ def _strided_group(world: int, span: int, stride: int) -> dist.ProcessGroup:
 def leave() -> None:
     with _until_leaving:
         parallel_state.destroy_model_parallel()
-        if dist.is_initialized():
+        if dist.is_initialized() and not _stays_connected.get():
             dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def staying_connected(device: torch.device) -> Iterator[None]:
+    """Leave the layout, to join others within this. Ranks that met again could read their earlier addresses."""
+    token = _stays_connected.set(True)
+    try:
+        leave()
+        with accelerator_of(device).selected(device):
+            yield
+    finally:
+        _stays_connected.reset(token)
 
 
 @contextlib.contextmanager

@@ -3,10 +3,12 @@
 They follow from the specs, so a family, a freeze policy or an adapter needs no formula of its own.
 """
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from importlib.machinery import PathFinder
 from typing import Literal, NamedTuple
 
 from vlmkit.config.schema import Layout
@@ -53,10 +55,23 @@ def is_trained(job: Job, key: str) -> bool:
     return job.task != Task.EVAL and key not in job.frozen
 
 
+def planned_backend(job: Job) -> str:
+    """What `auto` will take, as far as can be told without importing it. Another installation may have the heavier."""
+    config, launcher = job.config, job.config.launcher
+    if config.model.backend != "auto":
+        return config.model.backend
+    may_have_te = launcher.container or launcher.python or config.train.precision == "fp8" or _is_te_installed()
+    return "te" if may_have_te and launcher.accelerator != "cpu" else "torch"
+
+
+@functools.cache
+def _is_te_installed() -> bool:
+    return PathFinder.find_spec("transformer_engine") is not None
+
+
 def skips_unread_rows(job: Job, layout: Layout) -> bool:
     """Whether a dense last layer's MLP takes only the supervised rows."""
-    config = job.config
-    return not layout.sp and (config.model.backend == "torch" or config.launcher.accelerator == "cpu")
+    return not layout.sp and planned_backend(job) == "torch"
 
 
 def adapter_matrices(job: Job) -> dict[str, list[Weight]]:

@@ -10,8 +10,17 @@ from typing import NamedTuple
 from vlmkit.base.hardware import LOSS_CHUNK_ENTRIES, LOSS_CHUNK_ROWS
 from vlmkit.config.schema import Layout
 from vlmkit.job.job import Job
-from vlmkit.planning.blocks import BlockUse, Holder, adapter_matrices, holder_of, is_trained, skips_unread_rows
+from vlmkit.planning.blocks import (
+    BlockUse,
+    Holder,
+    adapter_matrices,
+    holder_of,
+    is_trained,
+    planned_backend,
+    skips_unread_rows,
+)
 from vlmkit.specs.costs import Held, TensorSizes, Work
+from vlmkit.specs.layers import Experts
 from vlmkit.specs.stack import Layer
 from vlmkit.weights.table import EMBEDDING_KEY, OUTPUT_KEY, Weight
 
@@ -166,11 +175,14 @@ class Activations:
     def __init__(self, job: Job, work: Work, layout: Layout, recompute: str, on_cpu: bool) -> None:
         self.job, self.work, self.layout, self.recompute, self.on_cpu = job, work, layout, recompute, on_cpu
         architecture, model, self._size = job.architecture, job.config.model, weight_bytes(job)
+        under_te = planned_backend(job) == "te"
         self._decoder = TensorSizes(
             work=work,
             layout=layout,
             entry=self._size,
             skips=skips_unread_rows(job, layout),
+            under_te=under_te,
+            te_experts=under_te and not job.adapters,
             adapter_dropout=job.config.peft.dropout > 0,
             expert_padding=(model.capacity_factor or 1) if model.pad_to_capacity else 1,
             rows="tokens",
@@ -212,7 +224,9 @@ class Activations:
         if self.recompute == "full":
             return Held(stream, mixer.saved + mlp.saved + stream + working)
         if self.recompute == "selective":
-            return Held(mixer.saved + stream, stream + mlp.saved + working)
+            # It starts from the norm's output, which Transformer Engine keeps unless it is fused with a linear.
+            is_apart = sizes.under_te and (self.job.adapters or isinstance(layer.mlp, Experts))
+            return Held(mixer.saved + stream * (2 if is_apart else 1), stream + mlp.saved + working)
         return Held(mixer.saved + stream + mlp.saved, working)
 
     def _weight_gradient(self, use: BlockUse, sizes: TensorSizes) -> float:

@@ -65,6 +65,7 @@ def _of_training(job: Job) -> Iterator[tuple[str, str]]:
         yield "checkpoint.async_save", "checkpoint.every=0 saves only at the end, which waits"
     if not config.eval.samples:
         yield "eval.sample_tokens", "eval.samples=0 asks for no answers"
+    yield "verify.*", "only `vlmkit verify` reads it"
     paths = [data.train] if data.train else list(data.blend or ())
     if paths and not (data.val or data.val_fraction or any(may_have_splits(Path(path)) for path in paths)):
         for pattern in ("train.val_every", "eval.*"):

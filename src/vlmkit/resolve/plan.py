@@ -9,6 +9,7 @@ from vlmkit.config.compose import Command, compose
 from vlmkit.config.schema import Config, FreezeConfig, ParallelConfig, PeftConfig
 from vlmkit.job.job import Job
 from vlmkit.job.trainable import what_trains
+from vlmkit.planning.blocks import planned_backend
 from vlmkit.planning.devices import device_of
 from vlmkit.planning.estimate import Estimate, Planner, planner_of
 from vlmkit.planning.memory import checkpoint_bytes
@@ -47,6 +48,7 @@ def plan(words: Sequence[str], measure: Measure = lambda job: None) -> dict[str,
         "parameters": job.architecture.parameters,
         "trainable_parameters": job.trainable_parameters,
         "precision": config.train.precision or "bf16",
+        "backend": planned_backend(job),
         "device": device.name,
         "device_bytes": device.memory,
         "notes": notes,

@@ -108,7 +108,8 @@ def job_for(
         typed = {key: value for key, value in typed.items() if key not in config.choose}
         config = with_keys(config, defaults.tiny_keys(config, architecture, typed))
     if task == Task.VERIFY:
-        config = with_keys(config, dict.fromkeys(sources))
+        real = None if command.is_shrunk else config.model.architecture
+        config = with_keys(config, dict.fromkeys(sources) | {"verify.architecture": real})
     if task == Task.VERIFY or shrink:
         config = at_small_width(config, architecture, typed)
         architecture = architecture_of(config)

@@ -95,6 +95,8 @@ class TensorSizes:
     layout: Layout
     entry: int  # The bytes of one number.
     skips: bool  # As for `Work.count`.
+    under_te: bool  # Transformer Engine's norms and linears make nothing again.
+    te_experts: bool  # With adapters, the experts are ours under either backend.
     adapter_dropout: bool
     expert_padding: float  # How many times its even share of rows an expert is given.
     rows: str  # The count of `Work` in the residual stream.
@@ -113,6 +115,13 @@ class TensorSizes:
     @property
     def stream(self) -> float:
         return self.between_layers(self.rows)
+
+    def kept_after_norm(self, product: Product) -> float:
+        return self.kept_by(product, self.stream, is_remade=not self.under_te)
+
+    def kept_after_activation(self, product: Product, input_bytes: float) -> float:
+        """Adapters run on our own products under either backend."""
+        return self.kept_by(product, input_bytes, is_remade=not (self.under_te and product.trains))
 
     def kept_by(self, product: Product, input_bytes: float, is_remade: bool) -> float:
         """A product keeps its input for a weight's gradient, unless it can make that again from what is kept."""

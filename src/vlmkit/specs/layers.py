@@ -154,7 +154,7 @@ class Attention(Sublayer):
         *firsts, output = products
         queries = sizes.shard(output.rows, self.width)
         projected = sum(sizes.shard(product.rows, product.outputs) for product in firsts)
-        saved = sizes.kept_by(firsts[0], sizes.stream, is_remade=True)
+        saved = sizes.kept_after_norm(firsts[0])
         saved += sizes.kept_by(output, queries, is_remade=sizes.layout.cp == 1)
         if firsts[0].passes:  # The norm's input.
             saved += sizes.stream
@@ -250,7 +250,7 @@ class Mlp(Sublayer):
         """The norm's input is the caller's to count, as recompute starts from it."""
         first, second = products
         inner, activated = sizes.shard(first.rows, first.outputs), sizes.shard(second.rows, second.inputs)
-        kept = sizes.kept_by(first, sizes.stream, is_remade=True) + sizes.kept_by(second, activated, is_remade=True)
+        kept = sizes.kept_after_norm(first) + sizes.kept_after_activation(second, activated)
         gathered = sizes.stream * sizes.tp if sizes.sp else sizes.stream
         return Held(inner + kept, 1.5 * inner + sizes.stream + gathered)
 
@@ -304,7 +304,9 @@ class Experts(Sublayer):
         gathered = sizes.shard(first.rows, copies * first.inputs) * sizes.layout.etp
         inner, activated = (sizes.shard(first.rows, copies * width) for width in (first.outputs, second.inputs))
         saved = sizes.shard(router.rows, router.inputs + self.count * _ROUTER_BYTES / sizes.entry) + inner
-        saved += sizes.kept_by(first, gathered, is_remade=False) + sizes.kept_by(second, activated, is_remade=True)
+        saved += sizes.kept_by(first, gathered, is_remade=False) + sizes.kept_after_activation(second, activated)
+        if sizes.te_experts:  # Megatron's plain SwiGLU keeps both factors, and their product for the routing weight.
+            saved += activated * (2 if self.scale_input else 3)
         if self.scale_input:
             saved += gathered
         shared = self.shared.held(of_shared, sizes) if self.shared else Held()

@@ -20,14 +20,15 @@ from vlmkit.weights.huggingface import to_published
 from vlmkit.weights.table import Adapter, StackedExperts, Weight
 
 
-def measure_transformers(job: Job) -> Measurement:
+def measure_transformers(job: Job, model: Any = None) -> Measurement:
+    """By default `model` is the job's own, in fp32."""
     data = training_data(job)
     loader = data.train_dataloader()
     rows, _ = next(loader.plan.steps(Cursor(), job.config.train.global_batch))
     reader = loader.index.reader()
     samples = [cook_record(reader[number]) for row in rows for number in row]
     labels = [torch.from_numpy(data.encoder.encode_sample(sample).labels) for sample in samples]
-    model = load_oracle(Path(str(job.config.model.pretrained)))
+    model = model or load_oracle(Path(str(job.config.model.pretrained)))
     matrices = _merge_adapters(model, job)
     loss = _accumulate(model, data.encoder.processor, zip(samples, labels, strict=True))
     gradients = _published_gradients(model, job, matrices)
@@ -35,8 +36,8 @@ def measure_transformers(job: Job) -> Measurement:
     return Measurement([loss], [norm], gradients)
 
 
-def load_oracle(folder: Path) -> Any:
-    model, report = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+def load_oracle(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
+    model, report = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype, output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"], report
     return model
 
@@ -51,7 +52,7 @@ def oracle_logits(model: Any, processor: Any, sample: Conversation) -> torch.Ten
     ]
     text, images = processor.apply_chat_template(messages, tokenize=False), [load_image(path) for path in sample.images]
     inputs = processor(text=[text], images=images or None, add_special_tokens=False, return_tensors="pt")
-    return model(**inputs.to(torch.float32), use_cache=False).logits[0]
+    return model(**inputs.to(model.dtype), use_cache=False).logits[0].float()
 
 
 def _accumulate(model: Any, processor: Any, labelled: Iterable[tuple[Conversation, torch.Tensor]]) -> float:
@@ -107,4 +108,4 @@ def _published_gradients(model: Any, job: Job, matrices: Mapping[str, torch.Tens
         whole = _adapted(model, job, adapter, gradient=True) * job.config.peft.alpha / job.config.peft.rank
         gradients[adapter.a.published[0]] = matrices[adapter.b.key].mT @ whole
         gradients[adapter.b.published[0]] = whole @ matrices[adapter.a.key].mT
-    return {name: gradient.unsqueeze(0) for name, gradient in gradients.items()}
+    return {name: gradient.float().unsqueeze(0) for name, gradient in gradients.items()}

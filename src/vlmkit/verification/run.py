@@ -1,4 +1,4 @@
-"""One rank's part in `verify`. All ranks measure the layout; then the first goes on alone."""
+"""One rank's part in `verify`. All ranks try the layout, also at the real width; then the first goes on alone."""
 
 import dataclasses
 import math
@@ -9,11 +9,13 @@ from vlmkit.base.text import Console, table
 from vlmkit.config.keys import with_keys
 from vlmkit.config.schema import ParallelConfig
 from vlmkit.engine import summary
+from vlmkit.engine.ranks import patience
 from vlmkit.job.job import Job
 from vlmkit.parallel import groups
 from vlmkit.resolve.settle import job_of
 from vlmkit.verification import fixture
-from vlmkit.verification.measure import Comparison, compare_exactly, compare_with_noise, measure
+from vlmkit.verification.measure import LOSS_TOLERANCE, Comparison, compare_exactly, compare_with_noise, measure
+from vlmkit.verification.real_width import Rerun, real_width_job, rerun_last_step
 
 _STEPS = 3
 
@@ -21,22 +23,26 @@ _STEPS = 3
 def verify(job: Job, console: Console, backend_reason: str) -> dict[str, Any]:
     from vlmkit.verification.oracle import measure_transformers  # Only this task pays for importing the models.
 
-    low = "fp8" if job.config.train.precision == "fp8" else "bf16"
+    low, asked = "fp8" if job.config.train.precision == "fp8" else "bf16", on_fixture(job)
+    device = groups.local_device(job.config.launcher.accelerator)
+    groups.connect(device, job.layout.world, patience(job))
+    wide, about_width = real_width_job(asked, job.config.train.precision, job.config.data.workers)
     lines = [line for line in summary.model_lines(job, None, backend_reason) if line[0] not in ("Weights", "Processor")]
     lines.append(
         ("Work", f"{_STEPS} steps of {job.config.train.global_batch} packed rows, at small width with random weights")
     )
+    lines.append(about_width)
     if job.config.model.capacity_factor:
         lines.append(("Left out", "model.capacity_factor, as which tokens are dropped depends on the layout"))
     if job.config.objective:
         lines.append(("Left out", "the objective, in the comparison with transformers, which takes cross-entropy"))
     console.say(table(lines))
 
-    asked = _on_fixture(job)
-    device = groups.local_device(job.config.launcher.accelerator)
     grid = groups.join(asked.layout, device, job.config.train.seed)
     layout_fp32 = measure(asked, grid, _STEPS)
     layout_low = measure(_changed(asked, {"train.precision": low}), grid, 1, pin_routing=True)
+    with groups.staying_connected(device):
+        rerun = wide and rerun_last_step(wide, console, backend_reason)
     groups.leave()
     if not console.is_first_rank:
         return {}
@@ -65,24 +71,26 @@ def verify(job: Job, console: Console, backend_reason: str) -> dict[str, Any]:
         )
     groups.leave()
 
-    console.say(_report(comparisons))
-    rows = [dataclasses.asdict(comparison) | {"passed": comparison.passed} for comparison in comparisons]
-    finite = [
-        {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()} for row in rows
-    ]
+    console.say(_report(comparisons, rerun))
     return {
-        "passed": all(row["passed"] for row in rows),
+        "passed": not any(each.first_mismatch for each in (*comparisons, rerun) if each),
         "layout": str(job.layout),
         "backend": job.config.model.backend,
-        "comparisons": finite,
+        "comparisons": [_as_json(comparison) for comparison in comparisons],
+        "real_width": rerun and _as_json(rerun),
     }
+
+
+def _as_json(result: Comparison | Rerun) -> dict[str, Any]:
+    row = dataclasses.asdict(result) | {"passed": result.first_mismatch is None}
+    return {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}
 
 
 def _changed(job: Job, keys: dict[str, Any]) -> Job:
     return job_of(with_keys(job.config, keys), job.task)
 
 
-def _on_fixture(job: Job) -> Job:
+def on_fixture(job: Job) -> Job:
     folder = fixture.fixture_folder(job)
     keys = {
         "model.pretrained": str(folder / "model"),
@@ -111,13 +119,16 @@ def _on_fixture(job: Job) -> Job:
     return _changed(job, keys)
 
 
-def _report(comparisons: list[Comparison]) -> str:
+def _report(comparisons: list[Comparison], rerun: Rerun | None) -> str:
     lines = ["", f"{'':<32}{'loss':>10}{'difference':>12}{'limit':>9}{'gradient':>10}  worst tensor"]
     for each in comparisons:
         figures = (
             f"{each.loss:>10.6f}{each.loss_difference:>12.1e}{each.loss_limit:>9.0e}{each.gradient_difference:>10.1%}"
         )
         lines.append(f"{each.title:<32}{figures}  {each.worst_tensor}")
+    if rerun:
+        lines.append(f"{rerun.title:<32}{rerun.loss:>10.6f}{rerun.loss_difference:>12.1e}{LOSS_TOLERANCE:>9.0e}")
     lines += ["(gradient: the worst tensor's difference, as a share of its limit)", ""]
-    failures = [f"MISMATCH in {each.title}: first in {each.first_mismatch}" for each in comparisons if not each.passed]
+    failed = (result for result in (*comparisons, rerun) if result and result.first_mismatch)
+    failures = [f"MISMATCH in {result.title}: first in {result.first_mismatch}" for result in failed]
     return "\n".join(lines + (failures or ["All equal."]))

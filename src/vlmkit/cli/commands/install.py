@@ -21,6 +21,7 @@ _PROBE_SECONDS = 300
 _TRAINING = "import sys; sys.modules['transformer_engine'] = None; import vlmkit.training.run"
 _CUDA = "import sys, torch; torch.cuda.is_available() or sys.exit(f'torch {torch.__version__} cannot use the GPUs')"
 _TE = "import sys, vlmkit.engine.backend_choice as choice; sys.exit(choice.transformer_engine_fault())"
+_ATTENTION = "import vlmkit.engine.backend_choice as choice; print(choice.attention_kernels())"
 
 
 def register(subparsers: Any) -> None:
@@ -72,6 +73,9 @@ def doctor(arguments: argparse.Namespace) -> int:
     _row("backend torch", f"BROKEN: {training}. Reinstall with `make install`" if training else "ready")
     lacks = [lack for lack in (None if gpus else "there is no NVIDIA GPU", _fault(_TE)) if lack]
     _row("backend te", f"unavailable: {'; '.join(lacks)}" if lacks else "ready")
+    if gpus and not training:
+        works, said = _probe(_ATTENTION)
+        _row("attention", said if works else f"unknown: {said}")
     launcher = _fault("import nemo_run")
     _row(
         "several ranks",
@@ -92,9 +96,15 @@ def _version(package: str) -> str:
 
 
 def _fault(code: str) -> str | None:
-    """Return the last thing that the code said, if it failed. A broken library can end the process that loads it."""
+    works, said = _probe(code)
+    return None if works else said
+
+
+def _probe(code: str) -> tuple[bool, str]:
+    """Return whether the code ran, and the last thing it said. A broken library can end the process that loads it."""
     try:
         probe = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=_PROBE_SECONDS)
     except subprocess.TimeoutExpired:
-        return f"no answer in {_PROBE_SECONDS} seconds"
-    return (probe.stderr.strip().splitlines() or [f"exit status {probe.returncode}"])[-1] if probe.returncode else None
+        return False, f"no answer in {_PROBE_SECONDS} seconds"
+    said = probe.stderr if probe.returncode else probe.stdout
+    return not probe.returncode, (said.strip().splitlines() or [f"exit status {probe.returncode}"])[-1]

@@ -46,6 +46,7 @@ def _job(facts: dict[str, Any]) -> Iterator[str]:
         "Model": f"{facts['recipe']}: {facts['parameters']:,} parameters, {facts['trainable_parameters']:,} trainable",
         "Devices": f"{facts['devices']:,} x {facts['device']}, on {nodes} node{'s' * (nodes > 1)}",
         "Layout": f"{facts['layout']}, recompute={facts['recompute']}, {facts['precision']}",
+        "Backend": facts["backend"],
         "Assumed": f"rows of {rows['row_tokens']:,} tokens in samples of {rows['sample_tokens']:,}, "
         f"{images} image tokens, {supervised} supervised (the plan.* keys)",
         "Step": f"{facts['flops_per_step']:.3g} FLOPs, {count} micro-batch{'es' * (count > 1)} on each rank, "

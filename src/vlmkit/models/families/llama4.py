@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
+from vlmkit.config.keys import merged
 from vlmkit.models.architecture import Architecture, TextModels
 from vlmkit.models.decoders import read_llama4
 from vlmkit.models.projectors import LinearProjector
@@ -30,26 +31,30 @@ class Llama4Architecture(Architecture):
         extension = None if tower.drop_class_token else "class token among its image tokens"
         return cls(tower, projector, decoder, token, extension)
 
-    def small_settings(self, sizes: SmallSizes, config: Mapping[str, Any]) -> dict[str, Any]:
+    def shallow_settings(self, sizes: SmallSizes, config: Mapping[str, Any]) -> dict[str, Any]:
         decoder, layers = self.decoder, range(sizes.layers)
-        text = sizes.text_settings() | {
-            "intermediate_size_mlp": 2 * sizes.ffn,
+        text = {
             "num_local_experts": sizes.experts,
             "moe_layers": [layer for layer in layers if layer % decoder.layers in decoder.expert_layers],
             "no_rope_layers": [int(decoder.stack[layer % decoder.layers].mixer.rotary) for layer in layers],
             "layer_types": None,
-            "attention_chunk_size": decoder.chunk and 32,
+        }
+        return merged(super().shallow_settings(sizes, config), {"text_config": text})
+
+    def small_settings(self, sizes: SmallSizes, config: Mapping[str, Any]) -> dict[str, Any]:
+        text = sizes.text_settings() | {
+            "intermediate_size_mlp": 2 * sizes.ffn,
+            "attention_chunk_size": self.decoder.chunk and 32,
             "floor_scale": 16,
         }
         width, adapter = 16 * sizes.tower_heads, 24 * sizes.tower_heads
         vision = {
-            "num_hidden_layers": 2,
             "hidden_size": width,
             "num_attention_heads": sizes.tower_heads,
             "intermediate_size": width * self.tower.merge**2,
             "image_size": 2 * self.tower.merge * self.tower.patch,
         } | dict.fromkeys(("projector_input_dim", "projector_output_dim", "vision_output_dim"), adapter)
-        return {"text_config": text, "vision_config": vision}
+        return merged(self.shallow_settings(sizes, config), {"text_config": text, "vision_config": vision})
 
     @classmethod
     def text_models(cls) -> TextModels:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
+from vlmkit.config.keys import merged
 from vlmkit.models.architecture import Architecture
 from vlmkit.models.decoders import read_mllama
 from vlmkit.models.projectors import LinearProjector
@@ -27,22 +28,28 @@ class MllamaArchitecture(Architecture):
         token = settings.size(settings.spelling("image_token_index", "image_token_id"), 128256)
         return cls(tower, projector, decoder, token)
 
+    def shallow_settings(self, sizes: SmallSizes, config: Mapping[str, Any]) -> dict[str, Any]:
+        text = {"cross_attention_layers": list(range(1, sizes.layers, 2))}
+        vision = {
+            "num_global_layers": 1,
+            "intermediate_layers_indices": [0, 1],
+            "vision_output_dim": 3 * self.tower.encoder.hidden,
+        }
+        return merged(super().shallow_settings(sizes, config), {"text_config": text, "vision_config": vision})
+
     def small_settings(self, sizes: SmallSizes, config: Mapping[str, Any]) -> dict[str, Any]:
-        text: dict[str, Any] = {**sizes.text_settings(), "cross_attention_layers": list(range(1, sizes.layers, 2))}
+        text = sizes.text_settings()
         del text["head_dim"]
         text["hidden_size"] = 16 * text["num_attention_heads"]
         width, original = 8 * sizes.tower_heads, Settings(config).section("vision_config")
         vision = {
-            "num_hidden_layers": 2,
-            "num_global_layers": 1,
             "hidden_size": width,
             original.spelling("attention_heads", "num_attention_heads"): sizes.tower_heads,
             "intermediate_size": 3 * width,
             "image_size": 3 * self.tower.patch,
-            "intermediate_layers_indices": [0, 1],
             "vision_output_dim": 3 * width,
         }
-        return {"text_config": text, "vision_config": vision}
+        return merged(self.shallow_settings(sizes, config), {"text_config": text, "vision_config": vision})
 
     def transformers_name(self, published: str) -> str:
         if published.startswith("language_model.lm_head"):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
+from vlmkit.config.keys import merged
 from vlmkit.models.architecture import Architecture
 from vlmkit.models.decoders import qwen3_width, read_qwen3_vl
 from vlmkit.models.projectors import Mergers
@@ -32,6 +33,15 @@ class Qwen3VLArchitecture(Architecture):
         extension = "shared expert" if decoder.experts and decoder.experts.shared_ffn else None
         return cls(tower, projector, decoder, token, extension)
 
+    def shallow_settings(self, sizes: SmallSizes, config: Mapping[str, Any]) -> dict[str, Any]:
+        original, tower = Settings(config).section("text_config"), Settings(config).section("vision_config")
+        text, levels = super().shallow_settings(sizes, config)["text_config"], self.decoder.deepstack_levels
+        if self.decoder.experts:
+            text[original.spelling("num_experts", "num_local_experts")] = sizes.experts
+        taps = list(range(min(levels, sizes.layers)))
+        vision = {tower.spelling("depth", "num_hidden_layers"): len(taps) + 1, "deepstack_visual_indexes": taps}
+        return {"text_config": text, "vision_config": vision}
+
     def small_settings(self, sizes: SmallSizes, config: Mapping[str, Any]) -> dict[str, Any]:
         original, tower = Settings(config).section("text_config"), Settings(config).section("vision_config")
         rotary = "rope_scaling" if original.get("rope_scaling") else "rope_parameters"
@@ -40,24 +50,17 @@ class Qwen3VLArchitecture(Architecture):
             # transformers tells an expert matrix's orientation by its shape, and loads a square one wrongly.
             widths = (halves * sizes.ffn // 2 for halves in (1, 3, 5))
             width = next(width for width in widths if text["hidden_size"] not in (width, 2 * width))
-            text |= {
-                original.spelling("num_experts", "num_local_experts"): sizes.experts,
-                "num_experts_per_tok": min(experts.top_k, 2),
-                "moe_intermediate_size": width,
-            }
+            text |= {"num_experts_per_tok": min(experts.top_k, 2), "moe_intermediate_size": width}
             if experts.shared_ffn:
                 text["shared_expert_intermediate_size"] = sizes.ffn
-        levels = min(self.decoder.deepstack_levels, sizes.layers)
         vision = {
-            tower.spelling("depth", "num_hidden_layers"): levels + 1,
             "hidden_size": 8 * sizes.tower_heads,
             tower.spelling("num_heads", "num_attention_heads"): sizes.tower_heads,
             "intermediate_size": 24 * sizes.tower_heads,
             "out_hidden_size": text["hidden_size"],
             "num_position_embeddings": 36,
-            "deepstack_visual_indexes": list(range(levels)),
         }
-        return {"text_config": text, "vision_config": vision}
+        return merged(self.shallow_settings(sizes, config), {"text_config": text, "vision_config": vision})
 
     @classmethod
     def joined(cls, config: dict[str, Any]) -> dict[str, Any]:
