@@ -23,7 +23,7 @@ def main():
     has_te = not arguments.cpu and importlib.util.find_spec("transformer_engine")
     with tempfile.TemporaryDirectory(prefix="vlmkit-acceptance-") as folder:
         os.environ.update(VLMKIT_CACHE=folder, HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false")
-        os.environ.update(NVIDIA_TF32_OVERRIDE="0")
+        os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", NVIDIA_TF32_OVERRIDE="0")
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # As in a rank.
         settings = ("cpu" if arguments.cpu else "cuda", ["torch", "te"] if has_te else ["torch"], folder)
         machine, rows = run_cases("tests.acceptance.cases", *settings, arguments.only, arguments.seconds)

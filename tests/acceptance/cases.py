@@ -201,7 +201,7 @@ def _in_transformers(job, dtype):
         return scores.gather(dim, chosen), chosen
 
     model.register_forward_pre_hook(note_tokens, with_kwargs=True)
-    with mock.patch.object(torch, "topk", pinned), accelerator_of(model.device).fast_products(dtype):
+    with mock.patch.object(torch, "topk", pinned):
         return measure_transformers(job, model)
 
 
@@ -217,15 +217,14 @@ def family(bench, recipe):
 def _their_logits(model, inputs, tokens):
     """Return [tokens, vocabulary]: what transformers predicts at each step of an answer that it is made to give."""
     start = inputs["input_ids"].shape[1]
-    with accelerator_of(model.device).fast_products(model.dtype):
-        output = model.generate(
-            **inputs.to(model.dtype),
-            max_new_tokens=len(tokens),
-            prefix_allowed_tokens_fn=lambda _, so_far: [tokens[len(so_far) - start]],
-            eos_token_id=None,
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
+    output = model.generate(
+        **inputs.to(model.dtype),
+        max_new_tokens=len(tokens),
+        prefix_allowed_tokens_fn=lambda _, so_far: [tokens[len(so_far) - start]],
+        eos_token_id=None,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
     return torch.cat(output.logits).float()
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import logging
 import multiprocessing
 import os
 import signal
@@ -10,6 +11,8 @@ import time
 import traceback
 import warnings
 from typing import NamedTuple
+
+_SECONDS_TO_END = 3
 
 
 class Figure(NamedTuple):
@@ -92,6 +95,8 @@ class _Worker:
 
     def end(self):
         if self._process:
+            self._pipe.close()
+            self._process.join(_SECONDS_TO_END)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)  # With its data workers and commands.
             self._process.kill()
@@ -103,8 +108,12 @@ def _serve(pipe, module, accelerator, backend, folder):
     os.setsid()
     os.dup2(2, 1)  # Only the table goes to the output.
     warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     while True:
-        title = pipe.recv()
+        try:
+            title = pipe.recv()
+        except EOFError:
+            return
         try:
             if backend == "torch":  # Before Megatron is imported.
                 sys.modules.setdefault("transformer_engine", None)

@@ -1,98 +1,143 @@
-"""The CUDA path on fake CUDA tensors, where a stray host tensor or a wait for a value raises. No kernel runs."""
+"""Whole steps on a fake GPU, at each family's real widths. No kernel runs; tests/support/fake_gpu.py has the rules."""
 
-import dataclasses
+from collections import Counter
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._subclasses.fake_tensor import FakeTensorMode
 
-from tests.nn.test_fast_path import Calls
 from tests.support.commands import make_job
-from tests.support.measuring import CPU, fine_tune
-from tests.support.ranks import run_alone
-from vlmkit.engine.engine import build_chunks
-from vlmkit.nn.attention import PackedAttention
-from vlmkit.nn.moe import ShardedMoELayer
-from vlmkit.parallel import cpu, groups
+from tests.support.fake_gpu import CUDA, on_fake_gpu
+from tests.support.peaks import PEAK_TOLERANCE, full_row_words, planned_peak, take_two_steps
+from tests.support.resources import LiveBytes
+from tests.support.samples import chat, noise_image, write_jsonl
+from vlmkit.config.keys import with_keys
+from vlmkit.data.batch import Segments
+from vlmkit.engine.engine import Engine
+from vlmkit.engine.steps import StepFunctions
+from vlmkit.models.family import shallow
+from vlmkit.nn.attention import attend
+from vlmkit.resolve.settle import job_of
 from vlmkit.verification.measure import training_data
 
-CUDA = torch.device("cuda", 0)
+# The head sizes of the decoder and the tower, and how many of the two decoder layers have experts.
+FAMILIES = {
+    "qwen3_vl_8b": (128, 72, 0),
+    "qwen3_vl_30b_a3b": (128, 72, 2),
+    "llama4_maverick": (128, 88, 1),
+    "mllama_11b": (128, 80, 0),
+    "smolvlm_256m": (64, 64, 0),
+}
+WHOLE, LORA = "peft=none", "peft=lora peft.rank=4 peft.dropout=0.1"
+SELECTIVE, FULL = "train.recompute=selective", "train.recompute=full"
+SPLIT = "parallel.tp=2 parallel.sp=true parallel.encoder_tp=2"
+USUAL = [
+    ("qwen3_vl_30b_a3b", f"{WHOLE} parallel.ep=2 parallel.cp=2"),
+    ("llama4_maverick", f"{LORA} freeze=vision {FULL}"),
+    ("mllama_11b", f"{WHOLE} {SELECTIVE} {SPLIT}"),
+    ("smolvlm_256m", f"{LORA} freeze=vision"),
+]
+OTHERS = [
+    *((recipe, words) for recipe in FAMILIES for words in (f"{WHOLE} {FULL}", f"{LORA} {SELECTIVE}")),
+    ("qwen3_vl_8b", f"{WHOLE} {SPLIT} launcher.devices=4 train.global_batch=2"),
+    ("llama4_maverick", f"{WHOLE} {SPLIT} parallel.ep=2"),
+]
 
 
-def on_fake_gpu(job, function):
-    def run():
-        driver = mock.patch.multiple(torch.cuda, current_device=lambda: 0, Stream=mock.Mock(), manual_seed=mock.Mock())
-        with (
-            driver,
-            mock.patch.object(cpu, "adapted_megatron"),
-            mock.patch.object(groups.tensor_parallel, "model_parallel_cuda_manual_seed"),
-            mock.patch("torch.nn.attention.varlen._should_use_cudnn", return_value=False),
-        ):
-            grid = dataclasses.replace(groups.join(job.layout, CPU, seed=0), device=CUDA)
-            batch = next(iter(training_data(job).train_dataloader())).micro_batches[0]
-            with FakeTensorMode(allow_non_fake_inputs=True) as mode, torch.no_grad():
-                (model,) = build_chunks(job, grid, None)
-                assert {parameter.device for parameter in model.parameters()} == {CUDA}
-                with Calls() as calls:
-                    function(model, batch.map(mode.from_tensor).to(CUDA))
-        return [name for name, _ in calls.seen]
-
-    return run_alone(run)
-
-
-def small(recipe, chats, *words):
-    return make_job(
-        f"recipe={recipe}", "scale=tiny", "parallel=single", f"data.train={chats}", "train.recompute=none", *words
-    )
+def real_width_job(recipe, *words):
+    image = noise_image(Path("image.png"), 210, 230)
+    data = write_jsonl(Path("row.jsonl"), [chat("<image>What?", "Noise.", images=[image]), chat("Hi", "Hello.")])
+    row = (f"data.train={data}", "data.pack=true", "data.seq_length=999", "data.max_pixels=50176", "train.steps=1")
+    step = ("parallel=single", "freeze=none", "train.global_batch=1", "train.micro_batch=1", "train.recompute=none")
+    config = (job := make_job(f"recipe={recipe}", "train.precision=bf16", *row, *step, *words)).config
+    keys = {"model.pretrained": None, "model.architecture": shallow(config.model.architecture, config.parallel)}
+    return job_of(with_keys(config, keys), job.task)
 
 
 @pytest.mark.parametrize(
-    ("recipe", "words", "layers"),
+    ("recipe", "words"), [*USUAL, *(pytest.param(*case, marks=pytest.mark.exhaustive) for case in OTHERS)]
+)
+def test_a_step_stays_on_the_device_within_its_kernels_limits_and_waits_only_to_count_experts_tokens(recipe, words):
+    job, (text_head, tower_head, expert_layers) = real_width_job(recipe, *words.split()), FAMILIES[recipe]
+
+    def step(grid, gpu):
+        engine = Engine(job, grid, None, StepFunctions())
+        optimizer = engine.prepare_training()
+        batches = next(iter(training_data(job).train_dataloader())).micro_batches
+        assert len(batches) == 1 and len(batches[0].image_slots)
+        gpu.waits.clear()
+        engine.accumulate_gradients(batches)
+        optimizer.step()
+        assert {(each.local.device, each.local.dtype) for each in engine.parameters} == {(CUDA, torch.bfloat16)}
+        in_fp32 = [*optimizer.gradients(), *optimizer.state_tensors()]
+        assert {(each.local.device, each.local.dtype) for each in in_fp32} == {(CUDA, torch.float32)}
+        assert optimizer.updates == 1
+        return gpu.calls, gpu.attention_heads, gpu.waits
+
+    calls, heads, waits = on_fake_gpu(job, step)
+    to_images = {(text_head, False)} if job.architecture.decoder.cross_layers else set()
+    assert heads == {(text_head, True), (tower_head, False), *to_images}
+    assert calls["_varlen_attn_backward"] >= 2 and calls["_fused_adamw_"]
+    assert bool(calls["_grouped_mm"]) == bool(expert_layers)
+    passes = 1 if job.config.train.recompute == "none" else 2
+    in_schedule = Counter(file for file, is_in_schedule in waits if is_in_schedule)
+    assert in_schedule == Counter({"token_dispatcher.py": expert_layers * passes})
+    assert len(waits) - in_schedule.total() <= 3, waits  # For the loss, the experts' loads and the gradient's norm.
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_size", "capability", "kernels_dtype"),
     [
-        ("qwen3_vl_2b", [], 4 + 4),
-        ("mllama_11b", ["data.pack=true"], 3 + 4),
-        ("llama4_omni_8b", ["model.overrides.text_config.moe_layers=[]"], 2 + 4),
+        (torch.float32, 128, (9, 0), torch.float32),
+        (torch.bfloat16, 36, (9, 0), torch.bfloat16),
+        (torch.bfloat16, 512, (9, 0), torch.bfloat16),
+        (torch.bfloat16, 128, (7, 5), torch.float32),
     ],
 )
-def test_a_dense_forward_pass_stays_on_the_device_and_uses_flash_attention(recipe, words, layers, chats):
-    def forward(model, batch):
-        assert len(batch.image_slots)
-        assert model(batch).cross_entropy().device == CUDA
+def test_what_flash_attention_cannot_take_goes_to_sdpa_in_a_form_that_needs_no_score_matrix(
+    dtype, head_size, capability, kernels_dtype
+):
+    def check(grid, gpu):
+        query, key = (torch.empty(10, heads, head_size, device=CUDA, dtype=dtype) for heads in (4, 2))
+        samples = Segments.of([3, 3, 4]).to(CUDA)
+        with mock.patch.object(F, "scaled_dot_product_attention", side_effect=lambda query, *_, **__: query) as sdpa:
+            output = attend(query, key, key, samples, samples, causal=True)
+        assert (output.shape, output.dtype) == (query.shape, dtype)
+        return [{(each.shape, each.dtype) for each in call.args} for call in sdpa.call_args_list]
 
-    calls = on_fake_gpu(small(recipe, chats, "train.precision=bf16", "data.seq_length=2048", *words), forward)
-    assert sum("varlen_attn" in name for name in calls) == layers
-    assert not [name for name in calls if "scaled_dot_product" in name or "local_scalar" in name]
-
-
-def test_fp32_takes_sdpa_as_flash_attention_has_none(checkpoint, chats):
-    job = make_job(*fine_tune(checkpoint("qwen3_vl"), chats))
-
-    def forward(model, batch):
-        layers = [module for module in model.modules() if isinstance(module, PackedAttention)]
-        with mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as sdpa:
-            calls_by_layer = []
-            for layer in layers:
-                layer.register_forward_hook(lambda *_: calls_by_layer.append(sdpa.call_count))
-            assert model(batch).cross_entropy().device == CUDA
-        assert len(set(calls_by_layer) - {0}) == len(layers) > 0  # Each layer added a call.
-        for query, key, _ in (call.args for call in sdpa.call_args_list):
-            assert (query.device, query.dtype, query.shape[1]) == (CUDA, torch.float32, key.shape[1])
-
-    assert not [name for name in on_fake_gpu(job, forward) if "varlen_attn" in name]
+    runs = on_fake_gpu(make_job("recipe=demo"), check, capability)
+    assert runs == [{((2, 4, 3, head_size), kernels_dtype)}, {((1, 4, 4, head_size), kernels_dtype)}]
 
 
-@pytest.mark.parametrize("recipe", ["qwen3_vl_30b_a3b", "llama4_omni_8b"])
-def test_router_and_experts_stay_on_the_device(recipe, chats):
-    """Megatron's dispatcher between them reads the counts on the host, which fake tensors cannot give."""
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda low: low * torch.ones((), device=CUDA), "round this scale"),
+        (lambda low: low[:2].index_add(0, torch.zeros(8, dtype=torch.int64, device=CUDA), low), "in any order"),
+        (lambda low: low + torch.ones(8), "same device"),
+        (lambda low: torch.distributed.all_reduce(torch.ones(1)), "no host tensor"),
+    ],
+)
+def test_the_fake_gpu_refuses_what_a_real_one_would_get_wrong(mistake, message):
+    def check(grid, gpu):
+        with pytest.raises((AssertionError, RuntimeError), match=message):
+            mistake(torch.empty(8, 8, device=CUDA, dtype=torch.bfloat16))
 
-    def route_and_compute(model, batch):
-        layer = next(module for module in model.modules() if isinstance(module, ShardedMoELayer))
-        hidden = model.language_model.embed(batch)
-        weights, _ = layer.route(hidden, packed_seq_params=model.language_model._context(batch))
-        output, _ = layer.experts(hidden.squeeze(1), torch.ones(8, dtype=torch.int64), weights[:, 0])
-        assert (output.device, output.dtype) == (CUDA, torch.bfloat16)
+    on_fake_gpu(make_job("recipe=demo"), check)
 
-    calls = on_fake_gpu(small(recipe, chats, "train.precision=bf16"), route_and_compute)
-    assert sum("grouped_mm" in name for name in calls) == 2
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("words", ["peft=none", "peft=lora", f"peft=none {FULL}"])
+def test_the_planned_peak_is_that_of_the_cuda_path_on_a_full_row(words):
+    job = make_job(*full_row_words(Path.cwd(), is_real=True), "parallel=single", "train.precision=bf16", *words.split())
+
+    def measure(grid, gpu):
+        with LiveBytes() as live:
+            return take_two_steps(job, grid), live.peak
+
+    counts, measured = on_fake_gpu(job, measure)
+    planned = planned_peak(job, *counts, on_gpu=True)
+    print(f"{words}, {counts[0]} tokens: {measured / 2**30:.2f} GiB, planned {planned / measured - 1:+.1%}")
+    assert planned == pytest.approx(measured, rel=PEAK_TOLERANCE)

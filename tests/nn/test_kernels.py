@@ -11,6 +11,8 @@ from vlmkit.engine.starting_weights import starting_weights
 from vlmkit.engine.steps import Loss, StepFunctions
 from vlmkit.nn.elementwise import RMSNorm, rms_norm, swiglu
 from vlmkit.nn.linear import linear
+from vlmkit.nn.rows import copied_rows, summed_rows
+from vlmkit.parallel.accelerator import Cpu, Cuda
 from vlmkit.parallel.cpu_kernels import BlockedCausalAttention
 from vlmkit.verification.measure import training_data
 
@@ -51,6 +53,65 @@ def test_a_linear_keeps_no_copy_of_a_norms_output_unless_it_was_changed():
             output = linear(normed, weight)
         assert (normed.shape in kept) == (factor > 1)
         torch.testing.assert_close(torch.autograd.grad(output.sum(), weight)[0], normed.sum(0).expand(3, 8))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_expert_with_no_tokens_gets_a_zero_gradient_though_the_kernel_writes_none(dtype, monkeypatch):
+    def as_on_blackwell(left, right, offs, product=F.grouped_mm):
+        result = product(left, right, offs=offs)
+        if result.ndim == 3:
+            result[offs.diff(prepend=offs.new_zeros(1)) == 0] = torch.nan
+        return result
+
+    monkeypatch.setattr(F, "grouped_mm", as_on_blackwell)
+    rows, matrices = torch.ones(5, 8, dtype=dtype), torch.ones(5, 16, 8, dtype=dtype, requires_grad=True)
+    linear(rows, matrices, ends=torch.tensor([0, 2, 2, 5, 5], dtype=torch.int32)).sum().backward()
+    assert torch.equal(matrices.grad, torch.tensor([0, 2, 0, 3, 0], dtype=dtype).view(5, 1, 1).expand_as(matrices))
+
+
+@pytest.mark.parametrize("accelerator", [Cpu(), Cuda()], ids=["cpu", "cuda"])
+def test_copies_of_a_row_and_their_gradients_are_added_in_fp32(accelerator, monkeypatch):
+    """The GPU's way runs here too. In bf16, 256 + 1 is 256."""
+    monkeypatch.setattr("vlmkit.nn.rows.accelerator_of", lambda device: accelerator)
+    index = torch.tensor([2, 0, 2, 2, 0, 2, 2])
+    values = torch.tensor([256, 3, 1, 1, 4, 1, 1], dtype=torch.bfloat16).view(7, 1, 1).repeat(1, 2, 8).requires_grad_()
+    sums = torch.tensor([7, 0, 260, 0], dtype=torch.bfloat16).view(4, 1, 1).repeat(1, 2, 8).requires_grad_()
+    added, copied = summed_rows(values, index, 4), copied_rows(sums, index)
+    assert torch.equal(added, sums) and torch.equal(torch.autograd.grad(copied, sums, values)[0], sums)
+    assert torch.equal(copied, sums[index]) and torch.equal(torch.autograd.grad(added, values, sums)[0], sums[index])
+    assert torch.equal(summed_rows(values[:0], index[:0], 4), torch.zeros_like(sums))
+
+
+class FillsItsOwnBuffer(torch.autograd.Function):
+    """What a Transformer Engine linear does under `fuse_wgrad_accumulation`."""
+
+    @staticmethod
+    def forward(ctx, inputs, weight):
+        ctx.inputs, ctx.weight = inputs, weight
+        return F.linear(inputs, weight)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.weight.main_grad.addmm_(gradient.flatten(0, -2).T, ctx.inputs.flatten(0, -2))
+        ctx.weight.grad_added_to_main_grad = True
+        return gradient @ ctx.weight, torch.full_like(ctx.weight, torch.nan)
+
+
+def test_a_module_that_fills_its_own_gradient_buffer_is_left_to_it(checkpoint, chats):
+    job = make_job(*fine_tune(checkpoint("qwen3_vl"), chats))
+
+    def fuse(model):
+        module = model.language_model.decoder.layers[1].mlp.linear_fc2
+        module.fuse_wgrad_accumulation = True
+        module.forward = lambda inputs: (FillsItsOwnBuffer.apply(inputs, module.weight), None)
+
+    def gradients(grid, transform):
+        engine = Engine(job, grid, starting_weights(job), StepFunctions(model_transform=transform))
+        optimizer = engine.prepare_training()
+        engine.accumulate_gradients(next(iter(training_data(job).train_dataloader())).micro_batches)
+        return {placed.key: placed.local for placed in optimizer.gradients()}
+
+    on_grid(job, lambda grid: torch.testing.assert_close(gradients(grid, fuse), gradients(grid, None)))
 
 
 def test_a_penalty_on_a_weight_adds_to_the_gradient_that_went_straight_into_the_buffer(checkpoint, chats):

@@ -13,6 +13,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from tests.support.ranks import run_alone
 from tests.support.resources import state_of
 from vlmkit.config import files
+from vlmkit.config.keys import with_keys
 from vlmkit.engine import engine as building
 from vlmkit.engine.engine import Engine
 from vlmkit.engine.steps import StepFunctions
@@ -29,9 +30,11 @@ META = torch.device("meta")
 sized_job = functools.cache(TOOL["sized_job"])
 
 
+@pytest.mark.parametrize("backend", ["torch", "te"])
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_recipe_fits_the_whole_of_its_stated_cluster(recipe):
+def test_a_recipe_fits_the_whole_of_its_stated_cluster(recipe, backend):
     job = sized_job(recipe)
+    job = dataclasses.replace(job, config=with_keys(job.config, {"model.backend": backend}))
     assert job.layout.world == job.config.sized_for.nodes * job.config.sized_for.devices
     assert planner_of(job, GPUS["h100"]).estimate(job.layout, job.config.train.recompute).fits
 

@@ -77,9 +77,8 @@ class FakeGpu(TorchDispatchMode):
                 self.wait()
             if on_gpu[0]:
                 return self._made_up(args[0])
-        elif (func is aten.copy_.default and on_gpu[0] != on_gpu[1] and not any(args[2:])) or (
-            func.overloadpacket in (aten.index, aten.index_put_) and not all(on_gpu)
-        ):
+        is_blocking_copy = func is aten.copy_.default and not any(args[2:])
+        if (is_blocking_copy or func.overloadpacket in (aten.index, aten.index_put_)) and not all(on_gpu):
             self.wait()
         self._check_limits(func, args)
         with self.fake:

@@ -20,6 +20,7 @@ def verified(*words):
 def test_a_layout_passes_through_the_real_launcher():
     outcome = vlmkit("verify", "recipe=qwen3_vl_8b", "--json")
     result = outcome.json()
+    assert result["real_width"] is None and "which verify.real_width=true adds" in outcome.err
     assert result["passed"] and result["layout"] == "tp=2 sp"
     assert [row["passed"] for row in result["comparisons"]] == [True] * 3
     assert "one rank vs transformers" in outcome.err and "All equal." in outcome.err
