@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.commands import step_metrics, vlmkit
+from vlmkit.base.hardware import Gpu
+from vlmkit.cli.commands import install
 
 ROOT = Path(__file__).parents[2]
 UV = shutil.which("uv", path=os.pathsep.join([str(ROOT / ".uv/bin"), os.environ["PATH"]]))
@@ -56,3 +58,16 @@ def test_doctor_names_a_transformer_engine_that_needs_a_newer_cublas(tmp_path, m
     rows = {line[:18].strip(): line[18:] for line in outcome.out.splitlines()}
     assert outcome.status == 0 and rows["backend torch"] == rows["several ranks"] == "ready"
     assert "nvidia-cublas>=13.4" in rows["backend te"]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("capability", "kernel"),
+    [((8, 0), "torch's flash attention"), ((7, 5), "torch's memory-efficient kernel, in fp32")],
+)
+def test_doctor_says_which_attention_kernel_a_gpu_gets(capability, kernel, monkeypatch):
+    driver = f"torch.cuda.get_device_capability = lambda: {capability}; "
+    monkeypatch.setattr(install, "visible_gpus", lambda: [Gpu("A GPU", 16 << 30)])
+    monkeypatch.setattr(install, "_ATTENTION", f"import torch; {driver}{install._ATTENTION}")
+    monkeypatch.setattr(install, "_fault", lambda code: None)
+    assert f"attention         {kernel}\n" in vlmkit("doctor").out

@@ -13,9 +13,10 @@ from tests.support.commands import make_job
 from tests.support.measuring import DENSE, KINDS, assert_equal, fine_tune, on_grid
 from vlmkit.config.keys import with_keys
 from vlmkit.data.batch import Segments
+from vlmkit.engine.backend_choice import attention_kernels
 from vlmkit.engine.engine import build_chunks
 from vlmkit.engine.starting_weights import starting_weights
-from vlmkit.nn.attention import attend
+from vlmkit.nn.attention import PackedAttention, attend
 from vlmkit.nn.lora import adapter_parameters, add_adapters
 from vlmkit.resolve.settle import job_of
 from vlmkit.verification.measure import Measurement, gather_published, moved_adapters, training_data
@@ -53,9 +54,44 @@ def pretend_h100():
 
 
 def build(job, grid, backend, fill=None, **keys):
+    """With Transformer Engine's attention even in fp32, which it has no packed kernel for."""
     job = job_of(with_keys(job.config, {"model.backend": backend, **keys}), job.task)
-    with pretend_h100():
+    with pretend_h100(), mock.patch("vlmkit.nn.transformer_engine.packed_kernel_name", return_value="cuDNN"):
         return build_chunks(job, grid, fill)
+
+
+@pytest.mark.parametrize(
+    ("precision", "cudnn_takes_it", "has_flash_attn", "kernel"),
+    [
+        ("bf16", True, False, "cuDNN"),
+        ("bf16", False, True, "flash-attn 2.8.3"),
+        ("bf16", False, False, None),
+        ("fp32", True, True, None),
+    ],
+)
+def test_where_it_would_fall_to_dense_attention_torchs_kernel_takes_packed_rows(
+    precision, cudnn_takes_it, has_flash_attn, kernel
+):
+    """Its own choice runs. Only cuDNN's answer, which needs a GPU, and what is installed are made up."""
+    job = make_job("recipe=qwen3_vl_2b", "scale=tiny", "parallel=single", f"train.precision={precision}")
+
+    def check(grid):
+        from transformer_engine.pytorch.attention.dot_product_attention import utils
+
+        choices = utils.FusedAttnBackend
+        answer = choices.F16_arbitrary_seqlen if cudnn_takes_it else choices.No_Backend
+        if has_flash_attn:
+            utils.FlashAttentionUtils.version = utils.PkgVersion("2.8.3")
+            utils.FlashAttentionUtils.set_flash_attention_version()
+        with pretend_h100(), mock.patch.object(utils.tex, "get_fused_attn_backend", return_value=(answer, "")):
+            (model,) = build_chunks(job_of(with_keys(job.config, {"model.backend": "te"}), job.task), grid, None)
+            kernels = {module.kernel for module in model.modules() if isinstance(module, PackedAttention)}
+            return {getattr(each, "func", type(each)).__name__ for each in kernels}, attention_kernels()
+
+    ((kernels, said),) = on_grid(job, check)
+    assert kernels == {"FusedAttention" if kernel else "attend"}
+    if precision == "bf16":
+        assert said.endswith(f"under te, {kernel or 'which has no kernel for packed rows on this GPU'}")
 
 
 def layouts(kind):

@@ -53,7 +53,6 @@ def test_two_ranks_train_at_the_real_heads_with_workers_and_resume(recipe, monke
         return encode_sample(encoder, sample, *others, **options)
 
     def load(folder, tensors, load_tensors=strategy.load_tensors):
-        gc.collect()
         assert sum(type(each) is ShardedAdamW for each in gc.get_objects()) == 1, "an earlier run still holds memory"
         Path(f"loaded_{folder.name}").touch()
         load_tensors(folder, tensors)
@@ -76,6 +75,7 @@ def test_ranks_that_the_launcher_started_stay_connected_through_both_runs(recipe
     assert vlmkit("verify", recipe, *words, "--json").json()["real_width"]["passed"]
 
 
+@pytest.mark.exhaustive
 def test_a_resume_that_loses_adams_moments_is_named_and_exits_1(recipe, monkeypatch):
     def load(folder, tensors, load_tensors=strategy.load_tensors):
         load_tensors(folder, [each for each in tensors if "exp_avg_sq" not in each.key])

@@ -103,25 +103,29 @@ def rerun_last_step(job: Job, console: Console, backend_reason: str) -> Rerun:
         raise folder
     job = job_of(with_keys(job.config, {"run.dir": str(folder)}), job.task)
     console.say(f"Training at the real width in {shown(job.run.path)}, which is removed afterwards.")
-    straight, resumed = _Witness(), _Witness()
     try:
-        for witness in (straight, resumed):
-            result = train(job, replace(console, out=io.StringIO(), interactive=False), backend_reason, None, [witness])
-            if "stopped" in result:
-                raise RunError(f"stopped by {result['stopped']}, before the run at the real width had ended")
-            gc.collect()  # The next run needs this one's room.
-            if console.is_first_rank:
-                shutil.rmtree(job.run.checkpoint(_STEPS))
-            from_all(None)  # So that no rank looks for checkpoints before that one is gone.
+        loss, state = _last_step(job, console, backend_reason)
+        gc.collect()  # The second run needs the first one's room.
+        if console.is_first_rank:
+            shutil.rmtree(job.run.checkpoint(_STEPS))
+        from_all(None)  # So that no rank looks for checkpoints before that one is gone.
+        resumed_loss, resumed_state = _last_step(job, console, backend_reason)
+        by_rank = from_all([key for key in state if resumed_state[key] != state[key]])
     finally:
         if console.is_first_rank:
             shutil.rmtree(job.run.path, ignore_errors=True)
-    own = [key for key, digest in straight.state.items() if resumed.state[key] != digest]
-    mismatches = [key for keys in from_all(own) for key in keys]
-    difference = abs(resumed.loss - straight.loss) / (abs(straight.loss) or 1)
+    mismatches, difference = [key for keys in by_rank for key in keys], abs(resumed_loss - loss) / (abs(loss) or 1)
     if not difference <= LOSS_TOLERANCE:
         mismatches.append("the loss" if math.isfinite(difference) else "a loss or gradient that is not finite")
-    return Rerun(straight.loss, difference, next(iter(mismatches), None))
+    return Rerun(loss, difference, next(iter(mismatches), None))
+
+
+def _last_step(job: Job, console: Console, backend_reason: str) -> tuple[float, dict[str, int]]:
+    """Train to the end. The witness stays here, as Lightning ties a callback to its model."""
+    witness, quiet = _Witness(), replace(console, out=io.StringIO(), interactive=False)
+    if signal := train(job, quiet, backend_reason, callbacks=[witness]).get("stopped"):
+        raise RunError(f"stopped by {signal}, before the run at the real width had ended")
+    return witness.loss, witness.state
 
 
 def _new_folder(run: Path) -> Path | InputError:

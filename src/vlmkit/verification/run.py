@@ -42,7 +42,7 @@ def verify(job: Job, console: Console, backend_reason: str) -> dict[str, Any]:
     layout_fp32 = measure(asked, grid, _STEPS)
     layout_low = measure(_changed(asked, {"train.precision": low}), grid, 1, pin_routing=True)
     with groups.staying_connected(device):
-        rerun = wide and rerun_last_step(wide, console, backend_reason)
+        rerun = rerun_last_step(wide, console, backend_reason) if wide else None
     groups.leave()
     if not console.is_first_rank:
         return {}
