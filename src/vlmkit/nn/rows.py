@@ -20,20 +20,21 @@ def summed_rows(rows: torch.Tensor, index: torch.Tensor, count: int) -> torch.Te
 class _Copy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-        ctx.index, ctx.count = index, len(source)
+        ctx.save_for_backward(index)
+        ctx.count = len(source)
         return source.index_select(0, index)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return summed_rows(gradient, ctx.index, ctx.count), None
+        return summed_rows(gradient, ctx.saved_tensors[0], ctx.count), None
 
 
 class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, index: torch.Tensor, count: int) -> torch.Tensor:
-        ctx.index = index
+        ctx.save_for_backward(index)
         return accelerator_of(rows.device).sum_rows(rows.flatten(1), index, count).view(count, *rows.shape[1:])
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return copied_rows(gradient, ctx.index), None, None
+        return copied_rows(gradient, ctx.saved_tensors[0]), None, None
