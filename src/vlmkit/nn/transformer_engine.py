@@ -23,23 +23,21 @@ _SAMPLES, _LENGTH = 4, 2048  # Of the row that Transformer Engine is asked about
 @functools.cache
 def packed_kernel_name(dtype: torch.dtype, heads: int, kv_heads: int, head_size: int, causal: bool) -> str | None:
     """Return the kernel that Transformer Engine has for packed rows on this GPU, if it has one."""
-    question = AttentionParams(
-        qkv_dtype=dtype,
-        qkv_layout="thd_thd_thd",
-        batch_size=_SAMPLES,
-        num_heads=heads,
-        num_gqa_groups=kv_heads,
-        max_seqlen_q=_LENGTH,
-        max_seqlen_kv=_LENGTH,
-        num_tokens_q=_SAMPLES * _LENGTH,
-        num_tokens_kv=_SAMPLES * _LENGTH,
-        head_dim_qk=head_size,
-        head_dim_v=head_size,
-        attn_mask_type="padding_causal" if causal else "padding",
-        bottom_right_diagonal=False,
-        core_attention_bias_requires_grad=False,
-    )
-    flash, flash_version, fused, *_ = get_attention_backend(question)
+    facts = {
+        "qkv_dtype": dtype,
+        "qkv_layout": "thd_thd_thd",
+        "batch_size": _SAMPLES,
+        "num_heads": heads,
+        "num_gqa_groups": kv_heads,
+        **dict.fromkeys(("max_seqlen_q", "max_seqlen_kv"), _LENGTH),
+        **dict.fromkeys(("num_tokens_q", "num_tokens_kv"), _SAMPLES * _LENGTH),
+        **dict.fromkeys(("head_dim_qk", "head_dim_v"), head_size),
+        "attn_mask_type": "padding_causal" if causal else "padding",
+        "bottom_right_diagonal": False,
+        "core_attention_bias_requires_grad": False,
+    }
+    known = {name: value for name, value in facts.items() if hasattr(AttentionParams, name)}  # An older one asks less.
+    flash, flash_version, fused, *_ = get_attention_backend(AttentionParams(**known))
     return f"flash-attn {flash_version}" if flash else "cuDNN" if fused else None
 
 
