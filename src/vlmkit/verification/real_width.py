@@ -22,6 +22,7 @@ from vlmkit.job.trainable import targets_within, within
 from vlmkit.models.family import read_architecture, shallow
 from vlmkit.parallel.groups import is_first_copy
 from vlmkit.planning.layout import check_degrees
+from vlmkit.planning.memory import checkpoint_bytes
 from vlmkit.resolve.fit import shortfall
 from vlmkit.resolve.settle import job_of
 from vlmkit.training.run import train
@@ -51,7 +52,8 @@ def real_width_job(small: Job, precision: str | None, workers: int | None) -> tu
             raise InputError(f"verify.real_width=true cannot run: {error}") from None
         return None, ("Left out", f"a run at the real width: {error}")
     size = f"{job.architecture.decoder.layers} layers at the real width ({job.architecture.parameters:,} parameters)"
-    return job, ("Then", f"{size}, with {counted(workers or 1, 'data worker')}, a save and a resume")
+    saves = f"{_STEPS} checkpoints of {checkpoint_bytes(job) / 2**30:,.2f} GiB"
+    return job, ("Then", f"{size}, with {counted(workers or 1, 'data worker')}, {saves} and a resume")
 
 
 def _at_real_width(small: Job, keys: dict[str, Any]) -> Job:
