@@ -13,9 +13,9 @@ from tests.support.generation import their_tokens
 from tests.support.measuring import assert_equal, measured, on_grid
 from tests.support.ranks import run_alone
 from tests.support.samples import chat, write_jsonl
+from vlmkit.base.hub import HubError
 from vlmkit.engine.engine import build_chunks
 from vlmkit.engine.starting_weights import starting_weights
-from vlmkit.job.hub import HubError
 from vlmkit.job.sources import ModelSource, processor_folder
 from vlmkit.resolve.downloads import weights_folder
 from vlmkit.verification import oracle

@@ -31,7 +31,7 @@ ASK = ("--prompt", "q", "--max-new-tokens", "8")
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    monkeypatch.setattr("vlmkit.job.hub._PATIENCE_SECONDS_IF_CACHED", 10)  # The machine may be busy.
+    monkeypatch.setattr("vlmkit.base.hub._PATIENCE_SECONDS_IF_CACHED", 10)  # The machine may be busy.
     with mock_hub(tmp_path / "cache", monkeypatch) as hub:
         yield hub
 
@@ -204,8 +204,8 @@ def cut_off(how, hub, monkeypatch):
         point_at(f"http://127.0.0.1:{free_port()}", monkeypatch)
     elif how == "silent":
         hub.silent = True
-        monkeypatch.setattr("vlmkit.job.hub._PATIENCE_SECONDS", 0.5)
-        monkeypatch.setattr("vlmkit.job.hub._PATIENCE_SECONDS_IF_CACHED", 0.5)
+        monkeypatch.setattr("vlmkit.base.hub._PATIENCE_SECONDS", 0.5)
+        monkeypatch.setattr("vlmkit.base.hub._PATIENCE_SECONDS_IF_CACHED", 0.5)
     elif how == "gated":
         hub.gated.add(NAME)
     else:

@@ -14,6 +14,7 @@ from omegaconf.errors import InterpolationToMissingValueError, OmegaConfBaseExce
 from vlmkit.base.errors import InputError
 from vlmkit.config import keys
 from vlmkit.config.files import as_literal
+from vlmkit.config.other_trainers import refuse_other_trainers
 from vlmkit.config.overrides import Overrides, parse_overrides
 from vlmkit.config.schema import CONFIG_FORMAT, Config
 from vlmkit.config.search import PRESET_GROUPS, SearchPath
@@ -79,6 +80,7 @@ def _of_files(search: SearchPath, overrides: Overrides) -> keys.Tree:
 
 
 def _check_file(content: keys.Tree) -> None:
+    refuse_other_trainers(content)
     for key, value in keys.flatten(content):
         if key in ("recipe", *PRESET_GROUPS) and isinstance(value, str):
             raise InputError(f"`{key}: {value}` picks a file, so it belongs under defaults:, as `- {key}: {value}`")

@@ -29,8 +29,12 @@ FIELDS = dict(_fields(Config))
 SECTIONS: dict[str, Any] = {each.name: each.type for each in dataclasses.fields(Config) if each.name not in FIELDS}
 
 
+def names_columns(key: str) -> bool:
+    return key in FIELDS and "columns" in FIELDS[key].metadata
+
+
 def _options(key: str) -> tuple[Any, ...]:
-    declared = FIELDS[key].type
+    declared = str | None if names_columns(key) else FIELDS[key].type
     return typing.get_args(declared) if type(None) in typing.get_args(declared) else (declared,)
 
 
@@ -71,7 +75,10 @@ def check_value(key: str, value: Any) -> None:
     if kind is None or (value is None and is_optional(key)) or (key, value) == AUTO_BATCH:
         return
     shown = f"{key}={'null' if value is None else value}"
-    if kind is list:
+    if names_columns(key):
+        if not all(isinstance(name, str) for name in (value if isinstance(value, list) else [value])):
+            raise InputError(f"{shown} must be a column's name, or a list of them; put quotes around a number")
+    elif kind is list:
         (item,) = typing.get_args(_options(key)[0])
         if not isinstance(value, list) or not all(_has_kind(entry, item) for entry in value):
             raise InputError(f"{shown} must be a list in brackets, each entry {_KINDS[item]}")

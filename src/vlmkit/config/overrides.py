@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
+import yaml
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
@@ -15,7 +16,7 @@ from omegaconf import OmegaConf
 
 from vlmkit.base.errors import InputError
 from vlmkit.config.files import as_literal, typed_path
-from vlmkit.config.keys import FIELDS, SECTIONS, check_value, is_optional, kind_of
+from vlmkit.config.keys import FIELDS, SECTIONS, check_value, is_optional, kind_of, names_columns
 from vlmkit.config.search import PRESET_GROUPS, SearchPath
 
 CONFIG_DIR, POINT = "--config-dir", "--point"  # Options that travel among the words.
@@ -101,6 +102,11 @@ def _value(key: str, text: str) -> Any:
         raise InputError(f"{key}= has no value; give one, or null to unset it")
     if kind is None and key.startswith("launcher."):  # A variable's or an sbatch option's value is text too.
         return _unquoted(text)
+    if names_columns(key) and text.startswith("["):  # Hydra's grammar refuses accents, and makes 7 of 007.
+        try:
+            return yaml.load(text, yaml.BaseLoader)
+        except yaml.YAMLError:
+            raise InputError(f"{key}={text} cannot be read; write a list as [a,b] and quote odd text") from None
     if kind is str:  # Paths hold spaces, commas and brackets, which Hydra's grammar would refuse or split.
         return None if text == "null" and is_optional(key) else _unquoted(text)
     return _parsed(f"key={text}", key, text).value()

@@ -23,6 +23,11 @@ def at_least(minimum: float, default: float | None) -> Any:
     return field(default=default, metadata={"minimum": minimum})
 
 
+def columns() -> Any:
+    """A column's name, or a list of them. OmegaConf has no type for that."""
+    return field(default=None, metadata={"columns": True})
+
+
 @dataclass
 class ModelConfig:
     pretrained: str | None = None
@@ -82,9 +87,19 @@ class DataConfig:
     blend: dict[str, Any] | None = field(default_factory=dict)  # Paths and their weights, in place of `train`.
     val: str | None = None
     val_fraction: float = at_least(0, 0.0)
+    subset: str | None = None  # Of a hub dataset or a folder; or a workbook's sheet.
+    split: str | None = None
+    val_split: str | None = None
     media_root: str | None = None
+    prompt: str | None = None
     question_key: str | None = None
-    answer_key: str | None = None
+    answer_key: Any = columns()
+    image_key: Any = columns()
+    video_key: Any = columns()
+    options_key: Any = columns()
+    ignore_keys: Any = columns()
+    choice_answer: str = one_of("auto", "auto", "letter", "text", "from0", "from1", "keep")
+    literal_marks: bool = False
     caption_prompt: str = "Describe this image."
     pixel_boxes: bool = False
     seq_length: int = at_least(2, 8192)

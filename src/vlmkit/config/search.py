@@ -32,7 +32,7 @@ from vlmkit.config.keys import SECTIONS, Tree, nested
 PRESET_GROUPS = ("model", "parallel", "freeze", "peft", "data", "launcher")
 # What picking a preset puts back to the default, where that is not its whole group.
 _RESET_BY_PRESET = {
-    "data": ("train", "blend", "val", "val_fraction", "media_root"),
+    "data": ("train", "blend", "val", "val_fraction", "subset", "split", "val_split", "media_root"),
     "model": (
         *("pretrained", "language_from", "vision_from", "projector_from", "architecture", "processor"),
         *("revision", "revision_name", "commits"),

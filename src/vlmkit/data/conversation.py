@@ -23,7 +23,7 @@ class SampleError(Exception):
 @dataclass(frozen=True)
 class Problem:
     file: str
-    line: int  # In Parquet the row, and in a shard the sample, from 1.
+    line: int  # In a table the row, and in a shard the sample, from 1.
     reason: str
 
     @classmethod
@@ -46,6 +46,7 @@ class ShardPart(TypedDict):
     shard: str
     sample: int
     part: str
+    span: NotRequired[list[int]]  # Its start and size, in a tar that has no index.
 
 
 Media = str | bytes | Extract | ShardPart  # A str is an absolute path.
@@ -58,11 +59,23 @@ class Clip(TypedDict):
     seconds: list[float]
     height: int
     width: int
+    max_pixels: NotRequired[int]
+
+
+class VideoSettings(TypedDict, total=False):
+    """What a sample says about one video, under the names that a content part has."""
+
+    video_start: float  # In seconds.
+    video_end: float
+    fps: float  # Frames to take for each second of a file.
+    max_frames: int
+    max_pixels: int
 
 
 class Video(TypedDict):
     source: Media | list[Media]  # A file, or frames.
     fps: float | None  # Of a list of frames.
+    settings: NotRequired[VideoSettings]
     clip: NotRequired[Clip]  # Chosen when the sample is fitted.
 
 
@@ -149,7 +162,7 @@ class Conversation(Sample):
 def first_turns(sample: Conversation, end: int) -> Conversation:
     turns = sample.turns[:end]
     images, videos = sample.images[: count_places(turns, None)], sample.videos[: count_places(turns, VIDEO)]
-    return replace(sample, turns=turns, images=images, videos=videos, notes=[])
+    return replace(sample, turns=turns, images=images, videos=videos, notes=list(sample.notes))
 
 
 def supervised_turns(sample: Conversation) -> list[int]:

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -121,7 +121,7 @@ class Corpus:
             raise InputError(broken)
         empty = [member.index for member in self.members if not member.index.usable_samples]
         if empty and not empty[0].bad_samples:
-            raise InputError(f"{empty[0].source} holds no samples; write one JSON object on each line")
+            raise InputError(f"{empty[0].source} holds no samples; write one on each line")
         too_many = self.bad_share > data.max_skipped
         if not (empty or too_many or (self.bad_samples and data.on_error == "fail")):
             return
@@ -174,22 +174,19 @@ def split_sources(data: DataConfig, split: str) -> list[DataSource]:
     if is_demo(data, split):
         return [DataSource(demo_file(split))]
     paths = {data.train: 1} if data.train else data.blend or {}
+    val = functools.partial(
+        find_sources, split=data.val_split or "val", subset=data.subset, required=bool(data.val_split)
+    )
+    train = functools.partial(find_sources, split=data.split or "train", subset=data.subset, required=True)
     if split == "val" and data.val:
-        sources = find_sources(Path(data.val), "val") or _training_sources(data.val)
+        sources = val(Path(data.val)) or find_sources(Path(data.val), "train", data.subset, required=True)
     elif split == "val":
-        sources = [each for path in map(Path, paths) if may_have_splits(path) for each in find_sources(path, "val")]
+        sources = [each for path in map(Path, paths) if may_have_splits(path) for each in val(path)]
     elif data.train:
-        sources = _training_sources(data.train)
+        sources = train(Path(data.train))
     else:
-        sources = blended([(_training_sources(path), weight) for path, weight in paths.items()], "data.blend")
-    root = Path(data.media_root) if data.media_root else None
-    return [replace(source, media_root=source.media_root or root) for source in sources]
-
-
-def _training_sources(path: str) -> list[DataSource]:
-    if sources := find_sources(Path(path), "train"):
-        return sources
-    raise InputError(f"{path} has no train split; add one, or pick another with `split_part` in a metadataset")
+        sources = blended([(train(Path(path)), weight) for path, weight in paths.items()], "data.blend")
+    return [source.under(data) for source in sources]
 
 
 def open_corpus(split: str, encoder: ChatTaskEncoder, say: Callable[[str], None]) -> Corpus | None:

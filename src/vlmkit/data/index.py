@@ -24,7 +24,7 @@ from megatron.energon.flavors.jsonl.jsonl_prepare import JsonlPreparator
 from vlmkit.data.cache import cache_root, cached_folder
 from vlmkit.data.conversation import Conversation, Extract, Media, Problem, SampleError
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
-from vlmkit.data.readers.formats import parse
+from vlmkit.data.readers.formats import parse, reading_keys
 from vlmkit.data.readers.record import BrokenFile, Record
 from vlmkit.data.readers.sources import DataSource
 from vlmkit.data.workers import in_chunks, map_on_cores
@@ -70,7 +70,7 @@ def load_index(source: DataSource, encoder: ChatTaskEncoder, say: Callable[[str]
     data = encoder.data
     identity = [
         [_code_digests(encoder), str(cache_root()), encoder.fingerprint()],
-        [str(source), str(source.media_root), data.question_key, data.answer_key, data.caption_prompt],
+        [str(source), str(source.media_root), *reading_keys(data)],
         [[str(file), _stamp(str(file))] for file in source.files()],
     ]
     stem = f"index-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]}"

@@ -12,6 +12,7 @@ import yaml
 
 from vlmkit.config.schema import Config, ModelConfig
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
+from vlmkit.data.paths import is_hub_dataset
 from vlmkit.export.adapter import PeftPlan
 from vlmkit.export.request import ExportRequest, lineage
 from vlmkit.job.job import Job
@@ -161,7 +162,7 @@ def _rounded(value: Any) -> Any:
 
 
 def _last_name(path: str) -> str:
-    return _literal(Path(path).name)
+    return _literal(path if is_hub_dataset(path) else Path(path).name)
 
 
 def _literal(value: object) -> str:

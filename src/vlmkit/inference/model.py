@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,11 @@ import torch
 from tokenizers.decoders import DecodeStream
 
 from vlmkit.base.errors import InputError, RunError, suggestion
+from vlmkit.config.schema import DataConfig
 from vlmkit.data.batch import EncodedSample
 from vlmkit.data.conversation import Problem, SampleError
-from vlmkit.data.readers.files import RowRecord
 from vlmkit.data.readers.formats import parse
-from vlmkit.data.readers.record import Record
+from vlmkit.data.readers.record import RawSample, ReadRecord, Record
 from vlmkit.inference.generator import Completion, Generator, sampler
 from vlmkit.inference.options import Options
 from vlmkit.parallel.groups import alone
@@ -37,6 +37,7 @@ class Question:
     expected: str | None  # The sample's own last answer.
     format: str
     unread_keys: list[str]
+    notes: list[str]  # What was done to it.
 
 
 class Model:
@@ -53,18 +54,21 @@ class Model:
         return [answer for _, answer in self.answers(questions, Options(**options)) if answer]
 
     def given(self, fields: Mapping[str, Any], name: str) -> Question:
-        """Relative paths start at the working folder."""
-        record = RowRecord(name, 1, 0, 0, dict(fields) if isinstance(fields, Mapping) else fields)
+        """Relative paths start at the working folder. A prompt that is given wins over `data.prompt`."""
+        record = ReadRecord(name, 1, 0, 0, RawSample(dict(fields) if isinstance(fields, Mapping) else fields))
+        data = self.encoder.data
+        if isinstance(fields, Mapping) and (fields.get("prompt") or fields.get("messages")):
+            data = replace(data, prompt=None)
         try:
-            question = self.question(record, self.encoder.data.media_root or str(Path.cwd()))
+            question = self.question(record, data.media_root or str(Path.cwd()), data)
         except SampleError as error:
             raise InputError(f"{name}: {error}") from None
         assert question, "only a dataset excludes samples"
         return question
 
-    def question(self, record: Record, media_root: str) -> Question | None:
+    def question(self, record: Record, media_root: str, data: DataConfig) -> Question | None:
         """A last turn of the assistant's is set aside. Return None for a sample that its dataset excludes."""
-        if not (parsed := parse(record, media_root, self.encoder.data, needs_answer=False)):
+        if not (parsed := parse(record, media_root, data, needs_answer=False)):
             return None
         turns = parsed.sample.turns
         has_answer = bool(turns) and turns[-1]["role"] == "assistant"
@@ -73,9 +77,8 @@ class Model:
             raise SampleError("has nothing to answer; end it with a user turn that is not empty, or with its answer")
         sample = self.encoder.fit_prompt(parsed.sample, end)
         expected = self.encoder.text_of(self.encoder.reference(sample, end)) if has_answer else None
-        return Question(
-            sample.source, self.encoder.encode_prompt(sample, end), expected, parsed.format, parsed.unread_keys
-        )
+        prompt = self.encoder.encode_prompt(sample, end)
+        return Question(sample.source, prompt, expected, parsed.format, parsed.unread_keys, sample.notes)
 
     def answers[T: Question | Problem](
         self, questions: Iterable[T], options: Options, on_text: _Show | None = None

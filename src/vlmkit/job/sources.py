@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
+from vlmkit.base import hub
 from vlmkit.base.errors import InputError, one_line
 from vlmkit.base.files import read_json
 from vlmkit.config.files import typed_path
 from vlmkit.config.schema import ModelConfig
-from vlmkit.job import hub
 from vlmkit.runs.run import Run
 from vlmkit.weights.table import Part
 

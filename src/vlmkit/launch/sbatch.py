@@ -152,7 +152,7 @@ def container_mounts(job: Job) -> list[str]:
             raise InputError("launcher.mounts needs launcher.container, an image for Pyxis")
         return []
     sources = [Path(path) for path in (config.data.train, config.data.val, *(config.data.blend or ())) if path]
-    files = [next(filter(Path.is_dir, (source, *source.parents))) for source in sources]
+    files = [next(filter(Path.is_dir, (source, *source.parents))) for source in sources if source.is_absolute()]
     named = (config.data.media_root, *(getattr(config.model, key) for key in SOURCE_KEYS))
     folders = {job.run.path, *files, *(Path(path) for path in named if path and Path(path).is_absolute())}
     mounts, covered = list(launcher.mounts), [Path((mount.split(":") * 2)[1]) for mount in launcher.mounts]

@@ -28,7 +28,7 @@ from vlmkit.launch.output import copy_of, quiet_console
 from vlmkit.launch.rank import Hooks, run_rank
 from vlmkit.launch.status import Launch, launching, make_logs
 from vlmkit.resolve.defaults import SampleSizes
-from vlmkit.resolve.downloads import download_sources
+from vlmkit.resolve.downloads import download_data, download_sources
 from vlmkit.resolve.settle import resolve
 from vlmkit.runs.checkpoint_files import state_damage
 from vlmkit.training.added_callbacks import check_recipe_callbacks
@@ -52,6 +52,7 @@ def prepare(words: Sequence[str], task: Task, dry_run: bool = False) -> Job:
         # Here the user sees the download, and no GPU waits for it. Ranks with another cache fetch their own.
         if not dry_run and not {"HF_HOME", "HF_HUB_CACHE"} & job.config.launcher.env.keys():
             download_sources(job, has_checkpoint=bool(job.run.saved_steps()))
+            download_data(job.config.data)
         return job
     except InputError:
         if tasks and tasks.rank:  # The first rank most likely has the same to say, and its exit ends the rest.

@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from vlmkit.base import hub
 from vlmkit.base.errors import InputError
 from vlmkit.config.keys import with_keys
 from vlmkit.config.schema import Config, ModelConfig
-from vlmkit.job import hub
 from vlmkit.job.sources import PARTS_NOTE, SOURCE_KEYS, WEIGHT_KEYS, checked_source, commit_of, is_hub_id, source_of
 from vlmkit.job.trainable import targets_within, what_trains, within
 from vlmkit.models.architecture import Architecture

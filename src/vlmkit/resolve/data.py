@@ -1,18 +1,25 @@
 """Check the data keys, and make their paths absolute."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from vlmkit.base.errors import InputError
 from vlmkit.config.files import typed_path
 from vlmkit.config.schema import DataConfig
-from vlmkit.data.paths import MAX_SAMPLED_FRAMES, checked_path, may_have_splits
+from vlmkit.data.paths import MAX_SAMPLED_FRAMES, checked_path, is_hub_dataset, may_have_splits
+from vlmkit.data.splits import pinned
 from vlmkit.job.job import Task
 
 
-def checked_data(data: DataConfig, task: Task) -> DataConfig:
-    data = _with_absolute_paths(data)
+def checked_data(data: DataConfig, task: Task, recorded: DataConfig | None = None) -> DataConfig:
+    """A run that resumes keeps the commits of the hub's datasets that it has `recorded`."""
+    data = _with_absolute_paths(data, data_paths(recorded) if recorded else [])
+    if data.val_split and data.val_fraction:
+        raise InputError("data.val_split and data.val_fraction are both set; keep one, and unset the other")
+    if data.prompt and data.question_key:
+        raise InputError(f"data.prompt and data.question_key are both set; write {{{data.question_key}}} in the prompt")
     if data.train and data.blend:
         raise InputError("data.train and data.blend are both set; keep one, and set the other to null")
     if data.val and data.val_fraction:
@@ -31,10 +38,16 @@ def checked_data(data: DataConfig, task: Task) -> DataConfig:
     return data
 
 
-def _with_absolute_paths(data: DataConfig) -> DataConfig:
+def data_paths(data: DataConfig) -> list[str]:
+    return [path for path in (data.train, data.val, *(data.blend or ())) if path]
+
+
+def _with_absolute_paths(data: DataConfig, recorded: Sequence[str]) -> DataConfig:
+    def settled(given: str, origin: str) -> str:
+        return pinned(given, recorded) if is_hub_dataset(given) else str(checked_path(given, origin))
+
     train, val = (
-        given and str(checked_path(given, f"data.{name}={given}"))
-        for name, given in (("train", data.train), ("val", data.val))
+        given and settled(given, f"data.{name}={given}") for name, given in (("train", data.train), ("val", data.val))
     )
     root = data.media_root and str(typed_path("data.media_root", data.media_root))
     if root and not Path(root).is_dir():
@@ -46,6 +59,6 @@ def _with_absolute_paths(data: DataConfig) -> DataConfig:
                 f"data.blend: {given} has the weight {weight}; give each path a number above 0, "
                 "as in 'data.blend={a.jsonl:3,b.parquet:1}'"
             )
-        path = str(checked_path(str(given), "data.blend"))
+        path = settled(str(given), "data.blend")
         blend[path] = blend.get(path, 0) + weight
     return replace(data, train=train, val=val, media_root=root, blend=blend)

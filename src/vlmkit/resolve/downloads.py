@@ -4,10 +4,14 @@ from collections.abc import Collection, Set
 from pathlib import Path
 
 from vlmkit.base.files import read_json
+from vlmkit.config.schema import DataConfig
+from vlmkit.data.paths import is_hub_dataset
+from vlmkit.data.splits import select
 from vlmkit.job import sources
 from vlmkit.job.job import Job, Task
 from vlmkit.job.trainable import published_names
 from vlmkit.models.family import read_architecture
+from vlmkit.resolve.data import data_paths
 from vlmkit.resolve.settle import job_of
 from vlmkit.runs.run import Run
 from vlmkit.weights.table import Part
@@ -22,6 +26,17 @@ def download_sources(job: Job, has_checkpoint: bool) -> None:
         if source and sources.is_hub_id(source.name):
             sources.processor_folder(source)
     download_weights(job, has_checkpoint)
+
+
+def download_data(data: DataConfig) -> None:
+    for path in filter(is_hub_dataset, data_paths(data)):
+        has_val = (path == data.val or not (data.val or data.val_fraction)) and select(
+            Path(path), data.val_split or "val", data.subset, required=bool(data.val_split)
+        )
+        if path != data.val:
+            select(Path(path), data.split or "train", data.subset, required=True)
+        elif not has_val:
+            select(Path(path), "train", data.subset, required=True)
 
 
 def download_weights(job: Job, has_checkpoint: bool) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from vlmkit.data.paths import may_have_splits
 from vlmkit.job.job import Job, Task
 from vlmkit.job.sources import part_sources
+from vlmkit.resolve.data import data_paths
 
 
 def idle_keys(job: Job, typed: Iterable[str]) -> list[str]:
@@ -35,8 +36,13 @@ def _of_data(job: Job) -> Iterator[tuple[str, str]]:
     if data.on_error == "fail":
         yield "data.max_skipped", "no sample is skipped; add data.on_error=skip"
     if not (data.train or data.blend or data.val):
-        for name in ("media_root", "question_key", "answer_key", "caption_prompt", "pixel_boxes", "video_*"):
+        for name in ("media_root", "*_key", "ignore_keys", "choice_answer", "caption_prompt", "pixel_boxes", "video_*"):
             yield f"data.{name}", "the run takes the demo set; add data.train=FILE"
+    paths = [Path(path) for path in data_paths(data)]
+    if not any(map(may_have_splits, paths)):
+        yield "data.*split", "only a folder or a dataset on the hub has splits"
+        if not any(path.suffix.lower() in (".xlsx", ".xlsm") for path in paths):
+            yield "data.subset", "only a folder, a dataset on the hub or a workbook has subsets"
 
 
 def _of_machine(job: Job) -> Iterator[tuple[str, str]]:

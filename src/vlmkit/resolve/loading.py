@@ -8,11 +8,11 @@ from typing import Any
 
 from vlmkit.base.errors import InputError, suggestion
 from vlmkit.base.hardware import host_memory, visible_gpus
+from vlmkit.base.hub import MAIN
 from vlmkit.config.compose import compose
 from vlmkit.config.keys import with_keys
 from vlmkit.config.overrides import split_word
 from vlmkit.config.schema import Config, LauncherConfig, ModelConfig, ParallelConfig
-from vlmkit.job.hub import MAIN
 from vlmkit.job.job import Job, Task
 from vlmkit.job.sources import ModelSource, checked_source, is_hub_id, local_folder
 from vlmkit.resolve.architecture import with_architecture
@@ -25,7 +25,10 @@ from vlmkit.runs.run import Run
 
 DTYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp32": "fp32", "float32": "fp32"}
 _ARGUMENT = "MODEL"
-_DATA_KEYS = "media_root question_key answer_key caption_prompt pixel_boxes min_pixels max_pixels max_image_tokens"
+_DATA_KEYS = (
+    "subset split media_root prompt question_key answer_key image_key video_key options_key ignore_keys choice_answer "
+    "literal_marks caption_prompt pixel_boxes min_pixels max_pixels max_image_tokens"
+)
 _KEYS = (
     *(f"data.{name}" for name in (*_DATA_KEYS.split(), "video_fps", "video_max_frames")),
     *("model.revision", "model.processor", "model.backend", "launcher.accelerator", "launcher.check_fit"),
@@ -59,6 +62,7 @@ def loading_job(
 def _run_job(run: Run, dtype: str | None, keys: dict[str, Any]) -> Job:
     """A run decides the model and how it sees media. Its launcher, loggers and data may be another machine's."""
     data = replace(run.recorded.data, train=None, blend=None, val=None, val_fraction=0.0, media_root=None)
+    data = replace(data, subset=None, split=None, val_split=None)
     model = replace(run.recorded.model, processor=str(run.path))
     config = replace(run.recorded, model=model, data=data, loggers={}, callbacks={})
     return _alone(config, str(run.path), dtype, keys)

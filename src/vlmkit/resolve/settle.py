@@ -16,6 +16,7 @@ from vlmkit.base.hardware import allocation
 from vlmkit.config.compose import Command, compose
 from vlmkit.config.keys import with_keys
 from vlmkit.config.schema import CONFIG_FORMAT, Config
+from vlmkit.data.paths import is_hub_dataset
 from vlmkit.job.job import Job, Task
 from vlmkit.job.sources import SOURCE_KEYS, checked_source
 from vlmkit.job.trainable import what_trains
@@ -26,7 +27,7 @@ from vlmkit.planning.search import layout_keys
 from vlmkit.planning.work import assumed_rows
 from vlmkit.resolve import defaults, fit
 from vlmkit.resolve.architecture import architecture_of, at_small_width, is_on_hub, with_architecture
-from vlmkit.resolve.data import checked_data
+from vlmkit.resolve.data import checked_data, data_paths
 from vlmkit.resolve.defaults import SampleSizes
 from vlmkit.resolve.idle_keys import idle_keys
 from vlmkit.resolve.machine import is_elsewhere, on_cluster, on_machine, rank_count
@@ -179,7 +180,9 @@ def _checked_job(config: Config, architecture: Architecture, task: Task, awaits_
     layout = settle_layout(config.parallel, architecture, rank_count(config))
     if task == Task.TRAIN:
         check_batch(config.train, layout)
-    config = replace(config, data=checked_data(config.data, task), resolved_format=CONFIG_FORMAT)
+    run = Run(Path(str(config.run.dir)))
+    recorded = run.recorded.data if any(map(is_hub_dataset, data_paths(config.data))) and run.can_resume else None
+    config = replace(config, data=checked_data(config.data, task, recorded), resolved_format=CONFIG_FORMAT)
     if processor := config.model.processor:
         config = with_keys(config, {"model.processor": checked_source("model.processor", processor)})
     _check_together(config, architecture)

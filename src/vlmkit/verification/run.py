@@ -94,6 +94,8 @@ def _on_fixture(job: Job) -> Job:
         "data.val_fraction": 0.0,
         "data.max_image_tokens": None,
         "data.media_root": None,
+        "data.prompt": None,
+        "data.ignore_keys": None,
         "data.seq_length": fixture.SEQ_LENGTH,
         "data.max_sample_length": 4 * fixture.SEQ_LENGTH,
         "data.min_pixels": None,

@@ -1,19 +1,25 @@
 """`vlmkit generate`."""
 
 import argparse
+import contextlib
 import os
+import shutil
 import sys
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from vlmkit.base.errors import InputError
 from vlmkit.cli.commands import add_command
 from vlmkit.config.files import typed_path
-from vlmkit.data.paths import checked_path, is_url
+from vlmkit.data.paths import checked_path, is_hub_dataset, is_url
 from vlmkit.inference.loading import load_job
 from vlmkit.inference.options import Options
 from vlmkit.launch.output import copy_of, output_to
 from vlmkit.resolve.loading import loading_job
+
+_STDIN = Path("/dev/stdin")
 
 
 def register(subparsers: Any) -> None:
@@ -25,7 +31,7 @@ def register(subparsers: Any) -> None:
     add("--image", action="append", default=[], metavar="FILE", help="repeatable")
     add("--video", action="append", default=[], metavar="FILE", help="repeatable")
     add("--system", metavar="TEXT", help="a system turn before the question")
-    add("--input", metavar="FILE", help="many prompts, in a training format; prints one JSON line for each")
+    add("--input", metavar="FILE", help="many prompts, as data.train takes them, or - for stdin; prints JSON lines")
     add("--step", metavar="N", help="a run's checkpoint: a number or best (default: the latest)")
     add("--dtype", metavar="bf16|fp32", help="default: bf16 on a GPU, fp32 on CPU")
     add("--max-new-tokens", type=int, default=Options.max_new_tokens, metavar="N", help="default: %(default)s")
@@ -41,12 +47,17 @@ def generate(arguments: argparse.Namespace) -> int:
     options = Options(**{name: getattr(arguments, name) for name in vars(Options())})
     asked = _file(arguments) if arguments.input is not None else _prompt(arguments)
     job, checkpoint = loading_job(arguments.model, arguments.step, arguments.dtype, arguments.overrides)
-    with copy_of(sys.stdout) as out, copy_of(sys.stderr) as notes, output_to(Path(os.devnull)):
+    pipe = arguments.input if isinstance(asked, Path) and (asked.is_fifo() or asked == _STDIN) else None
+    with contextlib.ExitStack() as stack:
+        if pipe and isinstance(asked, Path):
+            asked = stack.enter_context(_copied(asked))
+        out, notes = stack.enter_context(copy_of(sys.stdout)), stack.enter_context(copy_of(sys.stderr))
+        stack.enter_context(output_to(Path(os.devnull)))
         model = load_job(job, checkpoint)
         from vlmkit.inference.commands import answer_file, answer_prompt
 
         if isinstance(asked, Path):
-            answer_file(model, asked, options, out, notes)
+            answer_file(model, asked, pipe, options, out, notes)
         else:
             answer_prompt(model, asked, options, out, notes)
     return 0
@@ -56,9 +67,25 @@ def _file(arguments: argparse.Namespace) -> Path:
     for name in ("prompt", "image", "video", "system"):
         if getattr(arguments, name):
             raise InputError(f"--input and --{name} are both given; write the {name} into the file's lines")
-    if typed_path("--input", arguments.input).is_dir():
-        raise InputError(f"--input {arguments.input} is a folder; give a JSONL, JSON or Parquet file")
-    return checked_path(arguments.input, "--input")
+    if is_hub_dataset(arguments.input):
+        return Path(arguments.input)
+    path = _STDIN if arguments.input == "-" else typed_path("--input", arguments.input)
+    if path == _STDIN and os.isatty(0):
+        raise InputError(f"--input {arguments.input} reads a pipe, and there is none; give a file, or pipe one in")
+    return path if path == _STDIN or path.is_fifo() else checked_path(arguments.input, "--input")
+
+
+@contextlib.contextmanager
+def _copied(pipe: Path) -> Iterator[Path]:
+    """Readers look at a file's start before they read it, and Parquet's at its end."""
+    with tempfile.NamedTemporaryFile(suffix=pipe.suffix) as copy:
+        try:
+            with os.fdopen(0, "rb", closefd=False) if pipe == _STDIN else pipe.open("rb") as stream:
+                shutil.copyfileobj(stream, copy)
+            copy.flush()
+        except OSError as error:
+            raise InputError(f"--input cannot be copied to {copy.name} ({error.strerror}); give a file") from None
+        yield Path(copy.name)
 
 
 def _prompt(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from vlmkit.data.batch import UNSUPERVISED, BatchForm, EncodedSample, PackedBatc
 from vlmkit.data.conversation import Clip, Conversation, Media, SampleError, Video, first_turns, supervised_turns
 from vlmkit.data.encoding.chat import ChatTokenizer
 from vlmkit.data.media.boxes import write_boxes
-from vlmkit.data.media.images import Size, media_name, upright_size
+from vlmkit.data.media.images import Size, media_name, padded, upright_size
 from vlmkit.data.media.video import Sampling, sampled
 
 ImageGrid = tuple[int, int]  # Rows and columns, of tiles or of image tokens as the family counts.
@@ -74,6 +74,7 @@ class ChatTaskEncoder[Tower](TaskEncoder):
     placeholder: str  # What the chat template writes for an image.
     feature_token: str  # What the tower's features replace.
     enlarged_pixels = 0  # The area up to which the processor scales small images, if it scales them all.
+    most_aspect: int | None = None  # The longest strip that the processor takes. One past it is padded.
 
     def __init__(self, architecture: WithTower[Tower], processor: Any, data: DataConfig, form: BatchForm) -> None:
         """`processor` is transformers'."""
@@ -254,9 +255,11 @@ class ChatTaskEncoder[Tower](TaskEncoder):
         if sample.videos and not self.video:
             raise SampleError(f"has a video, which this {self.architecture.title} processor cannot take; use images")
         sizes = [upright_size(image) for image in sample.images]
-        turns, boxes = write_boxes(sample.turns, sizes, self.data.pixel_boxes)
+        turns, boxes = write_boxes(sample.turns, sizes, self.data.pixel_boxes, self.most_aspect)
+        is_padded = any(padded(size, self.most_aspect) != size for size in sizes)
+        notes = [*sample.notes, "have a long strip, padded with white for the processor"] if is_padded else sample.notes
         videos = [sampled(video, self.video.sampling) for video in sample.videos] if self.video else []
-        return replace(sample, turns=turns, videos=videos, boxes=boxes), sizes
+        return replace(sample, turns=turns, videos=videos, boxes=boxes, notes=notes), sizes
 
     def _measured(self, whole: Conversation, sizes: list[Size], end: int) -> tuple[Conversation, int | None]:
         """Return the first turns with their media, and their length, or None if it is far too long to be counted."""

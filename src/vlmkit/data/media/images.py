@@ -19,13 +19,16 @@ from megatron.energon.flavors.webdataset.itar_reader import ShardInfosITarReader
 from megatron.energon.flavors.webdataset.structs import ShardInfo
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from vlmkit.base.errors import alternatives
+from vlmkit.base.errors import InputError, alternatives
 from vlmkit.data.conversation import Extract, Media, SampleError, ShardPart
 from vlmkit.data.paths import MAX_IMAGE_PIXELS
 
 Size = tuple[int, int]  # Height and width.
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+_HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis", b"mif1", b"msf1")
+_SAMPLE_FORMAT, _UNSIGNED = 339, 1  # A TIFF tag, and its default.
+_FLOAT_SLACK = 1e-3  # Resizing and filters overshoot a little.
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _SIDEWAYS = (5, 6, 7, 8)
 _UPRIGHTING = {
@@ -56,8 +59,10 @@ def open_media(media: Media, kind: str) -> BinaryIO:
         return _open_file(media, kind)
     if "part" in media:
         place = cast(ShardPart, media)
-        parts = read_shard_sample(place["shard"], place["sample"], lambda name: name == place["part"])
-        return io.BytesIO((parts or {}).get(place["part"], b""))
+        if "span" not in place:
+            parts = read_shard_sample(place["shard"], place["sample"], lambda name: name == place["part"])
+            return io.BytesIO((parts or {}).get(place["part"], b""))
+        media = Extract(file=place["shard"], start=place["span"][0], size=place["span"][1])
     extract = cast(Extract, media)
     with _open_file(extract["file"], kind) as stream:
         stream.seek(extract["start"])
@@ -99,7 +104,7 @@ def read_shard_sample(
 @contextlib.contextmanager
 def _opened(media: Media) -> Iterator[tuple[Image.Image, BinaryIO]]:
     try:
-        with open_media(media, "image") as stream, Image.open(stream, formats=_FORMATS) as image:
+        with open_media(media, "image") as stream, Image.open(stream, formats=_formats(stream, media)) as image:
             if image.width * image.height > MAX_IMAGE_PIXELS:
                 raise Image.DecompressionBombError
             yield image, stream
@@ -108,14 +113,27 @@ def _opened(media: Media) -> Iterator[tuple[Image.Image, BinaryIO]]:
         raise SampleError(f"the image {media_name(media)} has {limit}; shrink it") from None
     except UnidentifiedImageError:
         raise SampleError(
-            f"the image {media_name(media)} cannot be read as {alternatives(_FORMATS)}; convert or replace it"
+            f"the image {media_name(media)} cannot be read as {alternatives([*_FORMATS, 'HEIC'])}; convert or replace it"
         ) from None
-    except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error) as error:
         raise SampleError(f"the image {media_name(media)} cannot be read ({error}); replace it") from None
 
 
+def _formats(stream: BinaryIO, media: Media) -> tuple[str, ...]:
+    head = stream.read(64)
+    stream.seek(0)
+    if head[4:8] != b"ftyp" or head[8:12] not in _HEIF_BRANDS or b"avif" in head:
+        return _FORMATS
+    try:
+        import pillow_heif
+    except ImportError:  # No bad sample, or an index would remember it after the install.
+        raise InputError(f"the image {media_name(media)} is HEIC; run `pip install 'vlmkit[heic]'`") from None
+    pillow_heif.register_heif_opener(decode_threads=1)
+    return ("HEIF",)
+
+
 def upright_size(media: Media) -> Size:
-    """Read the header. Only a file that lacks its format's ending is decoded, to check it."""
+    """Read the header. Only a file that lacks its format's ending, or has 32 bits, is decoded, to check it."""
     if isinstance(media, str):
         with contextlib.suppress(OSError, ValueError):  # Opening it says what is wrong.
             return _known_size(media, os.stat(media).st_ctime_ns)  # noqa: PTH116 - Path is slower.
@@ -134,6 +152,8 @@ def _read_size(media: Media) -> Size:
             stream.seek(-len(ending), os.SEEK_END)
             if stream.read() != ending:
                 image.load()
+        if image.format == "TIFF" and image.mode in ("F", "I"):
+            _in_8_bits(image)
         return (image.width, image.height) if _orientation(image) in _SIDEWAYS else (image.height, image.width)
 
 
@@ -143,15 +163,50 @@ def _orientation(image: Image.Image) -> int:
     return 1 if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
 
 
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """`convert` would clip. Floats and 32-bit numbers state no range, so their values must tell which is white."""
+    values = np.asarray(image)
+    is_unsigned = image.format == "TIFF" and cast(Any, image).tag_v2.get(_SAMPLE_FORMAT, (_UNSIGNED,))[0] == _UNSIGNED
+    if values.dtype == np.int32 and is_unsigned:  # Pillow has only signed ones.
+        values = values.view(np.uint32)
+    low, high = values.min().item(), values.max().item()
+    white: int | None = None
+    if image.mode.startswith("I;16") or image.format == "PPM":
+        white = 65535 if image.mode != "F" else None
+    if image.mode == "F" and low >= -_FLOAT_SLACK and high <= 1 + _FLOAT_SLACK:
+        white = 1
+    elif not white and low >= 0 and (image.mode != "F" or np.array_equal(values, np.rint(values))):
+        full = np.iinfo(values.dtype).max if image.mode != "F" else 0
+        white = 255 if 1 < high <= 255 else 1 if high <= 1 else 65535 if high <= 65535 and full else None
+        white = white or (full if full // 4 < high <= full else None)
+    if not white:
+        raise ValueError(
+            f"its values run from {low:g} to {high:g}, so white is not known; scale them to 0..1 or 8 bits"
+        )
+    return Image.fromarray(np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8))
+
+
+def _as_seen(opened: Image.Image) -> Image.Image:
+    turn = _UPRIGHTING.get(_orientation(opened))
+    image = _in_8_bits(opened) if opened.mode.startswith(("I", "F")) else opened
+    image = image if turn is None else image.transpose(turn)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def image_bytes(image: Image.Image) -> bytes:
+    """Return a Pillow image as a file that loses nothing."""
+    try:
+        _as_seen(image).save(encoded := io.BytesIO(), "PPM")
+    except (OSError, ValueError) as error:
+        raise SampleError(f"its Pillow image cannot be read ({error}); give another") from None
+    return encoded.getvalue()
+
+
 def load_image(media: Media, pixel_cap: int | None = None) -> Image.Image:
     with _opened(media) as (opened, _):
-        turn = _UPRIGHTING.get(_orientation(opened))
-        image = opened if turn is None else opened.transpose(turn)
-        if image.mode.startswith("I"):  # 16 bits, which `convert` would clip.
-            image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = image.convert("RGB")
+        image = _as_seen(opened)
     height, width = capped((image.height, image.width), pixel_cap)
     return image if image.size == (width, height) else image.resize((width, height), Image.Resampling.BICUBIC)
 
@@ -161,6 +216,24 @@ def thumbnail_url(image: Image.Image, side: int) -> str:
     image.thumbnail((side, side))
     image.save(encoded := io.BytesIO(), "JPEG", quality=85)
     return f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
+
+
+def padded(size: Size, most_aspect: int | None) -> Size:
+    """Widen a strip until its long side is at most so many times its short one."""
+    least = -(-max(size) // most_aspect) if most_aspect else 0
+    if min(size) < least and least * max(size) > MAX_IMAGE_PIXELS:
+        raise SampleError(f"has a strip of {size[1]} x {size[0]} pixels, too long to be padded; cut it into pieces")
+    return max(size[0], least), max(size[1], least)
+
+
+def pad_strip(image: Image.Image, most_aspect: int) -> Image.Image:
+    """With white, below it or to its right."""
+    height, width = padded((image.height, image.width), most_aspect)
+    if image.size == (width, height):
+        return image
+    canvas = Image.new("RGB", (width, height), "white")
+    canvas.paste(image)
+    return canvas
 
 
 def capped(size: Size, pixel_cap: int | None) -> Size:

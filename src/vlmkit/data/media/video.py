@@ -5,16 +5,17 @@ Energon's decoder takes frame numbers for times, so it returns other frames of a
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from vlmkit.data.conversation import Clip, Media, SampleError, Video
+from vlmkit.data.conversation import Clip, Media, SampleError, Video, VideoSettings
 from vlmkit.data.media.images import load_image, media_name, open_media, upright_size
 from vlmkit.data.paths import MAX_IMAGE_PIXELS, MAX_VIDEO_FRAMES
 
 _CONTAINERS = "mov,mp4,matroska,webm,avi,mpegts,mpeg,flv,ogg,asf,gif"  # No playlists, which name other files and URLs.
+_ROUNDING = 1e-6  # Seconds.
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,33 @@ class Sampling:
 
 def sampled(video: Video, sampling: Sampling) -> Video:
     """Return the video with its clip. Of a list, only the chosen frames are kept."""
-    source = video["source"]
-    if not isinstance(source, list):
-        return Video(source=source, fps=None, clip=_sample_file(source, sampling))
+    source, settings = video["source"], video.get("settings", VideoSettings())
+    most = min(sampling.max_frames, settings.get("max_frames", sampling.max_frames))
+    sampling = replace(sampling, fps=settings.get("fps", sampling.fps), max_frames=most)
+    if isinstance(source, list):
+        chosen = _sample_list(source, video["fps"] or sampling.fps, sampling, settings)
+    else:
+        chosen = Video(source=source, fps=None, clip=_sample_file(source, sampling, settings))
+    if "max_pixels" in settings:
+        chosen["clip"]["max_pixels"] = settings["max_pixels"]
+    return chosen
+
+
+def _span(times: np.ndarray, settings: VideoSettings) -> tuple[int, int]:
+    """Return the place of the first frame from the start to the end, and how many there are."""
+    start, end = settings.get("video_start", 0), settings.get("video_end", np.inf)
+    within = np.flatnonzero((times >= start - _ROUNDING) & (times <= end + _ROUNDING))
+    if not len(within):
+        raise SampleError(
+            f"its video has no frame from {start:g} to {end:g} s, and the last is at {times[-1]:g} s; mend the span"
+        )
+    return int(within[0]), len(within)
+
+
+def _sample_list(source: list[Media], rate: float, sampling: Sampling, settings: VideoSettings) -> Video:
     _check_frame_count(len(source), "the list of frames")
-    rate = video["fps"] or sampling.fps
-    numbers = sampling.spread(len(source), rate).round().astype(int).tolist()
+    first, count = _span(np.arange(len(source)) / rate, settings)
+    numbers = (first + sampling.spread(count, rate).round().astype(int)).tolist()
     frames = [source[number] for number in numbers]
     (height, width), *others = sizes = [upright_size(frame) for frame in frames]
     if odd := next((size for size in others if size != (height, width)), None):
@@ -55,9 +77,9 @@ def load_frames(video: Video) -> Iterator[np.ndarray]:
         yield from (np.array(load_image(frame)) for frame in source)
         return
     with _opened(source) as (container, stream):
-        decoded, reached = _decode(container, stream), None
+        decoded, reached = _decode(container, stream), stream.start_time or 0
         for keyframe, stamp in video["clip"]["picks"]:
-            if reached is not None and keyframe > reached:
+            if keyframe > reached:
                 container.seek(keyframe, stream=stream)
                 decoded = _decode(container, stream)
             frame = _frame_at(decoded, stamp)
@@ -120,7 +142,7 @@ def _check_frame_count(count: int, what: str) -> None:
         raise SampleError(f"{what} has more than the limit of {MAX_VIDEO_FRAMES:,} frames; cut it into pieces")
 
 
-def _sample_file(media: Media, sampling: Sampling) -> Clip:
+def _sample_file(media: Media, sampling: Sampling, settings: VideoSettings) -> Clip:
     with _opened(media) as (container, stream):
         stamps, keyframes = _time_stamps(container, stream, f"the video {media_name(media)}")
         times, stated_rate = (stamps - stamps[0]) * float(stream.time_base), float(stream.average_rate or 0)
@@ -128,14 +150,15 @@ def _sample_file(media: Media, sampling: Sampling) -> Clip:
         first = next(container.decode(stream), None)
         if first is None:
             raise ValueError("it has no frames")
-    count = len(stamps)
-    steady = stated_rate and np.abs(times * stated_rate - np.arange(count)).max() < 0.25
+    steady = stated_rate and np.abs(times * stated_rate - np.arange(len(stamps))).max() < 0.25
+    times = np.arange(len(stamps)) / stated_rate if steady else times
+    skipped, count = _span(times, settings)
+    stamps, times = stamps[skipped : skipped + count], times[skipped : skipped + count]
     if steady or count == 1:
-        rate = stated_rate or sampling.fps
-        numbers, times = sampling.spread(count, rate).round().astype(int), np.arange(count) / rate
+        numbers = sampling.spread(count, stated_rate or sampling.fps).round().astype(int)
     else:  # The frames nearest to evenly spaced times.
-        rate = (count - 1) / times[-1]
-        nearest = np.interp(sampling.spread(count, rate) / rate, times, np.arange(count))
+        rate = (count - 1) / (times[-1] - times[0])
+        nearest = np.interp(times[0] + sampling.spread(count, rate) / rate, times, np.arange(count))
         numbers = np.unique(nearest.round().astype(int))
     starts = keyframes[(np.searchsorted(keyframes, stamps[numbers], side="right") - 1).clip(min=0)]
     height, width = (first.width, first.height) if _quarter_turns(first) % 2 else (first.height, first.width)

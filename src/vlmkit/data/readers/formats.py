@@ -1,25 +1,40 @@
 """Recognise the format of one sample by its keys, and make a conversation of it."""
 
-import re
-from collections import Counter
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, replace
 from typing import Any
 
-from vlmkit.base.text import counted
 from vlmkit.config.schema import DataConfig
-from vlmkit.data.conversation import VIDEO, Conversation, Media, SampleError, Turn, TurnPart, Video, count_places
-from vlmkit.data.readers.messages import IMAGE_NAME, MediaFinder, MessageReader, box_part, read_tools
-from vlmkit.data.readers.record import Record, as_text, by_lower_key, is_number, quoted, take_one, unpacked
+from vlmkit.data.conversation import Conversation, Media, SampleError, Turn, Video
+from vlmkit.data.readers import marks
+from vlmkit.data.readers.columns import (
+    CHAT_KEYS,
+    ID_KEYS,
+    filled_prompt,
+    flat_messages,
+    is_chat,
+    media_columns,
+    named_answer,
+)
+from vlmkit.data.readers.finder import MediaFinder
+from vlmkit.data.readers.messages import MessageReader, read_tools
+from vlmkit.data.readers.record import (
+    RawSample,
+    Record,
+    as_list,
+    by_lower_key,
+    is_empty,
+    maybe_list,
+    plain_key,
+    quoted,
+    take_one,
+    unpacked,
+)
+from vlmkit.data.readers.row import Row
+from vlmkit.data.readers.unread import check_preferences, check_unread
 
-_CHATS = ("messages", "conversations", "conversation")
-_QUESTIONS = ("question", "query", "prompt", "instruction", "problem")
-_ANSWERS = ("answer", "answers", "response", "output", "completion", "solution")
-_CAPTIONS = ("caption", "captions", "text")
-_VOTED = {"answers", "answer_weights"}  # With these, a list holds rival answers and not the parts of one.
-_IMAGE_KEYS, _VIDEO_KEYS = ("images", "image"), ("videos", "video", "video_path", "frames")
-_OTHER_IMAGE_KEYS = ("image_path", "image_paths", "image_file", "image_url", "img", "file_name", "filename")
-_UNSUPPORTED = ("audio", "audios", "history", "chosen", "rejected", "rejected_response")
-_BOX_UNITS = {"real": "pixels", "norm1": "fractions", "norm1000": "thousandths"}
+PROMPT_KEY = "made_with_prompt"  # In our own shards: the data.prompt that their turns hold already.
+_COLUMN_KEYS = ("question_key", "answer_key", "image_key", "video_key", "options_key")
 _EXAMPLE = '{"messages": [{"role": "user", "content": "<image>What is it?"}, ...], "images": ["a.jpg"]}'
 
 
@@ -30,105 +45,132 @@ class Parsed:
     unread_keys: list[str]
 
 
+def reading_keys(data: DataConfig) -> list[Any]:
+    """All of the data keys that decide what sample a record gives."""
+    names = (*_COLUMN_KEYS, "ignore_keys", "subset", "prompt", "caption_prompt", "choice_answer", "literal_marks")
+    return [getattr(data, name) for name in names]
+
+
+def id_of(record: Record) -> tuple[str, Any] | None:
+    """Return the key that holds a sample's own id, and the id, as JSON can hold it."""
+    try:
+        raw = record.read()
+        fields = by_lower_key(raw.fields) if raw and isinstance(raw.fields, dict) else {}
+    except SampleError:
+        return None
+    key = next((key for key in ID_KEYS if key in fields), None)
+    return (key, json.loads(json.dumps(fields[key], default=str))) if key else None
+
+
 def parse(record: Record, media_root: str, data: DataConfig, needs_answer: bool = True) -> Parsed | None:
     """Return None for a sample that its dataset excludes."""
     if (raw := record.read()) is None:
         return None
     if not isinstance(raw.fields, dict):
         raise SampleError(f"{quoted(raw.fields)} is not a JSON object; a sample looks like {_EXAMPLE}")
-    fields = by_lower_key(raw.fields)
-    for key in _UNSUPPORTED:
-        if fields.get(key):
-            raise SampleError(f'"{key}" is not supported; a sample is one conversation, with images and videos')
-    reader = MessageReader(MediaFinder(media_root, raw.parts))
-    # A typed shard names its own fields.
-    keys = (None, None) if raw.format else (data.question_key, data.answer_key)
-    if not needs_answer:  # Prompts need not have the keys of the data that the model was trained on.
-        keys = _if_present(keys[0], fields), _if_present(keys[1], fields)
-    format_, messages = _messages(fields, *keys, data.caption_prompt, needs_answer)
-    if system := take_one(fields, ("system", "system_prompt")):
-        reader.add({"role": "system", "content": system})
-    for message in messages:
+    ignored = {plain_key(key) for key in as_list(data.ignore_keys)}
+    row = Row(raw, MediaFinder(None if raw.is_sealed and not data.media_root else media_root, raw.parts), ignored)
+    data = _keys_for(row, raw, data, needs_answer)
+    if needs_answer:
+        check_preferences(row, data)
+    reader = MessageReader(row.finder, ignored, data.literal_marks)
+    format_, is_flat = _read_turns(row, reader, data, needs_answer)
+    turns = reader.turns
+
+    numbered, videos = _media(row, reader, data)
+    row.notes += marks.settle_marks(turns, len(numbered), len(videos), data.literal_marks, is_flat)
+    has_boxes = "objects" in row.fields  # They count the images as they are listed.
+    images = list(numbered.values()) if has_boxes else marks.place_numbered(turns, numbered, data.literal_marks)
+    if format_ == "conversations":
+        marks.drop_mark_newlines(turns)
+    marks.place_media(turns, len(images), len(videos))
+    marks.fill_objects(turns, row.fields)
+    marks.join_plain(turns)
+    tools = read_tools(take_one(row.fields, ("tools", "functions")))
+    sample = Conversation.of(
+        turns, images, record.file, record.line, entry=record.entry, videos=videos, tools=tools, notes=row.notes
+    )
+
+    unread = row.fields | by_lower_key(raw.unread) | row.finder.unread
+    left = [*(pair for pair in unread.items() if not _is_part_in_use(pair[1], row, sample)), *reader.unread]
+    check_unread([pair for pair in left if pair[0] not in ignored], row, sample, data, needs_answer)
+    shows_cells = data.prompt and any(f"{{{key}}}" in data.prompt.lower() for key in row.cells)
+    if format_.startswith(("caption", "class", "columns")) and not (images or videos or shows_cells):
+        raise SampleError(
+            f"has an answer but names no image, and no question; add one, or set data.image_key. {row.shown()}"
+        )
+    format_ += " with content parts" if reader.typed_parts and not (is_flat and data.prompt) else ""
+    return Parsed(sample, raw.format or format_, [*dict(left), *row.set_aside, *reader.set_aside])
+
+
+def _is_part_in_use(value: Any, row: Row, sample: Conversation) -> bool:
+    return isinstance(value, str) and value in row.finder.parts and row.finder.parts[value] in sample.media()
+
+
+def _keys_for(row: Row, raw: RawSample, data: DataConfig, needs_answer: bool) -> DataConfig:
+    """Return the keys that bear on this row.
+
+    A typed shard names its own fields. A chat, or a prompt, need not have the columns of the flat rows beside it.
+    """
+    is_lenient = not needs_answer or any(key in row.fields for key in (*CHAT_KEYS, "texts"))
+    idle: dict[str, Any] = {}
+    for key in _COLUMN_KEYS:
+        names = as_list(getattr(data, key))
+        if names and (raw.format or (is_lenient and not all(plain_key(name) in row.fields for name in names))):
+            idle[key] = None
+    if row.fields.pop(PROMPT_KEY, None) == data.prompt and data.prompt:
+        idle["prompt"] = None
+    return replace(data, **idle) if idle else data
+
+
+def _read_turns(row: Row, reader: MessageReader, data: DataConfig, needs_answer: bool) -> tuple[str, bool]:
+    """Return the format, and whether the row is flat."""
+    fields, is_flat = row.fields, False
+    if key := next((key for key in CHAT_KEYS if key in fields), None):
+        format_, messages = (
+            "messages" if key == "messages" else "conversations",
+            _listed(take_one(fields, CHAT_KEYS), key),
+        )
+    elif isinstance(pairs := maybe_list(fields.get("texts")), list) and all(isinstance(pair, dict) for pair in pairs):
+        format_, messages = "user and assistant pairs", pairs
+        del fields["texts"]
+    else:
+        is_flat = not is_chat(fields.get("prompt"))
+        format_, messages = flat_messages(row, data, needs_answer)
+    system, history = take_one(fields, ("system", "system_prompt")), fields.pop("history", None)
+    for message in messages if is_empty(history) else [*_listed(history, "history"), *messages]:
         reader.add(message)
     turns = reader.turns
-    if system and len(turns) > 1 and turns[1]["role"] == "system":
+    if system and turns and turns[0]["role"] == "system":
         raise SampleError('has both "system" and a system turn; keep one')
-
-    images, videos = _media(fields, reader)
-    if format_ == "conversations":
-        _drop_mark_newlines(turns)
-    _place(turns, len(images), len(videos))
-    if format_.startswith("caption") and not (images or videos):
-        raise SampleError(f'has a caption but names no image; add "image". A chat looks like {_EXAMPLE}')
-    if not (images or videos):
-        _refuse_unread_images(fields)
-    _fill_objects(turns, fields)
-    tools = read_tools(take_one(fields, ("tools", "functions")))
-    sample = Conversation.of(turns, images, record.file, record.line, entry=record.entry, videos=videos, tools=tools)
-    unread = [*fields, *reader.unread_keys]
-    return Parsed(sample, raw.format or (f"{format_} with content parts" if reader.typed_parts else format_), unread)
-
-
-def _if_present(key: str | None, fields: dict[str, Any]) -> str | None:
-    return key if key and key.lower() in fields else None
+    if system:
+        turns.insert(0, Turn(role="system", parts=reader.parts(system, "system")))
+    if not is_flat and data.answer_key and turns and turns[-1]["role"] != "assistant":
+        answer = named_answer(row, data.answer_key)
+        is_message = isinstance(answer, dict) and {"role", "from"} & answer.keys()
+        for message in (
+            answer if is_chat(answer) else [answer if is_message else {"role": "assistant", "content": answer}]
+        ):
+            reader.add(message)
+    if not is_flat and data.prompt:
+        _put_prompt(row, reader, data.prompt)
+    elif data.prompt and not row.set_aside.keys() <= reader.ignored:
+        row.notes.append("have data.prompt in place of their own question")
+    return format_, is_flat
 
 
-def _messages(
-    fields: dict[str, Any], question_key: str | None, answer_key: str | None, caption_prompt: str, needs_answer: bool
-) -> tuple[str, list[Any]]:
-    keys = list(fields)
-    if key := next((key for key in _CHATS if key in fields), None):
-        return "messages" if key == "messages" else "conversations", _listed(take_one(fields, _CHATS), key)
-    if isinstance(pairs := fields.get("texts"), list) and all(isinstance(pair, dict) for pair in pairs):
-        turns = [(role, pair.get(role)) for pair in fields.pop("texts") for role in ("user", "assistant")]
-        return "user and assistant pairs", [{"role": role, "content": text} for role, text in turns]
-
-    format_, question = "question and answer", _chosen(fields, question_key, _QUESTIONS, "data.question_key")
-    if "instruction" in keys and isinstance(question, str) and fields.get("input"):  # Alpaca's two halves.
-        question = f"{question}\n{as_text(fields.pop('input'))}"
-    answer = _chosen(fields, answer_key, _ANSWERS, "data.answer_key")
-    if answer is None and question is None:
-        format_, answer = "captions", take_one(fields, _CAPTIONS, "choose one with data.answer_key")
-    if answer is None and not needs_answer:
-        if question is not None:
-            return "question", question if _is_chat(question) else [{"role": "user", "content": question}]
-        if keys and set(keys) <= {*_IMAGE_KEYS, *_VIDEO_KEYS, *_OTHER_IMAGE_KEYS, "id", "fps", "system"}:
-            return "captions", [{"role": "user", "content": caption_prompt}]
-        raise SampleError(
-            f'the keys {quoted(keys)} hold no prompt; write {{"prompt": "What is it?", "image": "a.jpg"}}'
-        )
-    if answer is None and question is not None:
-        raise SampleError("has a question but no answer, so nothing is supervised; add it, or set data.answer_key")
-    if answer is None:
-        raise SampleError(
-            f"the keys {quoted(keys)} match no format; write {_EXAMPLE}, or set data.question_key and data.answer_key"
-        )
-    if question is None:
-        if format_ != "captions" and not answer_key:
-            raise SampleError("has an answer but no question; add it, or set data.question_key")
-        format_, question = "captions", caption_prompt
-    if _is_chat(question) and _is_chat(answer):
-        return "prompt and completion", [{**turn, "loss": False} for turn in question] + answer
-    if isinstance(answer, list):
-        if len(answer) > 1 and not (format_ == "captions" or _VOTED.intersection(keys)):
-            raise SampleError(
-                f'the answer {quoted(answer)} is a list; write it as text, or name it "answers" to learn the commonest'
-            )
-        format_ += " (the likeliest of several)" if len(answer) > 1 else ""
-        answer = _likeliest(answer, fields.pop("answer_weights", None))
-    return format_, [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-
-
-def _chosen(fields: dict[str, Any], named: str | None, usual: tuple[str, ...], key: str) -> Any:
-    if not named:
-        return take_one(fields, usual, f"choose one with {key}")
-    if named.lower() not in fields:
-        raise SampleError(f'has no "{named}" among {quoted(list(fields))}; add it, or correct {key}')
-    return fields.pop(named.lower())
-
-
-def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(turn, dict) and "role" in turn for turn in value)
+def _put_prompt(row: Row, reader: MessageReader, prompt: str) -> None:
+    """In a chat it replaces the first user turn's text. The turn's media go first, unless it marks their places."""
+    turns = reader.turns
+    place = next((place for place, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+    if place == len(turns) or turns[place]["role"] != "user":
+        turns.insert(place, Turn(role="user", parts=[]))
+    own = turns[place]["parts"]
+    parts = [part for piece in filled_prompt(prompt, row) for part in reader.parts(piece, "user")]
+    places = [part for part in own if marks.is_place(part)]
+    if len(places) < len(own):
+        row.notes.append("have data.prompt in place of their own question")
+    turns[place]["parts"] = parts if any(map(marks.is_place, parts)) else places + parts
 
 
 def _listed(value: Any, key: str) -> list[Any]:
@@ -141,100 +183,20 @@ def _listed(value: Any, key: str) -> list[Any]:
     return messages
 
 
-def _likeliest(answers: list[Any], weights: Any) -> str:
-    """VQA sets list each annotator's answer. A tie goes to the first."""
-    weights = [1] * len(answers) if weights is None else weights
-    if not isinstance(weights, list) or len(weights) != len(answers) or not all(map(is_number, weights)):
-        raise SampleError('"answer_weights" must hold one number for each answer')
-    votes: Counter[str] = Counter()
-    for answer, weight in zip(answers, weights, strict=True):
-        votes[as_text(answer.get("answer", answer) if isinstance(answer, dict) else answer)] += weight
-    return votes.most_common(1)[0][0] if votes else ""
-
-
-def _media(fields: dict[str, Any], reader: MessageReader) -> tuple[list[Media], list[Video]]:
-    finder, listed_videos = reader.finder, take_one(fields, _VIDEO_KEYS)
-    listed = take_one(fields, _IMAGE_KEYS)
-    if not (listed or listed_videos or reader.images or reader.videos):
-        listed = take_one(fields, _OTHER_IMAGE_KEYS) or [name for name in finder.parts if IMAGE_NAME.search(name)]
-    images = [finder.media(value) for value in _as_list(listed)]
-    named = _as_list(listed_videos)
-    if named and all(isinstance(value, str) and IMAGE_NAME.search(value) for value in named):
-        named = [named]  # The frames of one video.
-    fps = fields.pop("fps", None) if any(isinstance(value, list) for value in named) else None
-    videos = [finder.video(value, fps) for value in named]
-    for kind, inline, beside in (("images", reader.images, images), ("videos", reader.videos, videos)):
+def _media(row: Row, reader: MessageReader, data: DataConfig) -> tuple[dict[int, Media], list[Video]]:
+    """Return the images by their numbers, and the videos."""
+    finder, fields = row.finder, row.fields
+    listed_images, listed_videos = media_columns(row, data, has_inline=bool(reader.images or reader.videos))
+    images = {number: finder.media(value) for number, value in listed_images.items()}
+    videos, before = [], dict(fields)
+    for value in listed_videos:  # The row's settings are each one's.
+        videos.append(finder.video(value, left := dict(before), is_part=False))
+        for key in before.keys() - left.keys():
+            fields.pop(key, None)
+    for kind, inline, beside in (
+        ("images", reader.images, list(images.values())),
+        ("videos", [video["source"] for video in reader.videos], [video["source"] for video in videos]),
+    ):
         if inline and beside and inline != beside:
             raise SampleError(f'names {kind} inside its messages and others in "{kind}"; keep one way')
-    return reader.images or images, reader.videos or videos
-
-
-def _refuse_unread_images(fields: dict[str, Any]) -> None:
-    """Or a question about a picture would be learnt without it."""
-    for key, value in fields.items():
-        if any(isinstance(name, str) and "." in name and IMAGE_NAME.search(name) for name in _as_list(value)):
-            raise SampleError(f'names an image in "{key}", which is not read; rename that key to "image", or remove it')
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value in (None, "") else [value]
-
-
-def _drop_mark_newlines(turns: list[Turn]) -> None:
-    """LLaVA sets a mark on a line of its own. The line break belongs to the format, and no prompt would have it."""
-    for turn in turns:
-        parts = turn["parts"]
-        for place, part in enumerate(parts):
-            if isinstance(part, str) and place and not isinstance(parts[place - 1], str):
-                parts[place] = part = part.removeprefix("\n")
-            if isinstance(part, str) and place + 1 < len(parts) and not isinstance(parts[place + 1], str):
-                parts[place] = part.removesuffix("\n")
-        turn["parts"] = [part for part in parts if part != ""]
-
-
-def _place(turns: list[Turn], images: int, videos: int) -> None:
-    """Media with no marks at all go before the first user text."""
-    first_user = next((turn for turn in turns if turn["role"] == "user"), None)
-    if videos and not images and not count_places(turns, VIDEO) and count_places(turns, None) == videos:
-        for turn in turns:  # LLaVA's video sets mark a video with <image>.
-            turn["parts"] = [VIDEO if part is None else part for part in turn["parts"]]
-    for place, kind, count in ((VIDEO, "video", videos), (None, "image", images)):
-        marks = count_places(turns, place)
-        if marks == 0 and first_user:
-            first_user["parts"][:0] = [place] * count
-        elif marks != count:
-            found = f"{counted(marks, f'<{kind}> placeholder')} but {counted(count, kind)}"
-            raise SampleError(f"has {found}; give each {kind} one mark in a user turn")
-
-
-def _fill_objects(turns: list[Turn], fields: dict[str, Any]) -> None:
-    """Put the boxes and names in "objects" where the <bbox> and <ref-object> marks are."""
-    if "objects" not in fields:
-        return
-    marks = re.compile("(<bbox>|<ref-object>)")
-    pieces = [
-        [piece for part in turn["parts"] for piece in (marks.split(part) if isinstance(part, str) else [part])]
-        for turn in turns
-    ]
-    counts = {mark: sum(each.count(mark) for each in pieces) for mark in ("<bbox>", "<ref-object>")}
-    if not any(counts.values()):
-        return
-    objects = unpacked(fields.pop("objects"), "objects")
-    if not isinstance(objects, dict):
-        raise SampleError('"objects" must look like {"bbox": [[x1, y1, x2, y2]], "ref": ["a cat"]}')
-    boxes, kind = _as_list(objects.get("bbox")), str(objects.get("bbox_type") or "real")
-    owners = _as_list(objects.get("image_id")) or [0] * len(boxes)
-    if kind not in _BOX_UNITS:
-        raise SampleError(f'"bbox_type" is {quoted(kind)}; use real for pixels, norm1 or norm1000')
-    if len(owners) != len(boxes) or (boxes and not objects.get("image_id") and count_places(turns, None) > 1):
-        raise SampleError('"objects" needs an "image_id" for each box, to say which image it is of, counted from 0')
-    fillings: dict[str, list[TurnPart]] = {
-        "<bbox>": [box_part(box, owner, _BOX_UNITS[kind]) for box, owner in zip(boxes, owners, strict=True)],
-        "<ref-object>": [as_text(name) for name in _as_list(objects.get("ref"))],
-    }
-    for mark, count in counts.items():
-        if count != len(fillings[mark]) and (count or mark == "<bbox>"):
-            raise SampleError(f'has {count} {mark} marks but "objects" has {len(fillings[mark])}; make them agree')
-    for turn, each in zip(turns, pieces, strict=True):
-        filled = [fillings[piece].pop(0) if isinstance(piece, str) and piece in fillings else piece for piece in each]
-        turn["parts"] = [part for part in filled if part != ""]
+    return dict(enumerate(reader.images, 1)) or images, reader.videos or videos

@@ -1,19 +1,26 @@
 """One sample as its file holds it, which is cheap to hand to another process, and the texts in it."""
 
+import ast
+import contextlib
+import datetime
 import json
 import math
 import re
+import unicodedata
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, Self
 
 import numpy as np
 
-from vlmkit.data.conversation import Problem, SampleError, ShardPart
+from vlmkit.data.conversation import Media, Problem, SampleError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_DEEPEST = 100
+_LONGEST_LITERAL = 2**20  # Characters. Python's parser takes hundreds of bytes for each.
 
 
 class BrokenFile(Problem):
@@ -23,8 +30,11 @@ class BrokenFile(Problem):
 @dataclass(frozen=True)
 class RawSample:
     fields: Any
-    parts: dict[str, ShardPart]  # The files that lie beside the fields, in a shard.
-    format: str | None = None  # Where the container knows it.
+    parts: dict[str, Media] = field(default_factory=dict)  # The files that lie beside the fields, in a shard.
+    format: str | None = None  # Where the container knows it, and has named the fields itself.
+    unread: dict[str, Any] = field(default_factory=dict)  # What such a container has besides.
+    notes: tuple[str, ...] = ()
+    is_sealed: bool = False  # Whether its media must be among its parts.
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,39 @@ class Record(ABC):
 
     def problem(self, error: SampleError) -> Problem:
         return Problem.at(self.file, self.line, self.entry, error)
+
+
+@dataclass(frozen=True)
+class ReadRecord(Record):
+    """One that its reader had to take apart anyway."""
+
+    sample: RawSample
+
+    def read(self) -> RawSample:
+        return self.sample
+
+
+@dataclass(frozen=True)
+class TableHints:
+    """What the data keys tell about a table."""
+
+    columns: frozenset[str] = frozenset()  # Names, as `plain_key` gives them, by which to know its header.
+    sheet: str | None = None
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """A cell that makes its sample bad, but only if it is used."""
+
+    reason: str
+
+
+class Plain(str):
+    """Text in which nothing is a mark."""
+
+
+class ClassName(str):
+    """What a column of class numbers calls one."""
 
 
 class Spelt(float):
@@ -79,6 +122,10 @@ def as_text(value: Any) -> str:
         if not value.isascii() and _SURROGATE.search(value):
             raise SampleError("holds half of a Unicode character, as a lone \\ud800 to \\udfff; remove it")
         return value
+    if isinstance(value, Unreadable):
+        raise SampleError(value.reason)
+    if isinstance(value, datetime.date | datetime.time):
+        return str(value)
     if not is_number(value):
         raise SampleError(f"the content {quoted(value)} is not text; write the words that the model should see")
     if type(value) is float:  # From a column, which keeps no spelling and may have only 32 bits.
@@ -87,14 +134,58 @@ def as_text(value: Any) -> str:
     return value.text if isinstance(value, Spelt) else str(value)
 
 
+def as_json(value: Any, depth: int = 0) -> str:
+    """As `json.dumps` writes it, but with accents, and with numbers as they were typed."""
+    if depth > _DEEPEST:
+        raise SampleError(f"has JSON that is nested more than {_DEEPEST} deep; flatten it")
+    if isinstance(value, dict):
+        members = (f"{as_json(str(key))}: {as_json(item, depth + 1)}" for key, item in value.items())
+        return f"{{{', '.join(members)}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(as_json(item, depth + 1) for item in value)}]"
+    if value is None or isinstance(value, bool):
+        return json.dumps(value)
+    return as_text(value) if is_number(value) else json.dumps(as_text(value), ensure_ascii=False)
+
+
 def unpacked(value: Any, key: str) -> Any:
-    """Tables often keep a list or an object as JSON text."""
-    return parse_json(value, f'"{key}" must hold JSON') if isinstance(value, str) else value
+    """Tables often keep a list or an object as text: JSON, or what Python prints."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return parse_json(value, f'"{key}" must hold JSON')
+    except SampleError:
+        if value.startswith(("[", "{")) and len(value) <= _LONGEST_LITERAL:
+            faults = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+            with contextlib.suppress(*faults), warnings.catch_warnings(action="ignore"):
+                return ast.literal_eval(value)
+        raise
+
+
+def maybe_list(value: Any) -> Any:
+    """Return the list that a text spells, or else the value as it is."""
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+        with contextlib.suppress(SampleError):
+            return listed if isinstance(listed := unpacked(value, ""), list) else value
+    return value
+
+
+def is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str | bytes | list | dict) and not value)
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if is_empty(value) else [value]
+
+
+def plain_key(key: Any) -> str:
+    name = str(key).strip().lower()
+    return name if name.isascii() else unicodedata.normalize("NFKC", name)
 
 
 def by_lower_key(fields: Mapping[Any, Any]) -> dict[str, Any]:
     """Return the fields that have a value."""
-    lowered = {str(key).strip().lower(): value for key, value in fields.items() if value is not None}
+    lowered = {plain_key(key): value for key, value in fields.items() if value is not None}
     if len(lowered) < len(fields) and len(lowered) < sum(value is not None for value in fields.values()):
         raise SampleError(f"has keys that differ only in case or spacing, among {quoted(list(fields))}; keep one")
     return lowered
@@ -103,7 +194,7 @@ def by_lower_key(fields: Mapping[Any, Any]) -> dict[str, Any]:
 def take_one(fields: dict[str, Any], keys: tuple[str, ...], advice: str = "keep one") -> Any:
     """Remove a value that has several possible names, and return it, or None."""
     found = [(key, fields.pop(key)) for key in keys if key in fields]
-    filled = [(key, value) for key, value in found if value not in ("", [])] or found[:1]
+    filled = [(key, value) for key, value in found if not is_empty(value)] or found[:1]
     for key, value in filled[1:]:
         if value != filled[0][1]:
             raise SampleError(f'has both "{filled[0][0]}" and "{key}"; {advice}')

@@ -2,24 +2,22 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from vlmkit.base.errors import InputError
+from vlmkit.config.schema import DataConfig
 from vlmkit.data.conversation import Problem
 from vlmkit.data.paths import ENERGON_FOLDER, checked_path, is_metadataset, matching_files, may_have_splits
-from vlmkit.data.readers.files import count_rows, read_array, read_lines, read_parquet, spans_lines
-from vlmkit.data.readers.record import BrokenFile, Record
-from vlmkit.data.readers.shards import read_shards, read_yaml, shard_files
+from vlmkit.data.readers.columns import table_hints
+from vlmkit.data.readers.containers.arrow import count_rows
+from vlmkit.data.readers.containers.folders import read_media
+from vlmkit.data.readers.containers.kinds import container_of, read_file
+from vlmkit.data.readers.containers.shards import read_shards, read_yaml, shard_files
+from vlmkit.data.readers.record import Record, TableHints
+from vlmkit.data.splits import Selection, select, some_of
 
-_READERS = {"JSONL": read_lines, "JSON array": read_array, "Parquet": read_parquet}
-_OTHER_FILES = {
-    (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"BZh", b"\xfd7zXZ"): "is compressed; unpack it",
-    (b"\xff\xd8\xff", b"\x89PNG"): "is an image; give the file of chats that names it",
-    (b"version https://git-lfs",): "is only a Git LFS pointer; run `git lfs pull`",
-    (b"ARROW1", b"\xff\xff\xff\xff"): "is an Arrow file; save it as Parquet",
-}
 _LISTS = {"blend": "weight", "datasets": "weight", "blend_epochized": "repetitions"}
 _ENTRY_KEYS = ("path", "split_part", "aux", "subflavors", "shuffle_over_epochs_multiplier")
 
@@ -31,19 +29,31 @@ class DataSource:
     media_root: Path | None = None
     weight: float | None = None  # Its share of a blend's samples.
     repeats: float = 1  # Passes in an epoch, where there are no weights.
+    selection: Selection | None = None  # Of any other folder, or of a dataset on the hub.
+    hints: TableHints = field(default_factory=TableHints)
 
     def __str__(self) -> str:
-        return f"{self.path} ({self.split} split)" if self.split else str(self.path)
+        name, split = (self.selection.origin, self.selection.split) if self.selection else (self.path, self.split)
+        return f"{name} ({split} split)" if split else str(name)
+
+    def under(self, data: DataConfig) -> "DataSource":
+        """Return it with what the data keys say about reading it."""
+        root = Path(data.media_root) if data.media_root else None
+        return replace(self, media_root=self.media_root or root, hints=table_hints(data))
 
     def files(self) -> list[Path]:
         """All that the samples are read from."""
         if self.split:
             return [*shard_files(self.path, self.split), *sorted((self.path / ENERGON_FOLDER).glob("*.yaml"))]
-        return matching_files(self.path)
+        return list(self.selection.files) if self.selection else matching_files(self.path)
 
     def container(self) -> str:
-        kinds = {"Energon shards"} if self.split else set(map(_container, self.files()))
-        return " and ".join(sorted(kind for kind in kinds if isinstance(kind, str))) or "nothing"
+        if self.split:
+            return "Energon shards"
+        kinds = {"a folder of media"} if self._is_media() else set(map(container_of, self.files()))
+        named = " and ".join(sorted(kind for kind in kinds if isinstance(kind, str))) or "nothing"
+        others = self.selection.passed_over if self.selection else ()
+        return f"{named} (files not read: {some_of(others)})" if others else named
 
     def count(self) -> int:
         """How many records there are, by the cheapest way to tell."""
@@ -58,43 +68,35 @@ class DataSource:
     def records(self) -> Iterator[Record | Problem]:
         if self.split:
             yield from read_shards(self.path, self.split)
-            return
-        for file in self.files():
-            container = _container(file)
-            try:
-                yield from [container] if isinstance(container, BrokenFile) else _READERS[container](file)
-            except (OSError, UnicodeError) as error:
-                yield _unreadable(file, error)
+        elif self.selection and self._is_media():
+            yield from read_media(self.selection.files, self.path / (self.selection.split or ""))
+        else:
+            for file in self.files():
+                yield from read_file(file, self.hints)
+
+    def _is_media(self) -> bool:
+        return bool(self.selection and self.selection.is_media)
 
 
-def _container(path: Path) -> str | BrokenFile:
-    """By content, since a .json file holds lines as often as an array."""
-    try:
-        with path.open("rb") as stream:
-            head = stream.read(512)
-        if head.startswith(b"PAR1"):
-            return "Parquet"
-        reasons = [reason for starts, reason in _OTHER_FILES.items() if head.startswith(starts)]
-        if head[257:262] == b"ustar":
-            reasons.append("is a tar shard; run `energon prepare` on its folder, and give that")
-        if path.suffix.lower() in (".csv", ".tsv"):
-            reasons.append("is a table; save it as JSONL or Parquet")
-        return BrokenFile(str(path), 1, reasons[0]) if reasons else "JSON array" if spans_lines(path) else "JSONL"
-    except (OSError, UnicodeError) as error:
-        return _unreadable(path, error)
-
-
-def _unreadable(path: Path, error: Exception) -> BrokenFile:
-    advice = "save it as UTF-8" if isinstance(error, UnicodeError) else "check the file and its permissions"
-    return BrokenFile(str(path), 1, f"cannot be read ({error}); {advice}")
-
-
-def find_sources(path: Path, split: str, parents: tuple[Path, ...] = ()) -> list[DataSource]:
-    """A plain file serves as any split. A dataset or metadataset that lacks the split gives nothing."""
+def find_sources(
+    path: Path, split: str, subset: str | None = None, required: bool = False, parents: tuple[Path, ...] = ()
+) -> list[DataSource]:
+    """A plain file serves as any split. Anything else that lacks the split gives nothing, unless it is `required`."""
     if not may_have_splits(path):
         return [DataSource(path)]
-    if not is_metadataset(path):
-        return [DataSource(path, split)] if shard_files(path, split) else []
+    if (path / ENERGON_FOLDER).is_dir():
+        sources = [DataSource(path, split)] if shard_files(path, split) else []
+    elif is_metadataset(path):
+        sources = _read_metadataset(path, split, parents)
+    else:
+        selection = select(path, split, subset, required)
+        sources = [DataSource(path, selection=selection)] if selection else []
+    if required and not sources:
+        raise InputError(f"{path} has no {split} split; add one, or pick another with data.split or data.val_split")
+    return sources
+
+
+def _read_metadataset(path: Path, split: str, parents: tuple[Path, ...]) -> list[DataSource]:
     if path.resolve() in parents:
         raise InputError(f"{path} includes itself; remove that entry")
     splits = read_yaml(path).get("splits")
@@ -140,7 +142,7 @@ def _read_entry(
     if isinstance(amount, bool) or not isinstance(amount, int | float) or not 0 < amount < math.inf:
         raise InputError(f"{path}: {entry['path']} has `{amount_key}: {amount!r}`; give a number above 0")
     part = str(entry.get("split_part") or split)
-    sources = find_sources(checked_path(entry["path"], str(path), path.parent), part, parents)
+    sources = find_sources(checked_path(entry["path"], str(path), path.parent), part, parents=parents)
     if not sources:
         raise InputError(f"{path}: {entry['path']} has no {part} split; name one that it has with `split_part`")
     if aux := entry.get("aux"):

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import os
-import re
 import shutil
 import tempfile
 from collections import Counter
@@ -25,15 +24,14 @@ from vlmkit.data.index import content_hash, lot_of
 from vlmkit.data.media.boxes import write_boxes
 from vlmkit.data.media.images import media_name, open_media, upright_size
 from vlmkit.data.media.video import Sampling, sampled
-from vlmkit.data.paths import ENERGON_FOLDER
-from vlmkit.data.readers.formats import parse
+from vlmkit.data.paths import ENERGON_FOLDER, MEDIA_SUFFIXES, suffix_of
+from vlmkit.data.readers.containers.shards import FORMAT_KEY, SHARD_FORMAT
+from vlmkit.data.readers.formats import PROMPT_KEY, parse
 from vlmkit.data.readers.record import BrokenFile, Record
-from vlmkit.data.readers.shards import FORMAT_KEY, SHARD_FORMAT
 from vlmkit.data.readers.sources import DataSource
 from vlmkit.data.workers import in_chunks, map_on_cores
 
 _SHARD_SAMPLES, _SHARD_BYTES = 10_000, 2**30
-_MEDIA_SUFFIX = re.compile(r"\.(jpe?g|png|webp|bmp|gif|tiff?|avif|mp4|mov|mkv|webm|avi)$", re.IGNORECASE)
 
 
 @dataclass
@@ -87,7 +85,7 @@ def _write_shards(data: DataConfig, folder: Path, advance: Callable[[int], objec
             for sample, lot, unread_keys in _checked_samples(source, data, advance):
                 if isinstance(sample, Conversation):
                     try:
-                        files, side = _as_files(sample), "val" if lot < bound else split
+                        files, side = _as_files(sample, data.prompt), "val" if lot < bound else split
                         writer(side).write({"__key__": f"{side}-{written.samples[side]:09}", **files})
                         written.samples[side] += 1
                         written.unread_keys.update(unread_keys)
@@ -135,19 +133,19 @@ def _checked_samples(source: DataSource, data: DataConfig, advance: Callable[[in
         advance(len(results))
 
 
-def _as_files(sample: Conversation) -> dict[str, bytes]:
+def _as_files(sample: Conversation, prompt: str | None) -> dict[str, bytes]:
     """By their suffix in a shard."""
     files: dict[str, bytes] = {}
 
     def part_name(media: Media) -> str:
-        suffix = _MEDIA_SUFFIX.search(media_name(media))
-        name = f"{len(files)}{suffix[0].lower() if suffix else '.bin'}"
+        suffix = suffix_of(f".{media_name(media)}")
+        name = f"{len(files)}.{suffix if suffix in MEDIA_SUFFIXES else 'bin'}"
         with open_media(media, "file") as stream:
             files[name] = stream.read()
         return name
 
-    row = json.dumps(_as_row(sample.with_media(part_name)), ensure_ascii=False)
-    return files | {"json": row.encode()}
+    row = _as_row(sample.with_media(part_name)) | ({PROMPT_KEY: prompt} if prompt else {})
+    return files | {"json": json.dumps(row, ensure_ascii=False).encode()}
 
 
 def _as_row(sample: Conversation) -> dict[str, Any]:
@@ -156,10 +154,12 @@ def _as_row(sample: Conversation) -> dict[str, Any]:
 
     def typed(part: TurnPart) -> Any:
         if isinstance(part, str):
-            return {"type": "text", "text": part}
+            return {"type": "text", "text": part} | (
+                {"literal": True} if "<im" in part or "<video>" in part or "<|im" in part else {}
+            )
         if part == VIDEO:
             video = next(videos)
-            return {"type": "video", "video": video["source"], "fps": video["fps"]}
+            return {"type": "video", "video": video["source"], "fps": video["fps"], **video.get("settings", {})}
         return part or {"type": "image", "image": next(images)}
 
     messages = []

@@ -20,7 +20,7 @@ from vlmkit.data.batch import Patches, Segments
 from vlmkit.data.conversation import Clip, Media, SampleError, Video
 from vlmkit.data.encoding.byte_tokenizer import byte_tokenizer, chat_template
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, ImageGrid, VideoEncoder
-from vlmkit.data.media.images import Size, capped, load_image
+from vlmkit.data.media.images import Size, capped, load_image, pad_strip, padded
 from vlmkit.data.media.video import Sampling, load_frames
 from vlmkit.data.paths import MAX_SAMPLED_FRAMES
 from vlmkit.models.towers.qwen3_vl import Qwen3VLTower
@@ -31,6 +31,7 @@ VIDEO_MARKUP = "<|vision_start|><|video_pad|><|vision_end|>"
 
 class Qwen3VLTaskEncoder(ChatTaskEncoder[Qwen3VLTower]):
     placeholder = feature_token = "<|image_pad|>"
+    most_aspect: int = 200  # `smart_resize` refuses more.
 
     @classmethod
     def builtin_processor(cls, tower: Qwen3VLTower) -> Any:
@@ -68,14 +69,16 @@ class Qwen3VLTaskEncoder(ChatTaskEncoder[Qwen3VLTower]):
 
     def image_grid(self, size: Size, pixel_cap: int | None) -> ImageGrid:
         edges, side = self.processor.image_processor.size, self.tower.patch * self.tower.merge
-        height, width = smart_resize(*capped(size, pixel_cap), side, edges["shortest_edge"], edges["longest_edge"])
+        size = padded(capped(size, pixel_cap), self.most_aspect)
+        height, width = smart_resize(*size, side, edges["shortest_edge"], edges["longest_edge"])
         return height // side, width // side
 
     def image_tokens(self, grid: ImageGrid) -> np.ndarray:
         return np.full(grid[0] * grid[1], self.feature_id)
 
     def encode_image(self, image: Media, pixel_cap: int | None) -> tuple[Patches, ImageGrid]:
-        processed = self.processor.image_processor(images=[load_image(image, pixel_cap)], return_tensors="pt")
+        picture = pad_strip(load_image(image, pixel_cap), self.most_aspect)
+        processed = self.processor.image_processor(images=[picture], return_tensors="pt")
         (_, height, width), merge = processed["image_grid_thw"][0].tolist(), self.tower.merge
         grid = height // merge, width // merge
         return self._as_patches(processed["pixel_values"], grid), grid
@@ -141,7 +144,8 @@ class Qwen3VLVideoEncoder(VideoEncoder):
         least, most = processor.size["shortest_edge"], processor.size["longest_edge"]
         if getattr(processor, "cap_pixels_per_frame", False):
             most = frames * max(min(processor.max_video_tokens * side**2, most // frames), int(least * 1.05))
-        most = min([most, *(cap * stills * self._pair for cap in (self._frame_pixels, pixel_cap) if cap)])
+        caps = (self._frame_pixels, pixel_cap, clip.get("max_pixels"))
+        most = min([most, *(cap * stills * self._pair for cap in caps if cap)])
         try:
             size = video_size(frames, clip["height"], clip["width"], self._pair, side, min(least, most), most)
         except ValueError as error:

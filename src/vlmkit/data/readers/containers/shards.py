@@ -4,7 +4,8 @@ Energon's own loader would import and call whatever `dataset.yaml` names, and un
 plain data, and use Energon for the splits, the field map and the shards.
 """
 
-import json
+import contextlib
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,20 +18,16 @@ from megatron.energon.flavors.webdataset.field_access import FieldAccessError, f
 from megatron.energon.flavors.webdataset.metadata import WebdatasetMeta
 
 from vlmkit.base.errors import InputError, alternatives, one_line
-from vlmkit.data.conversation import SampleError, ShardPart
+from vlmkit.data.conversation import Media, SampleError, ShardPart
 from vlmkit.data.media.images import read_shard_sample
 from vlmkit.data.paths import ENERGON_FOLDER
-from vlmkit.data.readers.record import RawSample, Record, parse_json
+from vlmkit.data.readers.containers.parts import is_text_part, part_value, sample_of_parts
+from vlmkit.data.readers.containers.sample_types import SAMPLE_TYPES, is_unread
+from vlmkit.data.readers.record import RawSample, Record
 
 SHARD_FORMAT = 1
 FORMAT_KEY = "vlmkit_format"
-# Energon's fields, under the names that a flat row has.
-_SAMPLE_TYPES = {
-    "VQASample": {"image": "image", "context": "question", "answers": "answers", "answer_weights": "answer_weights"},
-    "CaptioningSample": {"image": "image", "caption": "caption"},
-}
 _CRUDE = ("CrudeWebdataset", "CrudeSample")
-_TEXT_PARTS = ("txt", "text", "cls")
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -55,40 +52,45 @@ class ShardRecord(Record):
         stored = read_shard_sample(self.file, number, kept=lambda key: f"{self.shard_name}/{key}" not in self.excluded)
         if stored is None:
             return None
-        values = {name: _decoded(name, content) for name, content in stored.items()}
-        parts = {name: ShardPart(shard=self.file, sample=number, part=name) for name in stored if values[name] is name}
-        if self.sample_type is None:
-            if "json" not in values:
-                raise SampleError(f"has no json part, only {', '.join(stored)}; give the dataset a sample_type")
-            return RawSample(values["json"], parts)
-        fields = {}
+        values = {name: part_value(name, stored[name]) if is_text_part(name) else name for name in stored}
+        parts: dict[str, Media] = {
+            name: ShardPart(shard=self.file, sample=number, part=name) for name in stored if not is_text_part(name)
+        }
+        return self._typed(self.sample_type, values, parts) if self.sample_type else sample_of_parts(values, parts)
+
+    def _typed(self, sample_type: str, values: dict[str, Any], parts: dict[str, Media]) -> RawSample:
+        kind, as_row = SAMPLE_TYPES[sample_type]
+        fields, paths = dict.fromkeys(_field_names(kind)), []
         for name, access in self.field_map.items():
-            try:
-                fields[_SAMPLE_TYPES[self.sample_type][name]] = _first_present(values, access)
-            except LookupError:
-                raise SampleError(f"has no {access} for its {name}; mend it, or the field_map") from None
-        return RawSample(fields, parts, self.sample_type)
+            if not (found := _first_present(values, access)):
+                if sample_type == "ChatMLSample" and name != "conversation":  # A chat has either kind, or none.
+                    continue
+                raise SampleError(f"has no {access} for its {name}; mend it, or the field_map")
+            fields[name] = found[1]
+            paths.append(found[0])
+        if sample_type == "ChatMLSample" and (pickled := {"jpgs", "videos"}.intersection(parts)):
+            raise SampleError(f"its {min(pickled)} part is a pickle, which could run code; store each file as a part")
+        row = as_row(kind(__key__=f"{self.file}:{self.line}", __restore_key__=(), **fields), parts)
+        unread = {name: fields[name] for name in self.field_map if is_unread(sample_type, name)}
+        for name, value in values.items():
+            read = [path[1:2] for path in paths if path[0] == name]
+            if not read:
+                unread[name] = value
+            elif isinstance(value, dict) and all(read):
+                unread |= {key: item for key, item in value.items() if [key] not in read}
+        return RawSample(row, parts, sample_type, unread)
 
 
-def _first_present(values: dict[str, Any], access: str) -> Any:
+def _field_names(kind: Any) -> list[str]:
+    return [each.name for each in dataclasses.fields(kind) if not each.name.startswith("__")]
+
+
+def _first_present(values: dict[str, Any], access: str) -> tuple[list[str], Any] | None:
+    """Return where a field was found, and its value."""
     for option in split_field_access(access):  # One by one, as Energon stops at a first choice that is missing.
-        try:
-            return field_access(values, [option])
-        except (FieldAccessError, LookupError, ValueError):
-            continue
-    raise LookupError
-
-
-def _decoded(name: str, content: bytes) -> Any:
-    """JSON and text are parsed. Any other part stands for itself, by name."""
-    suffix = name.rpartition(".")[2].lower()
-    if suffix not in ("json", *_TEXT_PARTS):
-        return name
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeError:
-        raise SampleError(f"its {name} part is not UTF-8; write it again") from None
-    return parse_json(text, f"mend its {name} part") if suffix == "json" else text
+        with contextlib.suppress(FieldAccessError, LookupError, ValueError):
+            return option, field_access(values, [option])
+    return None
 
 
 def _split(folder: Path, split: str) -> WebdatasetMeta | None:
@@ -129,14 +131,14 @@ def _sample_type(path: Path) -> tuple[str | None, dict[str, str]]:
     if kind in _CRUDE:
         return None, {}
     kind = kind.replace("Webdataset", "Sample")  # The older spelling.
-    if kind not in _SAMPLE_TYPES:
-        raise InputError(f"{path}: the sample type is {kind}; vlmkit reads {alternatives([*_SAMPLE_TYPES, _CRUDE[0]])}")
-    field_map = settings.get("field_map")
+    if kind not in SAMPLE_TYPES:
+        raise InputError(f"{path}: the sample type is {kind}; vlmkit reads {alternatives([*SAMPLE_TYPES, _CRUDE[0]])}")
+    field_map, names = settings.get("field_map"), _field_names(SAMPLE_TYPES[kind][0])
     if not isinstance(field_map, dict):
         raise InputError(
             f"{path} has no field_map, and vlmkit runs no sample_loader code from a dataset; add one that names "
-            f"{', '.join(list(_SAMPLE_TYPES[kind])[:3])}, as in `image: jpg`"
+            f"{', '.join(names[:3])}, as in `image: jpg`"
         )
-    if unknown := [name for name in field_map if name not in _SAMPLE_TYPES[kind]]:
-        raise InputError(f"{path}: {kind} has no field {unknown[0]}; use {alternatives(_SAMPLE_TYPES[kind])}")
+    if unknown := [name for name in field_map if name not in names]:
+        raise InputError(f"{path}: {kind} has no field {unknown[0]}; use {alternatives(names)}")
     return kind, {name: str(access) for name, access in field_map.items()}

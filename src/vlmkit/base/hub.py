@@ -1,4 +1,6 @@
-"""Models on the Hugging Face hub: which commit a revision is, and that commit's files in the hub's cache.
+"""The Hugging Face hub: which commit a revision is, and that commit's files in the hub's cache.
+
+A name is a model's id, or `datasets/` and a dataset's.
 
 The hub's client waits without limit for some answers and retries others for minutes. So the cache is looked at first,
 and a download starts only once the hub has answered one request of ours in time.
@@ -23,7 +25,8 @@ MAIN = "main"
 _PATIENCE_SECONDS = 10.0
 _PATIENCE_SECONDS_IF_CACHED = 3.0
 _FRESH_SECONDS = 60  # An answer lasts for one command's checks, and not for the life of a notebook.
-_CONFIG = "config.json"
+_USUAL_FILES = {"model": "config.json", "dataset": "README.md"}
+_CARD = ("README.md*",)  # As a pattern, it is never taken to be cached without the list of files.
 
 
 class HubError(InputError):
@@ -77,16 +80,31 @@ def snapshot(name: str, revision: str, patterns: Sequence[str], optional: bool =
     """
     commit = commit_of(name, revision)
     folder, are_weights = _snapshot_folder(name, commit), any(each.endswith(".safetensors") for each in patterns)
+    is_large = are_weights or (_kind(name) == "dataset" and patterns != _CARD)
     if _lacking(name, commit, patterns):
-        fault = _ask(name, commit, is_cached=folder.is_dir()).fault or _download(name, commit, patterns, are_weights)
+        fault = _ask(name, commit, is_cached=folder.is_dir()).fault or _download(name, commit, patterns, is_large)
         may_not_exist = optional and folder.is_dir() and _listing(name, commit) is None
         if (lacking := _lacking(name, commit, patterns)) and not may_not_exist:
             raise _refusal(name, commit, fault, lacking if folder.is_dir() else [])
-    if are_weights:  # Only now does the cache's branch move, or a mere plan would spoil the cache for offline use.
+    if is_large:  # Only now does the cache's branch move, or a mere plan would spoil the cache for offline use.
         for (asked, ref), answer in _answers.items():
             if (asked, answer.commit) == (name, commit) and ref != commit:
                 _write_ref(name, ref, commit)
     return folder
+
+
+def dataset_files(name: str, revision: str) -> tuple[Path, list[str]]:
+    """Return the commit's folder, with its card in it, and the names of all the files that the hub has for it."""
+    folder = snapshot(name, revision, _CARD)
+    return folder, sorted(_listing(name, folder.name) or ())
+
+
+def _kind(name: str) -> str:
+    return "dataset" if re.fullmatch("datasets/[^/]+/[^/]+", name) else "model"
+
+
+def _id(name: str) -> str:
+    return name.removeprefix("datasets/") if _kind(name) == "dataset" else name
 
 
 def _fresh_answer(name: str, revision: str) -> _Answer | None:
@@ -105,7 +123,8 @@ def _ask(name: str, revision: str, is_cached: bool) -> _Answer:
 
     def ask() -> None:
         try:
-            commit = get_hf_file_metadata(hf_hub_url(name, _CONFIG, revision=revision), timeout=2 * seconds).commit_hash
+            url = hf_hub_url(_id(name), _USUAL_FILES[_kind(name)], repo_type=_kind(name), revision=revision)
+            commit = get_hf_file_metadata(url, timeout=2 * seconds).commit_hash
         except errors.RemoteEntryNotFoundError as error:  # A processor needs no config.json.
             commit = error.response.headers.get("X-Repo-Commit")
         except Exception as error:  # The client raises its HTTP library's errors as well as its own.
@@ -122,24 +141,26 @@ def _ask(name: str, revision: str, is_cached: bool) -> _Answer:
     return _answers[name, revision]
 
 
-def _download(name: str, commit: str, patterns: Sequence[str], are_weights: bool) -> Exception | None:
+def _download(name: str, commit: str, patterns: Sequence[str], is_large: bool) -> Exception | None:
     """Return what went wrong, if anything."""
     from huggingface_hub import snapshot_download, utils
 
     repository = _repository(name)
     lock = repository.parent / ".locks" / repository.name / f"{commit}.lock"
     try:
-        if are_weights:
-            size = sum((_listing(name, commit) or {}).get(file, 0) for file in _lacking(name, commit, patterns))
-            _say(f"Downloading the weights of {name}{f' ({size / 1e6:,.0f} MB)' if size else ''}")
+        if is_large:
+            sizes, what = _listing(name, commit) or {}, "weights" if _kind(name) == "model" else "files"
+            size = sum(sizes.get(file, 0) for file in _lacking(name, commit, patterns))
+            _say(f"Downloading the {what} of {name}{f' ({size / 1e6:,.0f} MB)' if size else ''}")
             lock.parent.mkdir(parents=True, exist_ok=True)
         # Of the processes that share a cache, one downloads and shows the bar, and the others find the files there.
-        with utils.WeakFileLock(lock) if are_weights else utils.disable_progress_bars():
+        with utils.WeakFileLock(lock) if is_large else utils.disable_progress_bars():
             if _lacking(name, commit, patterns):  # The client warns if no file matches, hence the config.
-                snapshot_download(name, revision=commit, allow_patterns=[_CONFIG, *patterns])
+                wanted = [_USUAL_FILES[_kind(name)], *patterns]
+                snapshot_download(_id(name), repo_type=_kind(name), revision=commit, allow_patterns=wanted)
     except Exception as error:
         return error
-    if are_weights:
+    if is_large:
         gc.collect()  # The client leaves its bars open, and they would draw over what is printed next.
     return None
 
@@ -147,7 +168,7 @@ def _download(name: str, commit: str, patterns: Sequence[str], are_weights: bool
 def _repository(name: str) -> Path:
     from huggingface_hub import constants
 
-    return Path(constants.HF_HUB_CACHE).expanduser().resolve() / f"models--{name.replace('/', '--')}"
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve() / f"{_kind(name)}s--{_id(name).replace('/', '--')}"
 
 
 def _snapshot_folder(name: str, commit: str) -> Path:
@@ -175,7 +196,8 @@ def _listing(name: str, commit: str) -> dict[str, int] | None:
     from huggingface_hub import errors, get_cached_repo_tree
 
     try:
-        return {file.path: file.size for file in get_cached_repo_tree(name, revision=commit)}
+        files = get_cached_repo_tree(_id(name), repo_type=_kind(name), revision=commit)
+        return {file.path: file.size for file in files}
     except (errors.CachedRepoTreeNotFoundError, errors.HFValidationError):
         return None
 
@@ -192,7 +214,7 @@ def _refusal(name: str, revision: str, fault: Exception | None, lacking: Sequenc
     if not isinstance(fault, TimeoutError):  # It is cheap to ask again, and the user may have logged in by then.
         for key in [key for key in _answers if key[0] == name]:
             del _answers[key]
-    state = "is not a folder here"
+    state = "is not a folder here" if _kind(name) == "model" else "is not cached"
     if lacking:
         more = f" and {len(lacking) - 1} more" if lacking[1:] else ""
         state = f"is cached without {lacking[0]}{more}"
@@ -207,19 +229,21 @@ def _explained(name: str, revision: str, fault: Exception | None) -> tuple[str, 
     if isinstance(fault, errors.LocalEntryNotFoundError) and isinstance(fault.__cause__, Exception):
         fault = fault.__cause__
     hub, log_in = re.sub("//.*@", "//", constants.ENDPOINT), "run `hf auth login` or set HF_TOKEN"
-    fetch = f"fill the cache with `hf download {name}{'' if revision == MAIN else f' --revision {revision}'}`"
+    kind, options = _kind(name), "" if revision == MAIN else f" --revision {revision}"
+    fetch = f"fill the cache with `hf download {_id(name)}{'' if kind == 'model' else ' --repo-type dataset'}{options}`"
     status = fault.response.status_code if isinstance(fault, errors.HfHubHTTPError) else None
     if isinstance(fault, errors.OfflineModeIsEnabled):
         return "HF_HUB_OFFLINE is set", f"Unset it, {fetch}, or give a folder"
     if isinstance(fault, errors.GatedRepoError):
-        return "the model is gated", f"Ask for access at {hub}/{name}, then {log_in} as that user"
+        return f"the {kind} is gated", f"Ask for access at {hub}/{name}, then {log_in} as that user"
     if isinstance(fault, errors.RevisionNotFoundError):
-        return f"it has no revision {revision}", f"Set model.revision to a branch, tag or commit of {hub}/{name}"
+        key = "model.revision" if kind == "model" else "what follows the @"
+        return f"it has no revision {revision}", f"Set {key} to a branch, tag or commit of {hub}/{name}"
     if status == 403 or "Invalid credentials" in str(fault):
         return f"access is refused (HTTP {status})", f"Check the name and the token's rights; to change it, {log_in}"
     if status in (401, 404) or isinstance(fault, errors.HFValidationError):  # A mirror's 404 may not say which.
-        what = f"model or revision ({revision})" if status == 404 and revision != MAIN else "model"
-        return f"there is no such {what}, or it is private", f"Check the name; for a private model, {log_in}"
+        what = f"{kind} or revision ({revision})" if status == 404 and revision != MAIN else kind
+        return f"there is no such {what}, or it is private", f"Check the name; for a private {kind}, {log_in}"
     if isinstance(fault, OSError) and fault.errno:
         cause = f"the cache {constants.HF_HUB_CACHE} cannot be written ({fault.strerror})"
         return cause, "Make room, or set HF_HUB_CACHE to another folder"

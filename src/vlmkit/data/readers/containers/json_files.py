@@ -1,23 +1,23 @@
-"""Read a file's records as a stream: JSON Lines, one JSON array, or Parquet."""
+"""Read a file's records as a stream: JSON Lines, or one JSON array."""
 
-import io
 import itertools
 import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from vlmkit.data.conversation import Problem, SampleError
 from vlmkit.data.paths import MAX_RECORD_CHARACTERS
-from vlmkit.data.readers.record import DECODER, BrokenFile, RawSample, Record, parse_json
+from vlmkit.data.readers.containers.streams import check_decoded, open_text
+from vlmkit.data.readers.record import DECODER, BrokenFile, RawSample, Record, TableHints, parse_json
 
 _BLOCK = 2**16
 _TOO_LONG = f"is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters; keep large media in files of their own"
+_CUT_SHORT = "the file ends before its JSON does; it may have been cut short"
 _SPACE = re.compile(r"\s*")
 _BLANK = " \t\n\f\x1a\ufeff\xa0"  # Also a BOM, which joining files leaves at the start of a line.
-_ROWS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -25,26 +25,19 @@ class JsonRecord(Record):
     text: str
 
     def read(self) -> RawSample:
-        if not self.text.isascii() and re.search("[\udc80-\udcff]", self.text):
-            raise SampleError("holds bytes that are not UTF-8; save the file as UTF-8")
-        return RawSample(parse_json(self.text, "each line must be one whole JSON object"), {})
-
-
-def _open_text(path: Path) -> TextIO:
-    stream = path.open("rb")
-    encoding = json.detect_encoding(stream.peek(4)[:4])
-    return io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+        check_decoded(self.text)
+        return RawSample(parse_json(self.text, "each line must be one whole JSON object"))
 
 
 def spans_lines(path: Path) -> bool:
     """Whether the file is an array or indented objects, rather than an object on each line."""
-    with _open_text(path) as stream:
+    with open_text(path) as stream:
         return bool(re.match(r"\s*(\[|\{\s*?\n)", stream.read(_BLOCK)))
 
 
-def read_lines(path: Path) -> Iterator[Record | Problem]:
+def read_lines(path: Path, hints: TableHints) -> Iterator[Record | Problem]:
     file = str(path)
-    with _open_text(path) as stream:
+    with open_text(path) as stream:
         for number in itertools.count(1):
             line = stream.readline(MAX_RECORD_CHARACTERS + 1)
             if not line:
@@ -57,7 +50,7 @@ def read_lines(path: Path) -> Iterator[Record | Problem]:
                 yield JsonRecord(file, number, 0, len(text), text)
 
 
-class _Scanner:
+class Scanner:
     """Takes JSON values from a stream one by one. No streaming parser tells the line that a value starts on."""
 
     def __init__(self, stream: TextIO) -> None:
@@ -74,6 +67,11 @@ class _Scanner:
     def advance(self, count: int = 1) -> None:
         self.line += self._text.count("\n", self._at, self._at + count)
         self._at += count
+
+    def expect(self, character: str) -> None:
+        if self.peek() != character:
+            raise SampleError(f"not JSON (expecting {character}); mend it" if self.peek() else _CUT_SHORT)
+        self.advance()
 
     def value(self) -> str:
         while True:
@@ -101,10 +99,10 @@ class _Scanner:
         return bool(more)
 
 
-def read_array(path: Path) -> Iterator[Record | Problem]:
+def read_array(path: Path, hints: TableHints) -> Iterator[Record | Problem]:
     """A syntax error is the last thing read, as nothing tells where the next entry starts."""
-    with _open_text(path) as stream:
-        scanner = _Scanner(stream)
+    with open_text(path) as stream:
+        scanner = Scanner(stream)
         in_array = scanner.peek() == "["
         scanner.advance(in_array)
         try:
@@ -116,48 +114,9 @@ def read_array(path: Path) -> Iterator[Record | Problem]:
                 if scanner.peek() == ",":
                     scanner.advance()
             if in_array and not scanner.peek():
-                raise SampleError("the file ends before its array does; it may have been cut short")
+                raise SampleError(_CUT_SHORT)
             scanner.advance(in_array)
             if scanner.peek():
                 raise SampleError("text follows the end of the array; keep one array, or one object on each line")
         except SampleError as error:
             yield BrokenFile(str(path), scanner.line, f"{error}. Nothing after this can be read")
-
-
-@dataclass(frozen=True)
-class RowRecord(Record):
-    row: dict[str, Any]
-
-    def read(self) -> RawSample:
-        return RawSample(_without_nulls(self.row), {})
-
-
-def read_parquet(path: Path) -> Iterator[Record | Problem]:
-    import pyarrow.parquet  # Starts threads of its own, so only where it is needed.
-
-    number = 0
-    try:
-        with pyarrow.parquet.ParquetFile(str(path), buffer_size=2**20, pre_buffer=False) as table:
-            for batch in table.iter_batches(_ROWS_AT_ONCE, use_threads=False):
-                for row in batch.to_pylist():
-                    number += 1
-                    yield RowRecord(str(path), number, 0, batch.nbytes // batch.num_rows, row)
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
-        reason = f"cannot be read as Parquet ({str(error).strip()[:200]}); copy or write it again"
-        yield BrokenFile(str(path), number + 1, reason)
-
-
-def count_rows(path: Path) -> int:
-    import pyarrow.parquet
-
-    try:
-        return pyarrow.parquet.read_metadata(str(path)).num_rows
-    except (pyarrow.ArrowException, OSError):
-        return 0  # Reading the file says why.
-
-
-def _without_nulls(value: Any) -> Any:
-    """A column gives each of its rows the keys of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

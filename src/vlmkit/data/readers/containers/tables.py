@@ -1,0 +1,159 @@
+"""Read CSV and TSV, and find the header of any table that a person has laid out."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+from vlmkit.base.text import counted
+from vlmkit.data.conversation import Problem, SampleError
+from vlmkit.data.paths import (
+    MAX_CELL_CHARACTERS,
+    MAX_COLUMNS,
+    MAX_ROW_CHARACTERS,
+    MEDIA_SUFFIXES,
+    data_suffix,
+    suffix_of,
+)
+from vlmkit.data.readers.containers.streams import check_decoded, open_text
+from vlmkit.data.readers.record import BrokenFile, RawSample, ReadRecord, Record, TableHints, plain_key, quoted
+
+Cells = list[Any]  # Texts, and any that are Unreadable.
+
+TOP_ROWS = 50  # Among which the header is looked for.
+_TOP_CHARACTERS = 2**16
+_SEPARATORS = ",;\t|"
+_QUOTING = 'put the cell in quotes, and write each quote inside it twice, as ""'
+_GUARDED = re.compile('="([^"]*)"')  # How an export keeps Excel from making 7 of 007.
+
+
+def tidied(cell: str) -> str:
+    """Spaces around a cell are not seen in a spreadsheet. Those of several lines may be an indent."""
+    return cell if "\n" in cell and not cell.isspace() else cell.strip()
+
+
+def names_media(cells: Cells) -> bool:
+    return any(isinstance(cell, str) and suffix_of(cell) in MEDIA_SUFFIXES for cell in cells)
+
+
+def find_header(top: Sequence[Cells], hints: TableHints) -> tuple[int, int]:
+    """Return the header's place among rows that are not empty, and how many of its names are known.
+
+    It is the first of the rows with the most known names, or else of those that reach furthest to the right. A row
+    that names a media file is data, so the header lies above it.
+    """
+    above = list(itertools.takewhile(lambda cells: not names_media(cells), top)) or top[:1]
+    scores = [(len(hints.columns.intersection(map(plain_key, cells))), _width(cells)) for cells in above]
+    place = scores.index(max(scores))
+    return place, scores[place][0]
+
+
+def _width(cells: Cells) -> int:
+    return max((place for place, cell in enumerate(cells, 1) if cell), default=0)
+
+
+def table_records(
+    file: str, rows: Iterable[tuple[int, Cells] | Problem], hints: TableHints, notes: tuple[str, ...] = ()
+) -> Iterator[Record | Problem]:
+    """`rows` have their line numbers. A header that comes again, where files were joined, is no sample."""
+    filled = (row for row in rows if isinstance(row, Problem) or any(row[1]))
+    top = list(itertools.islice(filled, TOP_ROWS))
+    readable = [row for row in top if not isinstance(row, Problem)]
+    if not readable:
+        yield from (row for row in top if isinstance(row, Problem))
+        return
+    place, _ = find_header([cells for _, cells in readable], hints)
+    header_line, header = readable[place]
+    names = [str(name) if name else f"column {number}" for number, name in enumerate(header, 1)]
+    if fault := _header_fault(header, names):
+        yield BrokenFile(file, header_line, fault)
+        return
+    if place:
+        notes += (f"lie under a header on line {header_line}; the {counted(place, 'row')} above it went unread",)
+    width = _width(header)
+    for row in itertools.chain(top, filled):
+        if isinstance(row, Problem):
+            yield row
+        elif row[0] > header_line and row[1] != header:
+            line, cells = row
+            if len(cells) < width or any(cells[len(header) :]):
+                counts = f"has {counted(len(cells), 'cell')}, and the header on line {header_line} has {width}"
+                yield Problem(file, line, f"{counts}; make them agree, or if a cell holds a separator, {_QUOTING}")
+                continue
+            size = sum(len(cell) for cell in cells if isinstance(cell, str))
+            yield ReadRecord(file, line, 0, size, RawSample(dict(zip(names, cells, strict=False)), notes=notes))
+
+
+def _header_fault(header: Cells, names: list[str]) -> str | None:
+    if names_media(header):
+        return f"starts with the data {quoted(header)}; add a first row that names the columns, such as image,caption"
+    if len(set(keys := list(map(plain_key, names)))) < len(names):
+        twice = next(name for name, key in zip(names, keys, strict=True) if keys.count(key) > 1)
+        return f"has two columns named {quoted(twice)}; rename one"
+    return None
+
+
+def read_csv(path: Path, hints: TableHints) -> Iterator[Record | Problem]:
+    with open_text(path) as stream:
+        separator = _separator(stream.read(_TOP_CHARACTERS), "\t" if data_suffix(path.name) == "tsv" else ",", hints)
+    with open_text(path) as stream:
+        yield from table_records(str(path), _rows(str(path), stream, separator), hints)
+
+
+def _separator(top: str, usual: str, hints: TableHints) -> str:
+    """The one that gives the best header. `csv.Sniffer` is misled by a title, and by commas in sentences."""
+
+    def merit(separator: str) -> tuple[Any, ...]:
+        read = (row[1] for row in _rows("", io.StringIO(top), separator) if not isinstance(row, Problem))
+        rows = list(itertools.islice(filter(any, read), TOP_ROWS)) or [[""]]
+        place, known = find_header(rows, hints)
+        width = len(rows[place])
+        return known, width > 1, sum(len(cells) == width for cells in rows[place:]), width, separator == usual
+
+    return max(_SEPARATORS, key=merit)
+
+
+def _rows(file: str, stream: TextIO, separator: str) -> Iterator[tuple[int, Cells] | Problem]:
+    room = MAX_ROW_CHARACTERS
+
+    def lines() -> Iterator[str]:
+        nonlocal room
+        while line := stream.readline(room + 1):
+            room -= len(line)
+            if room < 0:
+                raise SampleError(f"has a row longer than the limit of {MAX_ROW_CHARACTERS:,} characters")
+            if len(line) > MAX_COLUMNS and '"' not in line and line.count(separator) >= MAX_COLUMNS:
+                raise SampleError(f"has more than the limit of {MAX_COLUMNS:,} columns")
+            yield line
+
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
+    reader = csv.reader(lines(), delimiter=separator, skipinitialspace=True, strict=True)
+    while True:
+        line, room = reader.line_num + 1, MAX_ROW_CHARACTERS
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except (csv.Error, SampleError) as error:
+            if "expected after" in str(error) and reader.line_num == line:
+                yield Problem(file, line, f"has text after a cell's closing quote; {_QUOTING}")
+                continue
+            yield BrokenFile(file, line, f"{_explained(error)}. Nothing after this can be read")
+            return
+        try:
+            check_decoded("".join(cells))
+        except SampleError as error:
+            yield BrokenFile(file, line, str(error))
+            return
+        yield line, [guarded[1] if (guarded := _GUARDED.fullmatch(cell)) else tidied(cell) for cell in cells]
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, SampleError):
+        return f"{error}; keep large media in files of their own"
+    if "field limit" in str(error):
+        return f"has a cell longer than the limit of {MAX_CELL_CHARACTERS:,} characters, or a quote that never closes"
+    return f"opens a quote that does not close with its cell; {_QUOTING}"

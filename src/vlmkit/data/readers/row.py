@@ -1,0 +1,34 @@
+"""A sample's keys while they are being read. Whatever is never taken is reported as not read."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from vlmkit.data.conversation import SampleError
+from vlmkit.data.readers.finder import MediaFinder
+from vlmkit.data.readers.record import RawSample, by_lower_key, plain_key, quoted
+
+_COLUMNS_SHOWN = 12
+
+
+class Row:
+    def __init__(self, raw: RawSample, finder: MediaFinder, ignored: Iterable[str]) -> None:
+        self.finder, self.notes, self._as_written = finder, list(raw.notes), raw.fields
+        self.fields = by_lower_key(raw.fields)  # Not yet taken.
+        self.cells = dict.fromkeys(map(plain_key, raw.fields)) | self.fields  # All of them, also the empty ones.
+        self.set_aside = {key: self.fields.pop(key) for key in ignored if key in self.fields}  # At the user's word.
+
+    def named(self, name: str, key: str) -> Any:
+        """Take the column that the data key `key` names."""
+        if plain_key(name) not in self.cells:
+            raise SampleError(f'has no "{name}"; add it, or correct {key}. {self.shown()}')
+        self.fields.pop(plain_key(name), None)
+        return self.cells[plain_key(name)]
+
+    def spelt(self, key: str) -> str:
+        """A key as the file has it."""
+        return next((str(name).strip() for name in self._as_written if plain_key(name) == key), key)
+
+    def shown(self) -> str:
+        cells = [f"{name} = {quoted(value)}" for name, value in self._as_written.items()]
+        more = f" and {len(cells) - _COLUMNS_SHOWN} more" if len(cells) > _COLUMNS_SHOWN else ""
+        return f"Its columns are {', '.join(cells[:_COLUMNS_SHOWN]) or 'none'}{more}"
