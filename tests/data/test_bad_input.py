@@ -13,7 +13,8 @@ from tests.support.commands import step_metrics, train_on_ranks, vlmkit
 from tests.support.data import conversations, model_words, open_data
 from tests.support.samples import chat, noise_image, write_jsonl, write_video
 from vlmkit.base.errors import InputError
-from vlmkit.data.readers import files
+from vlmkit.data.readers.containers import json_files
+from vlmkit.data.readers.record import TableHints
 
 
 def user_says(content, **others):
@@ -44,7 +45,7 @@ BAD = [
     (chat("q", "a", images=["cut.jpg"]), "cut.jpg cannot be read"),
     (chat("q", "a", images=["text.png"]), "text.png cannot be read as JPEG"),
     (chat("q", "a", images=["vast.png"]), "limit of 160,000,000 pixels"),
-    (chat("q", "a", images=["thin.png"]), "aspect ratio"),
+    (chat("q", "a", images=["endless.png"]), "too long to be padded"),
     (chat("q", "a", images=["pipe.png"]), "is not a file"),
     (chat("q", "a", images=["a\0.png"]), "cannot be opened"),
     (chat("q", "a", images=["http://127.0.0.1/a.png"]), "is a URL, and training fetches nothing"),
@@ -84,6 +85,7 @@ def damaged_inside(path):
 
 def test_check_lists_each_problem_by_file_and_line(qwen):
     noise_image("a.png", 40, 40), noise_image("thin.png", 2, 900), png_header("vast.png", 13_000), os.mkfifo("pipe.png")
+    noise_image("endless.png", 1, 200_000)
     Path("cut.jpg").write_bytes(Path(noise_image("cut.jpg", 64, 64)).read_bytes()[:900])
     Path("text.png").write_text("not a picture"), Path("text.png.mp4").write_text("not a video")
     Path("list.mp4").write_text(f"ffconcat version 1.0\nfile {write_video('real.mp4', 4)}\n")
@@ -133,7 +135,7 @@ def test_a_broken_file_stops_a_run_even_when_bad_samples_are_skipped(qwen, conte
     ("words", "said"),
     [
         (["data.train=https://127.0.0.1/a.jsonl"], "fetches nothing"),
-        (["data.train=."], "such as a.jsonl"),
+        (["data.train=.", "data.split=test"], "no test split"),
         (["data.train=b*.jsonl"], "there is no file"),
         (["data.blend={a.jsonl:0}"], "a number above 0"),
         (["data.blend={a.jsonl:1}", "data.train=a.jsonl"], "both set"),
@@ -149,12 +151,12 @@ def test_bad_data_keys_are_refused(qwen, words, said):
 
 
 def test_a_line_past_the_limit_is_refused_and_the_next_is_read(monkeypatch):
-    monkeypatch.setattr(files, "MAX_RECORD_CHARACTERS", 100_000)
+    monkeypatch.setattr(json_files, "MAX_RECORD_CHARACTERS", 100_000)
     samples = [chat("q" * 300_000, "a"), chat("q", "a")]
-    problem, record = files.read_lines(write_jsonl(Path("data.jsonl"), samples))
+    problem, record = json_files.read_lines(write_jsonl(Path("data.jsonl"), samples), TableHints())
     assert (problem.line, record.line) == (1, 2) and "longer than the limit" in problem.reason
     Path("data.json").write_text(json.dumps(samples))
-    (problem,) = files.read_array(Path("data.json"))
+    (problem,) = json_files.read_array(Path("data.json"), TableHints())
     assert "longer than the limit" in problem.reason
 
 

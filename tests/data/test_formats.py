@@ -264,7 +264,7 @@ def test_rows_that_would_teach_something_else_are_refused(qwen):
     rows = {
         "no answer": {"question": "How many?", "caption": "Two cats."},
         "is a list": {"question": "Which?", "answer": ["red", "blue"]},
-        'an image in "picture"': {"question": "What?", "answer": "A cat.", "picture": "cat.jpg"},
+        "there is no image": {"question": "What?", "answer": "A cat.", "picture": "cat.jpg"},
     }
     path = write_jsonl(Path("data.jsonl"), list(rows.values()))
     for said, problem in zip(rows, open_data(*qwen, f"data.train={path}")[1].problems(), strict=True):

@@ -1,15 +1,20 @@
 """Read data as a run does, without a model."""
 
-import io
-import json
-import tarfile
+import contextlib
+from pathlib import Path
 
+import torch
 import yaml
 from megatron.energon import BaseWebdatasetFactory
 
 from tests.support.commands import make_job
-from vlmkit.data.corpus import open_corpus
+from tests.support.containers import write_tar
+from vlmkit.config.schema import DataConfig
+from vlmkit.data.conversation import Problem, SampleError
+from vlmkit.data.corpus import open_corpus, split_sources
 from vlmkit.data.encoding.task_encoder import cook_record
+from vlmkit.data.media.images import open_media
+from vlmkit.data.readers.formats import parse
 from vlmkit.engine.inputs import task_encoder
 
 
@@ -52,13 +57,8 @@ def energon_dataset(folder, splits, settings, exclude=()):
     """What `energon prepare` leaves. Each sample is its parts by name; those that are not bytes become JSON."""
     folder.mkdir()
     for split, samples in splits.items():
-        with tarfile.open(folder / f"{split}.tar", "w") as tar:
-            for number, parts in enumerate(samples):
-                for name, content in parts.items():
-                    content = content if isinstance(content, bytes) else json.dumps(content).encode()
-                    member = tarfile.TarInfo(f"{split}{number}.{name}")
-                    member.size = len(content)
-                    tar.addfile(member, io.BytesIO(content))
+        files = [(f"{split}{number}.{name}", parts[name]) for number, parts in enumerate(samples) for name in parts]
+        write_tar(folder / f"{split}.tar", files)
     BaseWebdatasetFactory.prepare_dataset(
         folder, [f"{split}.tar" for split in splits], split_parts_patterns=[(s, f"{s}.tar") for s in splits], workers=1
     )
@@ -70,3 +70,41 @@ def energon_dataset(folder, splits, settings, exclude=()):
 
 def typed_as(name, **field_map):
     return {"sample_type": {"__module__": "megatron.energon", "__class__": name}, "field_map": field_map}
+
+
+def read_samples(path, needs_answer=True, **keys):
+    """What each record of a path gives, with no model: its parsed sample, or why it is bad."""
+    data, results = DataConfig(train=str(Path(path).absolute()), **keys), []
+    for source in split_sources(data, "train"):
+        for record in source.records():
+            try:
+                is_bad = isinstance(record, Problem)
+                results.append(record if is_bad else parse(record, source.root_for(record.file), data, needs_answer))
+            except SampleError as error:
+                results.append(record.problem(error))
+    return results
+
+
+def texts(parsed):
+    """A sample's turns, with [image] and [video] where its media go."""
+    assert not isinstance(parsed, Problem), parsed
+    names = {None: "[image]", "video": "[video]", "box": "[box]"}
+    return [
+        "".join(part if isinstance(part, str) else names[part and part["type"]] for part in turn["parts"])
+        for turn in parsed.sample.turns
+    ]
+
+
+def contents(parsed):
+    """The bytes of a sample's media."""
+    assert not isinstance(parsed, Problem), parsed
+    streams = [open_media(media, "image") for media in parsed.sample.media()]
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(stream).read() for stream in streams]
+
+
+def assert_same_encoding(ours, clean):
+    assert len(ours) == len(clean) > 0
+    for one, other in zip(ours, clean, strict=True):
+        assert (one.tokens.tolist(), one.labels.tolist()) == (other.tokens.tolist(), other.labels.tolist())
+        assert all(torch.equal(a.pixels, b.pixels) for a, b in zip(one.images, other.images, strict=True))

@@ -11,8 +11,8 @@ from urllib.parse import unquote, urlsplit
 from huggingface_hub import constants
 
 TOKEN = "hf_let_me_in"
-_FILE = re.compile(r"/(?P<name>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<path>.+)")
-_API = re.compile(r"/api/models/(?P<name>[^/]+/[^/]+)(/(?P<route>revision|tree)/(?P<revision>[^/]+))?")
+_FILE = re.compile(r"/(?P<name>(datasets/)?[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<path>.+)")
+_API = re.compile(r"/api/(models/)?(?P<name>(datasets/)?[^/]+/[^/]+)(/(?P<route>revision|tree)/(?P<revision>[^/]+))?")
 
 
 class MockHub(ThreadingHTTPServer):
@@ -26,7 +26,8 @@ class MockHub(ThreadingHTTPServer):
 
     def publish(self, name, folder, ref="main", extra=()):
         """Return the commit of the folder's files. `extra` names more, whose content does not matter."""
-        files = {path.name: path.read_bytes() for path in folder.iterdir()} | dict.fromkeys(extra, b"{}")
+        files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+        files |= dict.fromkeys(extra, b"{}")
         commit = hashlib.sha1(f"{name}{len(self.commits)}".encode()).hexdigest()
         self.commits[name, commit], self.refs[name, ref] = files, commit
         return commit

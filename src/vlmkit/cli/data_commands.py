@@ -39,7 +39,7 @@ def check_data(job: Job, console: Console) -> dict[str, Any]:
             found = [*index.problems(), *encode_everything(index, encoder, bar.update)]
             problems += sorted(found, key=lambda problem: (problem.file, problem.line))
             if not (found or index.usable_samples):
-                problems.append(Problem(str(index.source.path), 1, "holds no samples; write one on each line"))
+                problems.append(Problem(index.source.name, 1, "holds no samples; write one on each line"))
 
     splits = {split: _describe(job, split, corpus) for split, corpus in corpora.items()}
     samples = sum(index.usable_samples + index.bad_samples for index in indexes)
@@ -61,7 +61,7 @@ def _describe(job: Job, split: str, corpus: Corpus) -> dict[str, Any]:
         "samples": len(lengths),
         "tokens": int(lengths.sum()),
         "sources": [
-            {"path": str(index.source.path), "format": index.format, "notes": index.notes}
+            {"path": index.source.name, "format": index.format, "notes": index.notes}
             for index in (member.index for member in corpus.members)
         ],
     }

@@ -64,9 +64,10 @@ def refuse_other_trainers(content: Mapping[str, Any]) -> None:
         return
     recipe, unmatched = _translated(content, trainer)
     lines = [
-        f"this is a config of {trainer}, and no vlmkit recipe. Save this as a recipe to train the same way:\n",
+        f"this is a config of {trainer}, and no vlmkit recipe. This recipe says the same:\n",
         yaml.safe_dump(as_literal(recipe), sort_keys=False, allow_unicode=True),
-        "train.global_batch counts the rows of a step on all devices; multiply it by their number.",
+        "Save it, and give that file as the recipe. Keys that it leaves out take vlmkit's defaults.",
+        "train.global_batch counts the rows of a step on all devices, so multiply it by their number.",
     ]
     if "train" not in recipe.get("data", {}):
         lines.append("Add data.train, with the dataset's file or folder, or hf://datasets/OWNER/NAME.")
@@ -97,13 +98,21 @@ def _translated(content: Mapping[str, Any], trainer: str) -> tuple[Tree, list[st
     accumulated = _number(rest.pop("gradient_accumulation_steps", 1), 1)
     said = {"stage": "sft", "do_train": True, "lora_target_linear": True}
     unmatched = []
+    for name in ("datasets", "test_datasets"):  # axolotl's are objects, which also say how to read them.
+        if isinstance(listed := rest.get(name), list) and len(listed) == 1 and isinstance(entry := listed[0], dict):
+            rest[name] = entry.get("path")
+            unmatched += [f"{name}.{key}: {value}" for key, value in entry.items() if key != "path"]
+    if rest.get("warmup_steps") == 0 and "warmup_ratio" in rest:
+        del rest["warmup_steps"]
+    if rest.get("warmup_steps") == 1:  # Ours would take it as a share.
+        unmatched.append(f"warmup_steps: {rest.pop('warmup_steps')}")
     for name, value in rest.items():
         if said.get(name) == value or (name in _METHOD_KEYS and method in ("lora", "full")):
             continue
         try:
             key = _OURS[name]
-            keys[key] = _checked(key, _CONVERTERS.get(key, _plain)(value))
-        except (KeyError, ValueError, TypeError, InputError):
+            keys[key] = _checked(key, _CONVERTERS[key](value) if key in _CONVERTERS else value)
+        except (KeyError, ValueError, TypeError, AttributeError, InputError):
             unmatched.append(f"{name}: {value}" if name in (*_OURS, *_METHOD_KEYS, *said) else name)
     keys["train.global_batch"] = keys.get("train.micro_batch", 1) * accumulated
     if "train.steps" in keys:  # There, as here, steps win.
@@ -128,17 +137,9 @@ def _checked(key: str, value: Any) -> Any:
     return value
 
 
-def _plain(value: Any) -> Any:
-    return value
-
-
 def _dataset(value: Any) -> str:
     """One file, or one id on the hub. LLaMA-Factory's own names stand for entries of another file."""
     (entry,) = value if isinstance(value, list) else [value]
-    if isinstance(entry, dict):
-        if entry.keys() - {"path", "type", "ds_type"} and entry.get("split") != "train":
-            raise ValueError
-        entry = entry["path"]
     if _FILE.fullmatch(entry) and "#" not in entry and "," not in entry:
         return str(entry)
     if re.fullmatch(r"[\w.-]+/[\w.-]+", entry):

@@ -13,6 +13,7 @@ KEYS_OF_KIND = {
     ),
 }
 CONFIG_FORMAT = 1
+COLUMNS = {"columns": True}  # A column's name, or a list of them. OmegaConf has no type for that.
 
 
 def one_of(default: str | None, *choices: str) -> Any:
@@ -21,11 +22,6 @@ def one_of(default: str | None, *choices: str) -> Any:
 
 def at_least(minimum: float, default: float | None) -> Any:
     return field(default=default, metadata={"minimum": minimum})
-
-
-def columns() -> Any:
-    """A column's name, or a list of them. OmegaConf has no type for that."""
-    return field(default=None, metadata={"columns": True})
 
 
 @dataclass
@@ -93,11 +89,11 @@ class DataConfig:
     media_root: str | None = None
     prompt: str | None = None
     question_key: str | None = None
-    answer_key: Any = columns()
-    image_key: Any = columns()
-    video_key: Any = columns()
-    options_key: Any = columns()
-    ignore_keys: Any = columns()
+    answer_key: Any = field(default=None, metadata=COLUMNS)
+    image_key: Any = field(default=None, metadata=COLUMNS)
+    video_key: Any = field(default=None, metadata=COLUMNS)
+    options_key: Any = field(default=None, metadata=COLUMNS)
+    ignore_keys: Any = field(default=None, metadata=COLUMNS)
     choice_answer: str = one_of("auto", "auto", "letter", "text", "from0", "from1", "keep")
     literal_marks: bool = False
     caption_prompt: str = "Describe this image."

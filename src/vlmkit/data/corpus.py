@@ -179,7 +179,7 @@ def split_sources(data: DataConfig, split: str) -> list[DataSource]:
     )
     train = functools.partial(find_sources, split=data.split or "train", subset=data.subset, required=True)
     if split == "val" and data.val:
-        sources = val(Path(data.val)) or find_sources(Path(data.val), "train", data.subset, required=True)
+        sources = val(Path(data.val)) or find_sources(Path(data.val), None, data.subset, required=True)
     elif split == "val":
         sources = [each for path in map(Path, paths) if may_have_splits(path) for each in val(path)]
     elif data.train:

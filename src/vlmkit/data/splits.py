@@ -17,7 +17,8 @@ from fsspec.utils import glob_translate
 
 from vlmkit.base import hub
 from vlmkit.base.errors import InputError, alternatives, one_line
-from vlmkit.data.paths import MEDIA_SUFFIXES, data_suffix, is_hub_dataset, suffix_of
+from vlmkit.data.paths import MEDIA_SUFFIXES, data_suffix, is_hub_dataset, matching_files, suffix_of
+from vlmkit.runs.run import Run
 
 SIDECAR_SUFFIXES = ("txt", "caption", "json")
 _DATA_SUFFIXES = ("jsonl", "ndjson", "json", "parquet", "arrow", "feather", "csv", "tsv", "xlsx", "xlsm", "tar")
@@ -34,7 +35,8 @@ _NAMES_SHOWN = 3
 
 @dataclass(frozen=True)
 class Selection:
-    origin: str  # The folder or URL.
+    origin: str  # As it was given.
+    root: Path
     split: str | None  # None where the dataset has no splits.
     files: tuple[Path, ...]  # Files of samples; or images and videos, with the texts that lie beside them.
     passed_over: tuple[str, ...]  # Files that belong to no split, or are of no kind that is read.
@@ -44,8 +46,8 @@ class Selection:
         return any(suffix_of(file.name) in MEDIA_SUFFIXES for file in self.files)
 
 
-def select(path: Path, split: str, subset: str | None, required: bool = False) -> Selection | None:
-    """A dataset with no splits is all "train". From the hub, only the split's files are downloaded."""
+def select(path: Path, split: str | None, subset: str | None, required: bool = False) -> Selection | None:
+    """None asks for the only split. A dataset with no splits is all "train". The hub sends only the split's files."""
     origin, url = str(path), _hub_url(str(path)) if is_hub_dataset(path) else None
     if url:
         origin = re.sub("^hf:/+", "hf://", origin)
@@ -54,10 +56,14 @@ def select(path: Path, split: str, subset: str | None, required: bool = False) -
     else:
         root, names = path, sorted(_walk(path))
     splits, passed_over = _splits(origin, root, names, subset, url["inside"] if url else None)
-    named = [name for name in (split, *splits) if name in splits and _usual(name or "train") == _usual(split)]
+    named = list(splits) if len(splits) == 1 else []
+    if split:
+        named = [name for name in (split, *splits) if name in splits and _usual(name or "train") == _usual(split)]
     if not named and required:
-        known = alternatives(name or "train" for name in splits)
-        raise InputError(f"{origin} has no {split} split; set data.split or data.val_split to {known}")
+        fault, known = f"no {split} split" if split else "several splits", [name or "train" for name in splits]
+        raise InputError(
+            f"{origin} has {fault}; set data.split, or for validation data.val_split, to {alternatives(known)}"
+        )
     if not named:
         return None
     chosen = splits[named[0]]
@@ -69,7 +75,18 @@ def select(path: Path, split: str, subset: str | None, required: bool = False) -
     if url:
         with _naming(origin):
             hub.snapshot(url["name"], root.name, _download_patterns(chosen, names))
-    return Selection(origin, named[0], tuple(root / name for name in chosen), tuple(passed_over))
+    return Selection(origin, root, named[0], tuple(root / name for name in chosen), tuple(passed_over))
+
+
+def select_media(pattern: Path) -> Selection | None:
+    """Return what a pattern matches, if that is all images and videos."""
+    files = matching_files(pattern)
+    if files == [pattern] or not (files and all(_is_media(file.name) for file in files)):
+        return None
+    texts = (
+        Path(f"{stem}.{end}") for file in files for stem in (file, file.with_suffix("")) for end in SIDECAR_SUFFIXES
+    )
+    return Selection(str(pattern), files[0].parent, None, (*files, *filter(Path.is_file, texts)), ())
 
 
 def pinned(given: str, recorded: Sequence[str] = ()) -> str:
@@ -112,14 +129,18 @@ def _download_patterns(chosen: list[str], names: list[str]) -> list[str]:
 
 
 def _walk(root: Path) -> Iterator[str]:
+    """Yield the names of all files below, but for those of runs."""
+
     def refuse(error: OSError) -> None:
         raise InputError(f"{error.filename} cannot be listed ({error.strerror}); check its permissions")
 
+    seen = set()  # Links may lead round in a circle.
     for folder, subfolders, files in os.walk(root, onerror=refuse, followlinks=True):
-        place = Path(folder).resolve()
-        subfolders[:] = [  # A link to a folder above would never end.
-            name for name in subfolders if name[0] != "." and not place.is_relative_to((place / name).resolve())
-        ]
+        if (place := os.path.realpath(folder)) in seen or Run(Path(folder)).manifest.name in files:
+            subfolders.clear()
+            continue
+        seen.add(place)
+        subfolders[:] = sorted(name for name in subfolders if name[0] != ".")
         prefix = folder[len(str(root)) :].strip("/")
         yield from (posixpath.join(prefix, name) for name in files)
 

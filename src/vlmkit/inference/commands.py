@@ -11,6 +11,7 @@ from vlmkit.base.errors import InputError
 from vlmkit.base.text import counted
 from vlmkit.data.conversation import Problem, SampleError, printable
 from vlmkit.data.readers.formats import id_of
+from vlmkit.data.readers.record import Record
 from vlmkit.data.readers.sources import find_sources
 from vlmkit.inference.model import Model, Question
 from vlmkit.inference.options import Options
@@ -20,7 +21,10 @@ def answer_prompt(model: Model, fields: Mapping[str, Any], options: Options, out
     def show(text: str) -> None:
         print(printable(text) if out.isatty() else text, end="", file=out, flush=True)
 
-    ((_, answer),) = model.answers([model.given(fields, "the prompt")], options, show)
+    question = model.given(fields, "the prompt")
+    for note in question.notes:
+        print(printable(f"The prompt is one of those that {note}."), file=notes)
+    ((_, answer),) = model.answers([question], options, show)
     show("\n")
     if answer and answer.cut:
         print(f"The answer was cut at {_limit(len(answer.tokens), options)}.", file=notes)
@@ -71,18 +75,20 @@ def _remarks(question: Question, model: Model, id_key: str | None) -> Iterator[s
 
 def _questions(model: Model, path: Path, pipe: str | None, ids: deque[Any]) -> Iterator[Question | Problem]:
     data = model.encoder.data
-    for source in find_sources(path, data.split or "train", data.subset, required=True):
-        source = source.under(data)
+    for source in (each.under(data) for each in find_sources(path, data.split, data.subset, required=True)):
         for record in source.records():
-            root = data.media_root or str(Path.cwd()) if pipe else source.root_for(record.file)
-            record = replace(record, file=pipe) if pipe else record
-            try:
-                question = record if isinstance(record, Problem) else model.question(record, root, data)
-            except SampleError as error:
-                question = Problem.at(record.file, record.line, getattr(record, "entry", 0), error)
-            if question:
+            root = str(source.media_root or Path.cwd()) if pipe else source.root_for(record.file)
+            named = replace(record, file=pipe) if pipe else record
+            if question := named if isinstance(named, Problem) else _question(model, named, root):
                 ids.append(None if isinstance(record, Problem) else id_of(record))
                 yield question
+
+
+def _question(model: Model, record: Record, media_root: str) -> Question | Problem | None:
+    try:
+        return model.question(record, media_root, model.encoder.data)
+    except SampleError as error:
+        return record.problem(error)
 
 
 def _limit(tokens: int, options: Options) -> str:

@@ -29,14 +29,14 @@ def download_sources(job: Job, has_checkpoint: bool) -> None:
 
 
 def download_data(data: DataConfig) -> None:
+    """Fetch the splits that `split_sources` will ask the hub for."""
     for path in filter(is_hub_dataset, data_paths(data)):
-        has_val = (path == data.val or not (data.val or data.val_fraction)) and select(
-            Path(path), data.val_split or "val", data.subset, required=bool(data.val_split)
-        )
-        if path != data.val:
+        if path == data.train or path in (data.blend or ()):
             select(Path(path), data.split or "train", data.subset, required=True)
-        elif not has_val:
-            select(Path(path), "train", data.subset, required=True)
+        if path == data.val or not (data.val or data.val_fraction):
+            found = select(Path(path), data.val_split or "val", data.subset, required=bool(data.val_split))
+            if path == data.val and not found:
+                select(Path(path), None, data.subset, required=True)
 
 
 def download_weights(job: Job, has_checkpoint: bool) -> None:

@@ -39,6 +39,8 @@ def _of_data(job: Job) -> Iterator[tuple[str, str]]:
         for name in ("media_root", "*_key", "ignore_keys", "choice_answer", "caption_prompt", "pixel_boxes", "video_*"):
             yield f"data.{name}", "the run takes the demo set; add data.train=FILE"
     paths = [Path(path) for path in data_paths(data)]
+    if not (data.train or data.blend):
+        yield "data.split", "it is the split of data.train; that of data.val is data.val_split"
     if not any(map(may_have_splits, paths)):
         yield "data.*split", "only a folder or a dataset on the hub has splits"
         if not any(path.suffix.lower() in (".xlsx", ".xlsm") for path in paths):

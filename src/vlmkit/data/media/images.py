@@ -27,7 +27,7 @@ Size = tuple[int, int]  # Height and width.
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis", b"mif1", b"msf1")
-_SAMPLE_FORMAT, _UNSIGNED = 339, 1  # A TIFF tag, and its default.
+_SAMPLE_FORMAT, _UNSIGNED = 339, (1,)  # A TIFF tag, and its default.
 _FLOAT_SLACK = 1e-3  # Resizing and filters overshoot a little.
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _SIDEWAYS = (5, 6, 7, 8)
@@ -113,7 +113,7 @@ def _opened(media: Media) -> Iterator[tuple[Image.Image, BinaryIO]]:
         raise SampleError(f"the image {media_name(media)} has {limit}; shrink it") from None
     except UnidentifiedImageError:
         raise SampleError(
-            f"the image {media_name(media)} cannot be read as {alternatives([*_FORMATS, 'HEIC'])}; convert or replace it"
+            f"the image {media_name(media)} cannot be read as {alternatives([*_FORMATS, 'HEIC'])}; convert it"
         ) from None
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error) as error:
         raise SampleError(f"the image {media_name(media)} cannot be read ({error}); replace it") from None
@@ -164,26 +164,29 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
-    """`convert` would clip. Floats and 32-bit numbers state no range, so their values must tell which is white."""
+    """`convert` would clip."""
     values = np.asarray(image)
-    is_unsigned = image.format == "TIFF" and cast(Any, image).tag_v2.get(_SAMPLE_FORMAT, (_UNSIGNED,))[0] == _UNSIGNED
-    if values.dtype == np.int32 and is_unsigned:  # Pillow has only signed ones.
-        values = values.view(np.uint32)
-    low, high = values.min().item(), values.max().item()
-    white: int | None = None
-    if image.mode.startswith("I;16") or image.format == "PPM":
-        white = 65535 if image.mode != "F" else None
-    if image.mode == "F" and low >= -_FLOAT_SLACK and high <= 1 + _FLOAT_SLACK:
-        white = 1
-    elif not white and low >= 0 and (image.mode != "F" or np.array_equal(values, np.rint(values))):
-        full = np.iinfo(values.dtype).max if image.mode != "F" else 0
-        white = 255 if 1 < high <= 255 else 1 if high <= 1 else 65535 if high <= 65535 and full else None
-        white = white or (full if full // 4 < high <= full else None)
-    if not white:
-        raise ValueError(
-            f"its values run from {low:g} to {high:g}, so white is not known; scale them to 0..1 or 8 bits"
-        )
+    if (
+        image.mode == "I"
+        and image.format == "TIFF"
+        and cast(Any, image).tag_v2.get(_SAMPLE_FORMAT, _UNSIGNED) == _UNSIGNED
+    ):
+        values = values.view(np.uint32)  # Pillow has only signed ones.
+    has_16_bits = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+    white = 65535 if has_16_bits else _white(values)
     return Image.fromarray(np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8))
+
+
+def _white(values: np.ndarray) -> int:
+    """Floats and 32-bit numbers state no range, so their values must tell."""
+    low, high = values.min().item(), values.max().item()
+    if low >= -_FLOAT_SLACK and high <= 1 + _FLOAT_SLACK:
+        return 1
+    if low >= 0 and high <= 255 and np.array_equal(values, np.rint(values)):
+        return 255
+    if low >= 0 and values.dtype.kind != "f" and not 65535 < high < np.iinfo(values.dtype).max // 4:
+        return 65535 if high <= 65535 else int(np.iinfo(values.dtype).max)
+    raise ValueError(f"its values run from {low:g} to {high:g}, so white is not known: scale them from 0 to 1")
 
 
 def _as_seen(opened: Image.Image) -> Image.Image:

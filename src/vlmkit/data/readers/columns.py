@@ -1,13 +1,15 @@
-"""Make messages of a flat row: find its question, its options and its answer, and the columns that hold its media."""
+"""Make messages of a flat row: find its question, its options and its answer."""
 
 import re
 import shlex
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from vlmkit.config.schema import DataConfig
 from vlmkit.data.conversation import SampleError
-from vlmkit.data.readers.finder import Kind
+from vlmkit.data.readers.media_columns import MEDIA_KEYS
+from vlmkit.data.readers.messages import is_one_part
 from vlmkit.data.readers.options import OPTION_KEYS, Options, take_options
 from vlmkit.data.readers.record import (
     ClassName,
@@ -32,17 +34,16 @@ _ANSWERS = ("answer", "answers", "response", "output", "completion", "solution")
 _CAPTIONS = ("caption", "captions", "text")
 _CHOICES = ("label", "answer_idx", "answer_index", "correct_choice_idx", "correct_answer", "correct_option")
 _VOTED = {"answers", "answer_weights"}  # With these, a list holds rival answers and not the parts of one.
-_IMAGE_KEYS, _VIDEO_KEYS = ("images", "image"), ("videos", "video", "video_path", "frames")
-_OTHER_IMAGE_KEYS = ("image_path", "image_paths", "image_file", "image_url", "img", "file_name", "filename")
-_USUAL = {*CHAT_KEYS, *_QUESTIONS, *_ANSWERS, *_CAPTIONS, *OPTION_KEYS, *_IMAGE_KEYS, *_VIDEO_KEYS, *_OTHER_IMAGE_KEYS}
+_USUAL = {*CHAT_KEYS, *_QUESTIONS, *_ANSWERS, *_CAPTIONS, *OPTION_KEYS, *MEDIA_KEYS, "label"}
+_BESIDE_MEDIA = {*MEDIA_KEYS, *ID_KEYS, "fps", "system", "video_start", "video_end"}
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
-_NUMBERED_KEY = re.compile(r"(.*?)[ _-]?([0-9]{1,4})")
+REPLACED = "have data.prompt in place of their own question"
 
 
 def table_hints(data: DataConfig) -> TableHints:
     keys = (data.question_key, data.answer_key, data.image_key, data.video_key, data.options_key, data.ignore_keys)
-    typed = [*(name for key in keys for name in as_list(key)), *_PLACEHOLDER.findall(data.prompt or "")]
-    return TableHints(frozenset({*_USUAL, "label", *map(plain_key, typed)}), data.subset)
+    typed = {plain_key(name) for key in keys for name in as_list(key)}
+    return TableHints(frozenset(_USUAL | typed | _shown_columns(data.prompt)), data.subset)
 
 
 def filled_prompt(prompt: str, row: Row, options: Options | None = None) -> list[str]:
@@ -70,51 +71,56 @@ def _cell_text(value: Any) -> str:
 
 
 def is_chat(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(turn, dict) and "role" in turn for turn in value)
+    return isinstance(value, list) and bool(value) and all(map(is_message, value))
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys())
 
 
 def flat_messages(row: Row, data: DataConfig, needs_answer: bool) -> tuple[str, list[Any]]:
     """Return the row's format, and its messages."""
-    fields, format_ = row.fields, "question and answer"
-    question = _question(row, data)
+    own_question = _question(row, data)
     answer = named_answer(row, data.answer_key) if data.answer_key else _usual_answer(row, data.prompt)
     options = take_options(row, data.options_key, answer)
-    if answer is None and options:
-        answer = take_one(fields, _CHOICES, "choose one with data.answer_key")
-    own_question = question
-    if data.prompt and not is_chat(question):
-        question = filled_prompt(data.prompt, row, options)
-    if answer is None and own_question is None and not data.answer_key:
-        format_, answer = "captions", _caption(row)
-    if answer is None and (isinstance(fields.get("label"), ClassName) or (own_question is None and _has_label(row))):
-        format_, answer = "classes" if own_question is None else format_, fields.pop("label")
-
+    is_prompted = data.prompt and not is_chat(own_question)
+    question = filled_prompt(data.prompt, row, options) if data.prompt and is_prompted else own_question
+    is_described = answer is None and own_question is None  # Then a caption or a class serves as the answer.
+    if answer is None and not data.answer_key:
+        answer = _other_answer(row, is_described, has_options=bool(options))
     if answer is None and needs_answer:
         raise _unclear(row, question, data)
+
+    format_ = "columns under data.prompt" if is_prompted and own_question is None else "question and answer"
     if question is None:
-        if answer is None and not any(map(row.finder.kind, fields.values())) and not _names_media(row):
+        if answer is None and not _is_media_alone(row):
             advice = 'write {"prompt": "What is it?", "image": "a.jpg"}, or set data.prompt'
             raise SampleError(f"the keys {quoted(list(row.cells))} hold no prompt; {advice}")
-        if answer is not None and format_ == "question and answer" and not data.answer_key:
+        if not (is_described or data.answer_key):
             raise SampleError(f"has an answer but no question; set data.prompt or data.question_key. {row.shown()}")
-        format_, question = "classes" if format_ == "classes" else "captions", data.caption_prompt
-    elif data.prompt and own_question is None:
-        format_ = "columns under data.prompt"
-    if isinstance(answer, dict) and ("role" in answer or {"from", "value"} <= answer.keys()):
-        answer = [{"role": answer.get("from"), **answer}]
-    if isinstance(answer, list) and not is_chat(answer):
-        answer, is_voted = _one_answer(answer, row, is_caption=own_question is None)
+        format_, question = "classes" if isinstance(answer, ClassName) else "captions", data.caption_prompt
+    if isinstance(answer, list) and not (is_chat(answer) or (answer and all(map(is_one_part, answer)))):
+        is_voted = len(answer) > 1 and not _is_structure(answer, row)
         format_ += " (the likeliest of several)" if is_voted else ""
+        answer = Plain(as_json(answer)) if _is_structure(answer, row) else _likeliest(answer, row, own_question is None)
     if options:
         format_ += " with options"
         question, answer = _with_options(question, answer, options, row, data)
 
     asked = [{**turn, "loss": False} for turn in question] if is_chat(question) else [_said("user", question)]
     if answer is None:
-        return format_ if format_ == "captions" else "question", asked
-    if not is_chat(answer):
-        return format_, [*asked, _said("assistant", _answer_content(answer, row))]
-    return "prompt and completion", answer if answer[0]["role"] in ("user", "system") else asked + answer
+        return format_, asked
+    answered = answer_messages(answer)
+    is_whole_chat = str(answered[0].get("role") or answered[0].get("from")).lower() in ("user", "human", "system")
+    is_chat_like = is_chat(question) and is_chat(answer)
+    return (
+        "prompt and completion" if is_chat_like else format_,
+        answered if is_whole_chat and not is_chat_like else asked + answered,
+    )
+
+
+def answer_messages(answer: Any) -> list[Any]:
+    return answer if is_chat(answer) else [answer if is_message(answer) else _said("assistant", answer)]
 
 
 def _said(role: str, content: Any) -> dict[str, Any]:
@@ -124,53 +130,66 @@ def _said(role: str, content: Any) -> dict[str, Any]:
 def _question(row: Row, data: DataConfig) -> Any:
     if data.question_key:
         question = row.named(data.question_key, "data.question_key")
+        if question is None:
+            raise SampleError(f"has nothing in data.question_key; add it. {row.shown()}")
     else:
-        typed = {plain_key(name) for name in (*as_list(data.answer_key), *_PLACEHOLDER.findall(data.prompt or ""))}
-        usual = tuple(key for key in _QUESTIONS if key not in typed)
-        if data.prompt and not any(is_chat(row.fields.get(key)) for key in usual):  # It takes their place.
-            own = {key: row.fields.pop(key) for key in usual if key in row.fields}
-            row.set_aside |= own
-            return next(iter(own.values()), None)
+        typed = {*map(plain_key, as_list(data.answer_key)), *_shown_columns(data.prompt)}
+        usual = tuple(key for key in _QUESTIONS if key in row.fields and key not in typed)
+        if data.prompt and usual and not is_chat(row.fields[usual[0]]):
+            row.set_aside |= {key: row.fields.pop(key) for key in usual}
+            row.notes.append(REPLACED)
+            return row.set_aside[usual[0]]
         question = take_one(row.fields, usual, "choose one with data.question_key")
     if "instruction" in row.cells and isinstance(question, str) and row.fields.get("input"):  # Alpaca's two halves.
         return f"{question}\n{as_text(row.fields.pop('input'))}"
     return listed if is_chat(listed := maybe_list(question)) else question
 
 
+def _shown_columns(prompt: str | None) -> set[str]:
+    return set(map(plain_key, _PLACEHOLDER.findall(prompt))) if prompt else set()
+
+
 def named_answer(row: Row, answer_key: str | list[str]) -> Any:
     if isinstance(answer_key, str):
-        answer = row.named(answer_key, "data.answer_key")
-        return maybe_list(answer) if plain_key(answer_key) in ("answers", "captions") else answer
-    cells = {name: row.named(name, "data.answer_key") for name in answer_key}
-    return None if all(map(is_empty, cells.values())) else Plain(as_json(cells))
+        return _rivals(plain_key(answer_key), row.named(answer_key, "data.answer_key"))
+    if all([is_empty(row.named(name, "data.answer_key")) for name in answer_key]):  # noqa: C419 - each is taken.
+        return None
+    return Plain(as_json({name: row.cells[plain_key(name)] for name in answer_key}))
+
+
+def _rivals(key: str, value: Any) -> Any:
+    """Under a plural name, a table keeps a list of texts as one text. An object there is no answer to learn."""
+    if key not in ("answers", "captions"):
+        return value
+    if isinstance(value, dict):
+        raise SampleError(f'"{key}" is the object {quoted(value)}; give a list of texts, or name it "answer" for JSON')
+    listed = maybe_list(value)
+    return listed if listed and isinstance(listed, list) and all(isinstance(each, str) for each in listed) else value
+
+
+def _take_answer(row: Row, keys: Iterable[str]) -> Any:
+    present = {key: _rivals(key, row.fields.pop(key)) for key in keys if key in row.fields}
+    return take_one(present, tuple(present), "choose one with data.answer_key")
 
 
 def _usual_answer(row: Row, prompt: str | None) -> Any:
-    """A column that the prompt shows is not the answer."""
-    shown = set(map(plain_key, _PLACEHOLDER.findall(prompt or "")))
-    if "answers" in row.fields:
-        row.fields["answers"] = maybe_list(row.fields["answers"])
-    return take_one(row.fields, tuple(key for key in _ANSWERS if key not in shown), "choose one with data.answer_key")
+    shown = _shown_columns(prompt)
+    return _take_answer(row, (key for key in _ANSWERS if key not in shown))
 
 
-def _caption(row: Row) -> Any:
+def _other_answer(row: Row, is_described: bool, has_options: bool) -> Any:
+    """A label that is a number or a truth value is learnt only if the user names its column."""
     fields = row.fields
-    if "captions" in fields:
-        fields["captions"] = maybe_list(fields["captions"])
-    caption = take_one(fields, _CAPTIONS, "choose one with data.answer_key")
-    if "txt" in fields and caption in (None, fields["txt"]):  # A shard's part, which its JSON often repeats.
+    answer = _take_answer(row, _CHOICES if has_options else _CAPTIONS if is_described else ())
+    if is_described and "txt" in fields and answer in (None, fields["txt"]):  # A shard's JSON often repeats it.
         return fields.pop("txt")
-    return caption
+    label = fields.get("label")
+    is_name = is_described and isinstance(label, str) and not re.fullmatch(r"(?i)[-\d.]*|true|false", label)
+    return ClassName(fields.pop("label")) if answer is None and (is_name or isinstance(label, ClassName)) else answer
 
 
-def _has_label(row: Row) -> bool:
-    """A number or a truth value is learnt only if the user names its column."""
-    label = row.fields.get("label")
-    return isinstance(label, str) and not re.fullmatch(r"(?i)[-\d.]*|true|false", label)
-
-
-def _names_media(row: Row) -> bool:
-    return any(not is_empty(row.fields.get(key)) for key in (*_IMAGE_KEYS, *_VIDEO_KEYS, *_OTHER_IMAGE_KEYS))
+def _is_media_alone(row: Row) -> bool:
+    return bool(row.fields) and all(key in _BESIDE_MEDIA or row.finder.kind(value) for key, value in row.fields.items())
 
 
 def _unclear(row: Row, question: Any, data: DataConfig) -> SampleError:
@@ -179,7 +198,8 @@ def _unclear(row: Row, question: Any, data: DataConfig) -> SampleError:
     left = [row.spelt(key) for key, value in row.fields.items() if key not in ID_KEYS and not row.finder.kind(value)]
     if not left and question is None and any(map(row.finder.kind, row.fields.values())):
         return SampleError(
-            f"has media but no answer; add a caption column, a .txt of the same name, or a folder for each class. {row.shown()}"
+            "has media but no answer; add a caption column, a .txt of the same name, or a folder for each class. "
+            + row.shown()
         )
     keys = [] if question is not None else ["data.prompt=What is asked?"]
     keys.append(f"data.answer_key={left[-1] if left else 'COLUMN'}")
@@ -191,12 +211,15 @@ def _unclear(row: Row, question: Any, data: DataConfig) -> SampleError:
     return SampleError(f"{fault}. {row.shown()}. Say which is which, as in {shlex.join(keys)}{several}{asking}")
 
 
-def _one_answer(answers: list[Any], row: Row, is_caption: bool) -> tuple[Any, bool]:
-    """Return it, and whether it won a vote. VQA sets list each annotator's answer. A tie goes to the first."""
-    is_rival = bool(_VOTED.intersection(row.cells))
-    if not is_rival and answers and all(isinstance(each, dict | list) and "answer" not in each for each in answers):
-        return Plain(as_json(answers)), False
-    if len(answers) > 1 and not (is_caption or is_rival):
+def _is_structure(answers: list[Any], row: Row) -> bool:
+    """Whether a list is one answer, such as boxes with their labels."""
+    are_nested = all(isinstance(each, dict | list) and "answer" not in each for each in answers)
+    return bool(answers) and are_nested and not _VOTED.intersection(row.cells)
+
+
+def _likeliest(answers: list[Any], row: Row, is_caption: bool) -> str:
+    """VQA sets list each annotator's answer. A tie goes to the first."""
+    if len(answers) > 1 and not (is_caption or _VOTED.intersection(row.cells)):
         raise SampleError(
             f'the answer {quoted(answers)} is a list; write it as text, or name it "answers" to learn the commonest'
         )
@@ -207,15 +230,7 @@ def _one_answer(answers: list[Any], row: Row, is_caption: bool) -> tuple[Any, bo
     votes: Counter[str] = Counter()
     for answer, weight in zip(answers, weights, strict=True):
         votes[as_text(answer.get("answer", answer) if isinstance(answer, dict) else answer)] += weight
-    return votes.most_common(1)[0][0] if votes else "", len(answers) > 1
-
-
-def _answer_content(answer: Any, row: Row) -> Any:
-    if isinstance(answer, dict) and answer is row.cells.get("answers"):
-        raise SampleError(
-            f'"answers" is the object {quoted(answer)}; give a list of texts, or name it "answer" for JSON'
-        )
-    return answer
+    return votes.most_common(1)[0][0] if votes else ""
 
 
 def _with_options(question: Any, answer: Any, options: Options, row: Row, data: DataConfig) -> tuple[Any, Any]:
@@ -237,98 +252,3 @@ def _with_options(question: Any, answer: Any, options: Options, row: Row, data: 
     if how == "from0" and data.choice_answer == "auto" and not is_place:
         row.notes.append("have a number as the answer, taken to count the options from 0 (data.choice_answer)")
     return question, letter
-
-
-def media_columns(row: Row, data: DataConfig, has_inline: bool) -> tuple[dict[int, Any], list[Any]]:
-    """Take the row's images, by the number that a mark would give them, and its videos."""
-    fields, finder = row.fields, row.finder
-    found: dict[str, dict[str, Any]] = {"image": {}, "video": {}}
-    for kind, named, usual in (("image", data.image_key, _IMAGE_KEYS), ("video", data.video_key, _VIDEO_KEYS)):
-        if named:
-            found[kind] = {plain_key(name): row.named(name, f"data.{kind}_key") for name in as_list(named)}
-        elif not (kind == "video" and re.fullmatch(r"\d+", str(fields.get("frames"))[:12])):  # A count of frames.
-            found[kind] = _take_usual(row, usual)
-        else:
-            found[kind] = _take_usual(row, usual[:-1])
-    if not (has_inline or data.image_key or data.video_key or any(map(_values, found.values()))):
-        found["image"] = _take_usual(row, _OTHER_IMAGE_KEYS)
-        if not found["image"]:
-            found = {kind: _take_by_value(row, kind) for kind in ("image", "video")}
-    images = found["image"]
-    if not data.image_key and any(finder.kind(value) == "video" for value in images.values()) and not found["video"]:
-        return {}, _values(images)
-    if (data.image_key or data.video_key) and not (has_inline or any(map(_values, found.values()))):
-        raise SampleError(f"has nothing in data.{'image' if data.image_key else 'video'}_key; add it. {row.shown()}")
-    numbers = [_NUMBERED_KEY.fullmatch(key) for key in images]
-    if images and all(numbers) and all(len(as_list(maybe_list(value))) < 2 for value in images.values()):
-        by_number = {
-            int(number[2]): _values({"": value})
-            for number, value in zip(numbers, images.values(), strict=True)
-            if number
-        }
-        if len(by_number) == len(images):
-            return {number: own[0] for number, own in by_number.items() if own}, _videos(found["video"], row)
-    return dict(enumerate(_values(images), 1)), _videos(found["video"], row)
-
-
-def _values(columns: dict[str, Any]) -> list[Any]:
-    """A struct that a table has filled with nulls is empty too."""
-    return [each for value in columns.values() for each in as_list(maybe_list(value))]
-
-
-def _videos(columns: dict[str, Any], row: Row) -> list[Any]:
-    """A list of images is the frames of one video."""
-    videos = []
-    for listed in (as_list(maybe_list(value)) for value in columns.values()):
-        are_frames = listed and all(_is_frame(each, row) for each in listed)
-        videos += [listed] if are_frames else listed
-    return videos
-
-
-def _is_frame(value: Any, row: Row) -> bool:
-    is_gif = (
-        value[:4] == b"GIF8" if isinstance(value, bytes) else re.search(r"(?i)(^|\.)gif$|^data:image/gif", str(value))
-    )
-    return not isinstance(value, list | dict) and row.finder.kind(value) == "image" and not is_gif
-
-
-def _take_usual(row: Row, keys: tuple[str, ...]) -> dict[str, Any]:
-    """A URL is where media came from, if the sample also holds them."""
-    present = [key for key in keys if key in row.fields]
-    values = _values({key: row.fields[key] for key in present})
-    if values and all(map(row.finder.is_out_of_reach, values)) and any(_inside(row, "image") | _inside(row, "video")):
-        return {}
-    value = take_one(row.fields, keys, "choose one with data.image_key or data.video_key")
-    return {} if is_empty(value) else {present[0]: value}
-
-
-def _inside(row: Row, kind: Kind) -> dict[str, Any]:
-    finder = row.finder
-    return {
-        key: value
-        for key, value in row.fields.items()
-        if finder.kind(value) == kind and finder.is_inside(as_list(value)[0])
-    }
-
-
-def _take_by_value(row: Row, kind: Any) -> dict[str, Any]:
-    """Several columns go together only if they are numbered, or are the parts of a shard."""
-    finder, fields = row.finder, row.fields
-    columns = _inside(row, kind)
-    if not (columns or _inside(row, "video" if kind == "image" else "image")):
-        columns = {key: value for key, value in fields.items() if finder.kind(value) == kind}
-        near = {key: value for key, value in columns.items() if not finder.is_out_of_reach(value)}
-        columns = near or columns
-    if not columns:
-        return {}
-    if not all(isinstance(value, str) and value in finder.parts for value in columns.values()):
-        numbered = [match for key in columns if (match := _NUMBERED_KEY.fullmatch(key))]
-        names = [row.spelt(key) for key in columns]
-        if len(numbered) == len(columns) and len({match[1] for match in numbered}) == 1:
-            columns = {match[0]: columns[match[0]] for match in sorted(numbered, key=lambda match: int(match[2]))}
-        elif len(columns) > 1:
-            both = shlex.quote(f"data.{kind}_key=[{','.join(names)}]")
-            raise SampleError(f"has {kind}s in {' and '.join(names)}; say which the model sees, as in {both}")
-        else:
-            row.notes.append(f"take their {kind} from {names[0]}")
-    return {key: fields.pop(key) for key in columns}

@@ -18,9 +18,13 @@ from vlmkit.data.readers.record import Unreadable, by_lower_key, is_empty, is_nu
 
 Kind = Literal["image", "video", "audio", "document"]
 
-_SUFFIXES: dict[str, Kind] = {"pdf": "document", "svg": "document", "dcm": "document"}
-_SUFFIXES |= dict.fromkeys(IMAGE_SUFFIXES, "image") | dict.fromkeys(VIDEO_SUFFIXES, "video")
-_SUFFIXES |= dict.fromkeys(("wav", "mp3", "flac", "ogg", "m4a", "opus"), "audio")
+_SUFFIXES: dict[Kind, tuple[str, ...]] = {
+    "image": IMAGE_SUFFIXES,
+    "video": VIDEO_SUFFIXES,
+    "audio": ("wav", "mp3", "flac", "ogg", "m4a", "opus"),
+    "document": ("pdf", "svg", "dcm"),
+}
+_KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes}
 _SIGNATURES: dict[Kind, re.Pattern[bytes]] = {
     "image": re.compile(
         rb"(?s)\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*\0|MM\0\*|BM....\0\0|P[56]\s|....ftyp(avi|hei|hev|m[is]f1)"
@@ -77,11 +81,12 @@ class MediaFinder:
         if len(value) > _LONGEST_PATH or "\n" in (name := value.strip()):
             return None
         name = f".{name}" if name in self.parts else name.partition("?")[0] if is_url(name) else name
-        return _SUFFIXES.get(suffix_of(name))
+        return _KINDS.get(suffix_of(name))
 
     def is_inside(self, value: Any) -> bool:
         """Whether the sample itself holds it."""
-        return is_embedded(value) or (isinstance(value, str) and value in self.parts)
+        first = value[0] if isinstance(value, list) and value else value
+        return is_embedded(first) or (isinstance(first, str) and first in self.parts)
 
     def is_out_of_reach(self, value: Any) -> bool:
         name = _held(value)
@@ -111,7 +116,7 @@ class MediaFinder:
             )
         if self.root is None:
             raise SampleError(
-                f"the {kind} {quoted(name)} is no part of its sample; pack it there, or name a folder as data.media_root"
+                f"the {kind} {quoted(name)} is no part of its sample; pack it there, or set data.media_root"
             )
         if re.match(r"[A-Za-z]:[\\/]", name):
             raise SampleError(f"the {kind} {name} is on a Windows drive; give its path from this file's folder")

@@ -10,13 +10,16 @@ from vlmkit.data.readers import marks
 from vlmkit.data.readers.columns import (
     CHAT_KEYS,
     ID_KEYS,
+    REPLACED,
+    answer_messages,
     filled_prompt,
     flat_messages,
     is_chat,
-    media_columns,
+    is_message,
     named_answer,
 )
 from vlmkit.data.readers.finder import MediaFinder
+from vlmkit.data.readers.media_columns import take_media
 from vlmkit.data.readers.messages import MessageReader, read_tools
 from vlmkit.data.readers.record import (
     RawSample,
@@ -73,7 +76,7 @@ def parse(record: Record, media_root: str, data: DataConfig, needs_answer: bool 
     data = _keys_for(row, raw, data, needs_answer)
     if needs_answer:
         check_preferences(row, data)
-    reader = MessageReader(row.finder, ignored, data.literal_marks)
+    reader = MessageReader(row.finder, data, ignored)
     format_, is_flat = _read_turns(row, reader, data, needs_answer)
     turns = reader.turns
 
@@ -115,8 +118,9 @@ def _keys_for(row: Row, raw: RawSample, data: DataConfig, needs_answer: bool) ->
     is_lenient = not needs_answer or any(key in row.fields for key in (*CHAT_KEYS, "texts"))
     idle: dict[str, Any] = {}
     for key in _COLUMN_KEYS:
-        names = as_list(getattr(data, key))
-        if names and (raw.format or (is_lenient and not all(plain_key(name) in row.fields for name in names))):
+        if not (names := set(map(plain_key, as_list(getattr(data, key))))):
+            continue
+        if raw.format or (is_lenient and not (names <= row.cells.keys() and names & row.fields.keys())):
             idle[key] = None
     if row.fields.pop(PROMPT_KEY, None) == data.prompt and data.prompt:
         idle["prompt"] = None
@@ -135,10 +139,13 @@ def _read_turns(row: Row, reader: MessageReader, data: DataConfig, needs_answer:
         format_, messages = "user and assistant pairs", pairs
         del fields["texts"]
     else:
-        is_flat = not is_chat(fields.get("prompt"))
+        is_flat = not any(is_chat(fields.get(key)) for key in ("prompt", "question"))
         format_, messages = flat_messages(row, data, needs_answer)
     system, history = take_one(fields, ("system", "system_prompt")), fields.pop("history", None)
-    for message in messages if is_empty(history) else [*_listed(history, "history"), *messages]:
+    if not is_empty(history):
+        opening = sum(is_message(each) and "system" in (each.get("role"), each.get("from")) for each in messages[:1])
+        messages = [*messages[:opening], *_listed(history, "history"), *messages[opening:]]
+    for message in messages:
         reader.add(message)
     turns = reader.turns
     if system and turns and turns[0]["role"] == "system":
@@ -147,15 +154,10 @@ def _read_turns(row: Row, reader: MessageReader, data: DataConfig, needs_answer:
         turns.insert(0, Turn(role="system", parts=reader.parts(system, "system")))
     if not is_flat and data.answer_key and turns and turns[-1]["role"] != "assistant":
         answer = named_answer(row, data.answer_key)
-        is_message = isinstance(answer, dict) and {"role", "from"} & answer.keys()
-        for message in (
-            answer if is_chat(answer) else [answer if is_message else {"role": "assistant", "content": answer}]
-        ):
+        for message in answer_messages(answer):
             reader.add(message)
     if not is_flat and data.prompt:
         _put_prompt(row, reader, data.prompt)
-    elif data.prompt and not row.set_aside.keys() <= reader.ignored:
-        row.notes.append("have data.prompt in place of their own question")
     return format_, is_flat
 
 
@@ -169,7 +171,7 @@ def _put_prompt(row: Row, reader: MessageReader, prompt: str) -> None:
     parts = [part for piece in filled_prompt(prompt, row) for part in reader.parts(piece, "user")]
     places = [part for part in own if marks.is_place(part)]
     if len(places) < len(own):
-        row.notes.append("have data.prompt in place of their own question")
+        row.notes.append(REPLACED)
     turns[place]["parts"] = parts if any(map(marks.is_place, parts)) else places + parts
 
 
@@ -186,7 +188,7 @@ def _listed(value: Any, key: str) -> list[Any]:
 def _media(row: Row, reader: MessageReader, data: DataConfig) -> tuple[dict[int, Media], list[Video]]:
     """Return the images by their numbers, and the videos."""
     finder, fields = row.finder, row.fields
-    listed_images, listed_videos = media_columns(row, data, has_inline=bool(reader.images or reader.videos))
+    listed_images, listed_videos = take_media(row, data, has_inline=bool(reader.images or reader.videos))
     images = {number: finder.media(value) for number, value in listed_images.items()}
     videos, before = [], dict(fields)
     for value in listed_videos:  # The row's settings are each one's.

@@ -23,7 +23,7 @@ def settle_marks(turns: list[Turn], images: int, videos: int, are_literal: bool,
     marked = [
         (turn, place, part) for turn in turns for place, part in enumerate(turn["parts"]) if isinstance(part, Mark)
     ]
-    asked = [mark for turn, _, mark in marked if turn["role"] in ("user", "tool")]
+    asked: list[str] = [mark for turn, _, mark in marked if turn["role"] in ("user", "tool")]
     may_mark_video = videos and "<video>" not in asked and not count_places(turns, VIDEO)
     has_media = {"<image>": images or may_mark_video, "<video>": videos}
     are_placed = images > 0 and images == asked.count("<image>") + count_places(turns, None)

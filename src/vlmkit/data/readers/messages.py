@@ -7,10 +7,12 @@ from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Any
 
+from vlmkit.config.schema import DataConfig
 from vlmkit.data.conversation import VIDEO, Box, Media, SampleError, ToolCall, Turn, TurnPart, Video
 from vlmkit.data.paths import is_url
 from vlmkit.data.readers.finder import MediaFinder, decoded_base64
 from vlmkit.data.readers.record import (
+    CaptionPrompt,
     Plain,
     as_json,
     as_text,
@@ -51,8 +53,8 @@ class MessageReader:
     """Collects the turns, and the media that they name themselves."""
 
     finder: MediaFinder
+    data: DataConfig
     ignored: Set[str]
-    tags_are_text: bool
     turns: list[Turn] = field(default_factory=list)
     images: list[Media] = field(default_factory=list)
     videos: list[Video] = field(default_factory=list)
@@ -83,7 +85,7 @@ class MessageReader:
             raise SampleError(f"the role {quoted(spelling)} is not known; use system, user, assistant or tool")
         content = take_one(fields, ("content", "value", "text"))
         loss = _loss_switch(take_one(fields, ("loss", "weight", "train")))
-        calls, reasoning = [], None
+        calls, reasoning = list[ToolCall](), None
         if role == "call":
             reasoning, content, calls = _call_turn(content)
         elif role == "assistant":
@@ -112,7 +114,7 @@ class MessageReader:
         content = _typed_in_text(content) if role == "user" else content
         if role == "tool" and isinstance(content, dict | list) and not _is_typed(content):
             return [_as_json(content)]
-        if role == "assistant" and isinstance(content, dict) and not _is_one_part(content):
+        if role == "assistant" and isinstance(content, dict) and not is_one_part(content):
             return [Plain(as_json(content))]
         parts: list[TurnPart] = []
         if isinstance(content, list) or _is_typed(content):
@@ -149,7 +151,7 @@ class MessageReader:
 
     def _marked(self, value: Any, role: str) -> list[TurnPart]:
         """<video> is also an HTML tag, so it is a mark only where a video could stand."""
-        text = as_text(value)
+        text = self.data.caption_prompt if isinstance(value, CaptionPrompt) else as_text(value)
         if "<" not in text or isinstance(text, Plain):
             return [text] if text else []
         parts: list[TurnPart] = []
@@ -158,7 +160,7 @@ class MessageReader:
         def add_text(end: int) -> None:
             parts.extend(Mark(piece) if piece in marks else piece for piece in _MARKS.split(text[start:end]) if piece)
 
-        for tag in _IMAGE_TAG.finditer(text) if role == "user" and not self.tags_are_text else ():
+        for tag in _IMAGE_TAG.finditer(text) if role == "user" and not self.data.literal_marks else ():
             if self.finder.kind(tag[1]) or is_url(tag[1]):
                 add_text(tag.start())
                 self.images.append(self.finder.media(tag[1]))
@@ -196,11 +198,11 @@ def _typed_in_text(content: Any) -> Any:
     if type(content) is str and content.endswith(("}", "]")) and _PART_AS_TEXT.match(content):
         with contextlib.suppress(SampleError):
             parsed = unpacked(content, "content")
-            return parsed if all(map(_is_one_part, parsed if isinstance(parsed, list) else [parsed])) else content
+            return parsed if all(map(is_one_part, parsed if isinstance(parsed, list) else [parsed])) else content
     return content
 
 
-def _is_one_part(value: Any) -> bool:
+def is_one_part(value: Any) -> bool:
     """An object that is an answer may have a "type" too."""
     keys = {"type", "text", "value", "content", "box", "units", "index", "image", "image_url", "video", "url", "path"}
     return isinstance(value, dict) and _is_typed(value) and {key for key in value if value[key] is not None} <= keys

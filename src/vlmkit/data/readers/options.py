@@ -102,7 +102,7 @@ def _of_columns(row: Row, answer: Any) -> Options | None:
     if not (answer is None or (isinstance(answer, str) and len(answer.strip()) == 1 and answer.strip().isalpha())):
         columns = [match for match in columns if match[1]]
     columns = sorted(
-        (match for match in columns if match[0] in row.fields or row.cells[match[0]] is None),
+        (match for match in columns if match[0] in row.fields or is_empty(row.cells[match[0]])),
         key=lambda match: match[2].zfill(2),
     )
     labels = [match[2].upper() for match in columns]

@@ -77,8 +77,16 @@ class Unreadable:
     reason: str
 
 
+class CaptionPrompt:
+    """Stands for `data.caption_prompt`, which a container does not know."""
+
+
 class Plain(str):
     """Text in which nothing is a mark."""
+
+
+class Blank(str):
+    """An empty cell of a spreadsheet, which is a missing value everywhere but in a JSON answer."""
 
 
 class ClassName(str):

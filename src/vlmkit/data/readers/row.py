@@ -5,7 +5,7 @@ from typing import Any
 
 from vlmkit.data.conversation import SampleError
 from vlmkit.data.readers.finder import MediaFinder
-from vlmkit.data.readers.record import RawSample, by_lower_key, plain_key, quoted
+from vlmkit.data.readers.record import Blank, RawSample, by_lower_key, plain_key, quoted
 
 _COLUMNS_SHOWN = 12
 
@@ -13,8 +13,9 @@ _COLUMNS_SHOWN = 12
 class Row:
     def __init__(self, raw: RawSample, finder: MediaFinder, ignored: Iterable[str]) -> None:
         self.finder, self.notes, self._as_written = finder, list(raw.notes), raw.fields
-        self.fields = by_lower_key(raw.fields)  # Not yet taken.
-        self.cells = dict.fromkeys(map(plain_key, raw.fields)) | self.fields  # All of them, also the empty ones.
+        filled = by_lower_key(raw.fields)
+        self.cells = dict.fromkeys(map(plain_key, raw.fields)) | filled  # All of them, also the empty ones.
+        self.fields = {key: value for key, value in filled.items() if not isinstance(value, Blank)}  # Not yet taken.
         self.set_aside = {key: self.fields.pop(key) for key in ignored if key in self.fields}  # At the user's word.
 
     def named(self, name: str, key: str) -> Any:
@@ -22,7 +23,7 @@ class Row:
         if plain_key(name) not in self.cells:
             raise SampleError(f'has no "{name}"; add it, or correct {key}. {self.shown()}')
         self.fields.pop(plain_key(name), None)
-        return self.cells[plain_key(name)]
+        return None if isinstance(value := self.cells[plain_key(name)], Blank) else value
 
     def spelt(self, key: str) -> str:
         """A key as the file has it."""

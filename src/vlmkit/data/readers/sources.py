@@ -16,7 +16,7 @@ from vlmkit.data.readers.containers.folders import read_media
 from vlmkit.data.readers.containers.kinds import container_of, read_file
 from vlmkit.data.readers.containers.shards import read_shards, read_yaml, shard_files
 from vlmkit.data.readers.record import Record, TableHints
-from vlmkit.data.splits import Selection, select, some_of
+from vlmkit.data.splits import Selection, select, select_media, some_of
 
 _LISTS = {"blend": "weight", "datasets": "weight", "blend_epochized": "repetitions"}
 _ENTRY_KEYS = ("path", "split_part", "aux", "subflavors", "shuffle_over_epochs_multiplier")
@@ -29,12 +29,16 @@ class DataSource:
     media_root: Path | None = None
     weight: float | None = None  # Its share of a blend's samples.
     repeats: float = 1  # Passes in an epoch, where there are no weights.
-    selection: Selection | None = None  # Of any other folder, or of a dataset on the hub.
+    selection: Selection | None = None  # Of any other folder, a dataset on the hub, or a pattern of media.
     hints: TableHints = field(default_factory=TableHints)
 
     def __str__(self) -> str:
-        name, split = (self.selection.origin, self.selection.split) if self.selection else (self.path, self.split)
-        return f"{name} ({split} split)" if split else str(name)
+        split = self.selection.split if self.selection else self.split
+        return f"{self.name} ({split} split)" if split else self.name
+
+    @property
+    def name(self) -> str:
+        return self.selection.origin if self.selection else str(self.path)
 
     def under(self, data: DataConfig) -> "DataSource":
         """Return it with what the data keys say about reading it."""
@@ -69,7 +73,7 @@ class DataSource:
         if self.split:
             yield from read_shards(self.path, self.split)
         elif self.selection and self._is_media():
-            yield from read_media(self.selection.files, self.path / (self.selection.split or ""))
+            yield from read_media(self.selection.files, self.selection.root / (self.selection.split or ""))
         else:
             for file in self.files():
                 yield from read_file(file, self.hints)
@@ -79,18 +83,22 @@ class DataSource:
 
 
 def find_sources(
-    path: Path, split: str, subset: str | None = None, required: bool = False, parents: tuple[Path, ...] = ()
+    path: Path, split: str | None, subset: str | None = None, required: bool = False, parents: tuple[Path, ...] = ()
 ) -> list[DataSource]:
-    """A plain file serves as any split. Anything else that lacks the split gives nothing, unless it is `required`."""
+    """A plain file serves as any split. Anything else that lacks the split gives nothing, unless it is `required`.
+
+    With no `split`, it is a dataset's only one, or Energon's train split.
+    """
     if not may_have_splits(path):
-        return [DataSource(path)]
-    if (path / ENERGON_FOLDER).is_dir():
-        sources = [DataSource(path, split)] if shard_files(path, split) else []
-    elif is_metadataset(path):
-        sources = _read_metadataset(path, split, parents)
-    else:
+        return [DataSource(path, selection=select_media(path))]
+    if not (is_metadataset(path) or (path / ENERGON_FOLDER).is_dir()):
         selection = select(path, split, subset, required)
-        sources = [DataSource(path, selection=selection)] if selection else []
+        return [DataSource(path, selection=selection)] if selection else []
+    split = split or "train"
+    if path.is_dir():
+        sources = [DataSource(path, split)] if shard_files(path, split) else []
+    else:
+        sources = _read_metadataset(path, split, parents)
     if required and not sources:
         raise InputError(f"{path} has no {split} split; add one, or pick another with data.split or data.val_split")
     return sources

@@ -25,10 +25,10 @@ _CHOSEN = re.compile(
 # Names of verdicts, each of which is bad if it is false, true, or a mark of 0 or less.
 _GOOD = re.compile(
     r"label|kto_(tag|label)|verdict|judge?ment|feedback|preference|thumbs?(_?up)?|quality"
-    r"|(\w+_)?(good|correct(ness)?|right|valid|ok|accepted|approved|desirable|helpful|liked|passed|preferred|chosen|keep)"
+    r"|(\w+_)?(good|correct(ness)?|valid|ok|accepted|approved|desirable|helpful|liked|passed|preferred|chosen|keep)"
 )
 _BAD = re.compile(r"(\w+_)?(bad|wrong|incorrect|invalid|rejected|undesirable|hallucinat(ed|ion)|flagged|thumbs_?down)")
-_MARK = re.compile(r"(\w+_)?(score|reward|rating)")
+_MARK = re.compile(r"((answer|response|quality|human|judge|overall|final)_)?(score|reward|rating)")
 _NO = re.compile(r"false|no|n|0|-1|negative|poor|low|down|fail(ed)?|invalid|reject")
 _YES = re.compile(r"true|yes|y|1|x")
 _CONDEMNED = re.compile(r"bad|wrong|incorrect|rejected|undesirable|hallucinated|thumbs?[ _-]?down|👎")
@@ -100,7 +100,8 @@ def check_unread(
                 fault, way = found
                 where = f'"{name}"' if name == key else f'"{name}" of "{key}"'
                 raise SampleError(
-                    f"{fault} in {where}, which is not read; {way}, or if it does not matter, add {_ignoring(key, data)}"
+                    f"{fault} in {where}, which is not read; {way}, "
+                    f"or if it does not matter, add {_ignoring(key, data)}"
                 )
 
 
@@ -134,7 +135,9 @@ def _as_media(key: str, value: Any, setting: _Setting) -> tuple[str, str] | None
         return None
     if kind in ("image", "video") and (not has_media or _is_other_media(key, as_list(maybe_list(value))[0], setting)):
         return f"has {'an image' if kind == 'image' else 'a video'}", f"name all that the model sees in data.{kind}_key"
-    if not has_media and (kind or isinstance(value, bytes) or (_MEDIA_NAME.fullmatch(key) and value not in (0, True))):
+    if not has_media and (
+        kind or finder.is_inside(value) or (_MEDIA_NAME.fullmatch(key) and not isinstance(value, bool))
+    ):
         return (
             f"has no image, but {quoted(value)}",
             "give the path of an image or a video as data.image_key or data.video_key",
@@ -188,6 +191,13 @@ def _picks_from(listed: list[Any], setting: _Setting) -> bool:
     )
 
 
+def _is_lowest(key: str, mark: str) -> bool:
+    """Stars start at 1. Any other score may lie on any scale."""
+    return (
+        mark in ("0", "-1") or (key.endswith("rating") and mark == "1") or (key.endswith("reward") and mark[:1] == "-")
+    )
+
+
 def _as_verdict(key: str, value: Any, setting: _Setting) -> tuple[str, str] | None:
     if (
         not setting.needs_answer
@@ -200,10 +210,10 @@ def _as_verdict(key: str, value: Any, setting: _Setting) -> tuple[str, str] | No
         _CONDEMNED.fullmatch(said)
         or (_NO.fullmatch(said) and _GOOD.fullmatch(key))
         or (_YES.fullmatch(said) and _BAD.fullmatch(key))
-        or (said in ("0", "-1") and _MARK.fullmatch(key))
+        or (_MARK.fullmatch(key) and _is_lowest(key, said))
     )
     is_the_answer = (
-        is_bad and isinstance(value, str) and re.match(rf"{re.escape(said)}\b", setting.text("assistant").lower())
+        is_bad and not isinstance(value, bool) and re.match(rf"{re.escape(said)}\b", setting.text("assistant").lower())
     )
     if not is_bad or is_the_answer:
         return None

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections import Counter
@@ -32,6 +33,7 @@ from vlmkit.data.readers.sources import DataSource
 from vlmkit.data.workers import in_chunks, map_on_cores
 
 _SHARD_SAMPLES, _SHARD_BYTES = 10_000, 2**30
+_LIKE_A_MARK = re.compile(r"<\|?(image|img|video)")
 
 
 @dataclass
@@ -154,9 +156,7 @@ def _as_row(sample: Conversation) -> dict[str, Any]:
 
     def typed(part: TurnPart) -> Any:
         if isinstance(part, str):
-            return {"type": "text", "text": part} | (
-                {"literal": True} if "<im" in part or "<video>" in part or "<|im" in part else {}
-            )
+            return {"type": "text", "text": part} | ({"literal": True} if _LIKE_A_MARK.search(part) else {})
         if part == VIDEO:
             video = next(videos)
             return {"type": "video", "video": video["source"], "fps": video["fps"], **video.get("settings", {})}

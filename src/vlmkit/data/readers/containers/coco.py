@@ -77,7 +77,9 @@ def read_coco(path: Path, hints: TableHints) -> Iterator[Record | Problem]:
 
 
 def _records(path: Path) -> Iterator[Record | Problem]:
-    file, images, labels = str(path), {}, {}
+    file = str(path)
+    images: dict[str, tuple[int, int, Any, tuple[Any, Any]]] = {}  # By id: its line, entry, name and size.
+    labels: dict[str, Any] = {}
     for key, line, entry, item in _items(path):
         if key in ("images", "categories"):
             if not isinstance(item, dict) or "id" not in item:
@@ -91,7 +93,7 @@ def _records(path: Path) -> Iterator[Record | Problem]:
             labels[str(item["id"])] = item.get("name")
 
     boxes: dict[str, list[Any]] = defaultdict(list)
-    captioned, unread = set(), {}
+    captioned, unread = set[str](), dict[str, str]()
     for _, line, entry, item in (each for each in _items(path) if each[0] == "annotations"):
         owner = str(item.get("image_id")) if isinstance(item, dict) else None
         if owner not in images or not ("caption" in item or "bbox" in item):

@@ -57,7 +57,7 @@ def _records(path: Path, hints: TableHints) -> Iterator[Record | Problem]:
         notes = [f"are on the sheet {title}; sheets not read: {', '.join(others)}"] if others else []
         notes += ["are in a workbook whose own pictures are not read"] if has_pictures else []
         rows = enumerate(_rows(values[title], formulas[title]), 1)
-        yield from table_records(str(path), rows, hints, tuple(notes))
+        yield from table_records(str(path), rows, hints, tuple(notes), is_grid=True)
 
 
 def _chosen_sheet(tops: dict[str, list[Cells]], hints: TableHints) -> str | None:
@@ -75,13 +75,10 @@ def _rows(values: Any, formulas: Any) -> Iterator[Cells]:
     """Only the second view of a sheet tells an empty cell from a formula that was never worked out."""
     values.reset_dimensions()  # Some programs state them wrongly, and rows would be cut off.
     formulas.reset_dimensions()
-    width = 0
     for number, (own, written) in enumerate(zip(values.iter_rows(), formulas.iter_rows(), strict=True), 1):
         if number > _LAST_ROW:
             raise SampleError(f"has more than the limit of {_LAST_ROW:,} rows; save it as CSV")
-        cells = [_text(cell, source.data_type == "f") for cell, source in zip(own, written, strict=True)]
-        width = max(width, len(cells))
-        yield cells + [""] * (width - len(cells)) if cells else []
+        yield [_text(cell, source.data_type == "f") for cell, source in zip(own, written, strict=True)]
 
 
 def _text(cell: Any, is_formula: bool) -> str | Unreadable:

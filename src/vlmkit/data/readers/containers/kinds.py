@@ -80,9 +80,9 @@ def _text_container(path: Path) -> str:
         top = stream.read(2**12)
     suffix = data_suffix(path.name)
     if suffix in ("csv", "tsv"):
-        is_json = re.match(r'[\s\[]*\{\s*"', top)
+        is_json = bool(re.match(r'[\s\[]*\{\s*"', top))
     else:
-        is_json = "json" in suffix or re.search(r"^\s*[\[{]", top, re.MULTILINE) or not top.strip()
+        is_json = "json" in suffix or bool(re.search(r"^\s*[\[{]", top, re.MULTILINE)) or not top.strip()
     if not is_json:
         return "CSV"
     return "COCO" if is_coco(path) else "JSON array" if spans_lines(path) else "JSONL"

@@ -5,9 +5,10 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from megatron import energon
+from megatron.energon.flavors.vqa_and_ocr import VQAOCRSample
 
 from vlmkit.data.conversation import SampleError
-from vlmkit.data.readers.record import Plain, as_list, as_text, is_number, quoted
+from vlmkit.data.readers.record import CaptionPrompt, Plain, as_list, as_text, is_number, quoted
 
 Row = dict[str, Any]
 _OCR_PROMPT = "Read the text in this image."
@@ -24,7 +25,8 @@ class ChatMLSample(energon.Sample):
 
 def _question(sample: Any, parts: Container[str]) -> Row:
     kind = "video" if isinstance(sample, energon.VidQASample) else "image"
-    row = {"question": sample.context, "answers": sample.answers, "answer_weights": sample.answer_weights}
+    answer_key = "answers" if isinstance(sample.answers, list) else "answer"
+    row = {"question": sample.context, answer_key: sample.answers, "answer_weights": sample.answer_weights}
     return row | {kind: getattr(sample, kind)}
 
 
@@ -82,8 +84,10 @@ def _in_turns(sequence: list[Any], images: Container[str]) -> Row:
             content = [Plain("\n".join(map(as_text, run)))]
         if is_image and len(turns) == 1:
             turns[0]["content"] += content
+        elif is_image:
+            turns.append({"role": "user", "content": [*content, CaptionPrompt()]})
         else:
-            turns.append({"role": "user" if is_image or not turns else "assistant", "content": content})
+            turns.append({"role": "assistant" if turns else "user", "content": content})
     if len(turns) < 2:
         raise SampleError(
             "has no text that follows an image, so nothing to learn; name its image parts in the sequence"
@@ -97,7 +101,7 @@ SAMPLE_TYPES: dict[str, tuple[Any, Callable[[Any, Container[str]], Row]]] = {
     for kind, as_row in (
         (energon.VQASample, _question),
         (energon.VidQASample, _question),
-        (energon.VQAOCRSample, _question),
+        (VQAOCRSample, _question),
         (energon.MultiChoiceVQASample, _choice),
         (energon.OCRSample, _ocr),
         (energon.CaptioningSample, _caption),

@@ -19,7 +19,7 @@ from vlmkit.data.paths import (
     suffix_of,
 )
 from vlmkit.data.readers.containers.streams import check_decoded, open_text
-from vlmkit.data.readers.record import BrokenFile, RawSample, ReadRecord, Record, TableHints, plain_key, quoted
+from vlmkit.data.readers.record import Blank, BrokenFile, RawSample, ReadRecord, Record, TableHints, plain_key, quoted
 
 Cells = list[Any]  # Texts, and any that are Unreadable.
 
@@ -27,6 +27,7 @@ TOP_ROWS = 50  # Among which the header is looked for.
 _TOP_CHARACTERS = 2**16
 _SEPARATORS = ",;\t|"
 _QUOTING = 'put the cell in quotes, and write each quote inside it twice, as ""'
+_QUOTED = re.compile('"[^"]+"?')
 _GUARDED = re.compile('="([^"]*)"')  # How an export keeps Excel from making 7 of 007.
 
 
@@ -52,13 +53,20 @@ def find_header(top: Sequence[Cells], hints: TableHints) -> tuple[int, int]:
 
 
 def _width(cells: Cells) -> int:
-    return max((place for place, cell in enumerate(cells, 1) if cell), default=0)
+    return next((place for place in range(len(cells), 0, -1) if cells[place - 1]), 0)
 
 
 def table_records(
-    file: str, rows: Iterable[tuple[int, Cells] | Problem], hints: TableHints, notes: tuple[str, ...] = ()
+    file: str,
+    rows: Iterable[tuple[int, Cells] | Problem],
+    hints: TableHints,
+    notes: tuple[str, ...] = (),
+    is_grid: bool = False,
 ) -> Iterator[Record | Problem]:
-    """`rows` have their line numbers. A header that comes again, where files were joined, is no sample."""
+    """`rows` have their line numbers. A header that comes again, where files were joined, is no sample.
+
+    In a grid, a cell cannot slip into another column, so rows may have any length.
+    """
     filled = (row for row in rows if isinstance(row, Problem) or any(row[1]))
     top = list(itertools.islice(filled, TOP_ROWS))
     readable = [row for row in top if not isinstance(row, Problem)]
@@ -72,19 +80,21 @@ def table_records(
         yield BrokenFile(file, header_line, fault)
         return
     if place:
-        notes += (f"lie under a header on line {header_line}; the {counted(place, 'row')} above it went unread",)
+        notes += (f"lie under a header on line {header_line}; what is above it is not read",)
     width = _width(header)
     for row in itertools.chain(top, filled):
         if isinstance(row, Problem):
             yield row
-        elif row[0] > header_line and row[1] != header:
+        elif row[0] > header_line and row[1][: _width(row[1])] != header[:width]:
             line, cells = row
-            if len(cells) < width or any(cells[len(header) :]):
+            if not is_grid and (len(cells) < width or any(cells[len(header) :])):
                 counts = f"has {counted(len(cells), 'cell')}, and the header on line {header_line} has {width}"
                 yield Problem(file, line, f"{counts}; make them agree, or if a cell holds a separator, {_QUOTING}")
                 continue
             size = sum(len(cell) for cell in cells if isinstance(cell, str))
-            yield ReadRecord(file, line, 0, size, RawSample(dict(zip(names, cells, strict=False)), notes=notes))
+            names += [f"column {number + 1}" for number in range(len(names), _width(cells))]
+            fields = {name: cell or Blank() for name, cell in itertools.zip_longest(names, cells[: len(names)])}
+            yield ReadRecord(file, line, 0, size, RawSample(fields, notes=notes))
 
 
 def _header_fault(header: Cells, names: list[str]) -> str | None:
@@ -125,7 +135,7 @@ def _rows(file: str, stream: TextIO, separator: str) -> Iterator[tuple[int, Cell
             room -= len(line)
             if room < 0:
                 raise SampleError(f"has a row longer than the limit of {MAX_ROW_CHARACTERS:,} characters")
-            if len(line) > MAX_COLUMNS and '"' not in line and line.count(separator) >= MAX_COLUMNS:
+            if len(line) > MAX_COLUMNS and _QUOTED.sub("", line).count(separator) >= MAX_COLUMNS:
                 raise SampleError(f"has more than the limit of {MAX_COLUMNS:,} columns")
             yield line
 

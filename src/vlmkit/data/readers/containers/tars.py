@@ -69,7 +69,7 @@ def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
 
 def _split_name(member: tarfile.TarInfo) -> tuple[str, str]:
     key, part = base_plus_ext(member.name)
-    return key or member.name, part or ""
+    return key or member.name, (part or "").lower()
 
 
 def _sample(
