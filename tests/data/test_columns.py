@@ -30,7 +30,8 @@ def read(row, **keys):
 
 
 def refusal(row, **keys):
-    assert isinstance(problem := read(row, **keys), Problem), problem
+    problem = read(row, **keys)
+    assert isinstance(problem, Problem), problem
     return problem.reason
 
 
@@ -133,6 +134,7 @@ def test_numbered_images_go_where_they_are_named(images):
         ASKED | {"choices": {"A": "green", "B": "red", "C": "blue"}, "answer": "B"},
         ASKED | {"choices": {"text": ["green", "red", "blue"], "label": ["1", "2", "3"]}, "answer": "2"},
         ASKED | {"A": "green", "B": "red", "C": "blue", "D": "", "answer": "B"},
+        ASKED | {"A": "green", "B": "red", "C": "blue", "x": None, "answer": "red"},
         ASKED | {"option_1": "green", "option_2": "red", "option_3": "blue", "answer": 2},
         COLOURS | {"question": LISTED.removeprefix("[image]"), "answer": "B"},
     ],

@@ -118,7 +118,7 @@ def test_a_run_resumes_exactly_from_each_container_with_its_index_gone(container
         outcome = vlmkit(*words, *more, f"run.dir={run}")
         assert outcome.status == 0, outcome.err
     whole, parts = ([(step["loss"], step["tokens"]) for step in step_metrics(run)] for run in ("whole", "parts"))
-    assert parts == whole and len(set(whole)) == 4 and "esum" in outcome.out
+    assert parts == whole and len(set(whole)) == 4 and "checkpoints/step_2" in outcome.out
 
 
 TABLE = 'File Name;Shop;Total\na.png;Café Uno;4,50\nb.png;"Bread; ""Milk""\nand eggs";007\n'
@@ -239,7 +239,7 @@ def test_subfolders_are_classes_and_splits_even_if_a_class_is_called_train():
 
 
 def test_a_folders_splits_go_by_the_names_of_its_files():
-    put(set__notes_jsonl="{}", set__runs__a__run_json="{}")
+    put(set__notes_jsonl="{}", set__run__manifest_json="{}", set__run__config_yaml="")
     for name in ("train-1", "train-2", "dev", "my_test"):
         write_jsonl(Path(f"set/{name}.jsonl"), [chat("q", name)])
 
@@ -356,7 +356,7 @@ def _table(row):
         (_tar, "limit of 1,073,741,824 bytes"),
         (lambda: _table("a.png," + "x" * (MAX_CELL_CHARACTERS + 1)), "cell longer than the limit of 16,777,216"),
         (lambda: _table("x" * (MAX_ROW_CHARACTERS + 1)), "row longer than the limit of 33,554,432"),
-        (lambda: _table('"",' * 10**7), "limit of 16,384 columns"),
+        (lambda: _table('"",' * 10**7), "or 1,048,576 separators"),
     ],
 )
 def test_input_past_a_limit_is_refused_within_400_mib_and_10_seconds(write, said):

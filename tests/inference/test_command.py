@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import os
 import shutil
 
 import pytest
@@ -102,6 +103,32 @@ def test_a_file_gets_one_line_for_each_sample_in_order_and_bad_ones_are_named(ta
         ":9: not JSON",
     )
     outcome.refused(*faults, "5 of 8")
+
+
+def test_a_table_from_a_pipe_is_answered_with_its_ids_and_a_folder_and_a_pillow_image_are_too(taught):
+    _, run = taught
+
+    def pipe_in():
+        reading, writing = os.pipe()
+        os.write(writing, b"ID;photo\n007;a.png\n8;missing.png\n9;b.png\n")
+        os.close(writing)
+        os.dup2(reading, 0)
+        os.chdir(run.parent)
+
+    outcome = vlmkit("generate", run, "--input", "-", "data.prompt=Name?", "--batch-size", 2, before=pipe_in)
+    lines = [(line["id"], line["source"], line.get("answer")) for line in map(json.loads, outcome.out.splitlines())]
+    assert lines == [("007", "-:2", "ab"), ("8", "-:3", None), ("9", "-:4", WIDE)] and '"id"' not in outcome.err
+
+    outcome = vlmkit("generate", run, "--input", run.parent / "*.png", "data.prompt=Name?")
+    assert [json.loads(line)["answer"] for line in outcome.out.splitlines()] == ["ab", WIDE]
+
+    def from_python():
+        image = Image.open(run.parent / "b.png")
+        parts = [{"type": "image", "image": image}, {"type": "text", "text": "Name?"}]
+        prompts = [{"prompt": "Name?", "image": image}, {"messages": [{"role": "user", "content": parts}]}]
+        return [answer.text for answer in api.load_model(run, "data.prompt=Another.").generate(prompts)]
+
+    assert run_alone(from_python) == [WIDE, WIDE]
 
 
 def test_a_question_under_an_unusual_key_is_pointed_out_and_can_be_named(taught):

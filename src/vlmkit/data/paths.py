@@ -14,7 +14,7 @@ from vlmkit.base.errors import InputError
 MAX_RECORD_CHARACTERS = 128 * 2**20  # One line of a JSONL file, or one entry of a JSON array.
 MAX_ROW_CHARACTERS = 32 * 2**20  # In a CSV or TSV file.
 MAX_CELL_CHARACTERS = 16 * 2**20
-MAX_COLUMNS = 16_384  # As in Excel.
+MAX_ROW_SEPARATORS = 2**20
 MAX_SAMPLE_BYTES = 2**30  # A Parquet or Arrow row, or a sample of a tar, with its media.
 MAX_UNPACKED_BYTES, MAX_UNPACKED_RATIO = 512 * 2**20, 200  # An archive may pass one of these, but not both.
 MAX_IMAGE_PIXELS = 160_000_000  # Also of a video frame. Pillow's own limit lies just above.

@@ -136,7 +136,8 @@ def _walk(root: Path) -> Iterator[str]:
 
     seen = set()  # Links may lead round in a circle.
     for folder, subfolders, files in os.walk(root, onerror=refuse, followlinks=True):
-        if (place := os.path.realpath(folder)) in seen or Run(Path(folder)).manifest.name in files:
+        place, run = os.path.realpath(folder), Run(Path(folder))
+        if place in seen or {run.manifest.name, run.config.name} <= set(files):
             subfolders.clear()
             continue
         seen.add(place)

@@ -1,6 +1,8 @@
 """The options of a multiple-choice question: how they are shown, and which one an answer means."""
 
+import itertools
 import re
+from collections import defaultdict
 from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any
@@ -10,7 +12,8 @@ from vlmkit.data.readers.record import as_text, is_empty, is_number, maybe_list,
 from vlmkit.data.readers.row import Row
 
 OPTION_KEYS = ("options", "choices", "candidates", "answer_choices", "answer_options")
-OPTION_COLUMN = re.compile(r"(option|choice|opt|op|)[ _]?([a-z]|\d\d?)")
+OPTION_COLUMN = re.compile(r"(?!options$|choices$)(option|choice|opt|op|)[ _]?([a-z]|\d\d?)")
+_LABEL_RUNS = (list(ascii_uppercase), list(map(str, range(26))), list(map(str, range(1, 27))))
 _LETTERED = re.compile(r"(?s)\(?([A-Z])[.):]\s*(.+)")
 
 
@@ -97,19 +100,18 @@ def _of_value(value: Any, key: str) -> Options | None:
 
 
 def _of_columns(row: Row, answer: Any) -> Options | None:
-    """Such as option_a and option_b. Plain A and B count only beside an answer that is a letter, or none."""
-    columns = [match for key in row.cells if key not in row.set_aside and (match := OPTION_COLUMN.fullmatch(key))]
-    if not (answer is None or (isinstance(answer, str) and len(answer.strip()) == 1 and answer.strip().isalpha())):
-        columns = [match for match in columns if match[1]]
-    columns = sorted(
-        (match for match in columns if match[0] in row.fields or is_empty(row.cells[match[0]])),
-        key=lambda match: match[2].zfill(2),
-    )
-    labels = [match[2].upper() for match in columns]
-    runs = (list(ascii_uppercase), list(map(str, range(27))), list(map(str, range(1, 27))))
-    if len(labels) < 2 or not any(labels == run[: len(labels)] for run in runs):
-        return None
-    return _options([row.fields.pop(match[0], None) for match in columns], labels)
+    """Such as option_1 and option_2. Plain A and B, with no C, count only if the answer could mean one of them."""
+    by_prefix: dict[str, dict[str, str]] = defaultdict(dict)
+    for key, value in row.cells.items():
+        if (match := OPTION_COLUMN.fullmatch(key)) and (key in row.fields or is_empty(value)):
+            by_prefix[match[1]][match[2].upper()] = key
+    for (prefix, keys), run in itertools.product(by_prefix.items(), _LABEL_RUNS):
+        labels = list(itertools.takewhile(keys.__contains__, run))
+        values = [row.fields.get(keys[label]) for label in labels]
+        is_meant = prefix or (run[0] == "A" and (len(labels) > 2 or answer is None or answer in (*labels, *values)))
+        if len(labels) > 1 and is_meant:
+            return _options([row.fields.pop(keys[label], None) for label in labels], labels)
+    return None
 
 
 def _options(values: list[Any], labels: Any) -> Options | None:

@@ -167,7 +167,10 @@ def _base_names(media: list[Any]) -> set[str]:
 
 def _as_options(key: str, value: Any, setting: _Setting) -> tuple[str, str] | None:
     listed, column = maybe_list(value), OPTION_COLUMN.fullmatch(key)
-    if (key in OPTION_KEYS and holds_options(listed)) or (column and column[1] in ("option", "choice")):
+    is_column = column and (
+        column[1] or (key == "b" and "a" in setting.row.fields and len(setting.text("assistant")) == 1)
+    )
+    if (key in OPTION_KEYS and holds_options(listed)) or is_column:
         items = list(listed.values()) if isinstance(listed, dict) else as_list(listed)
     elif isinstance(listed, list) and not _DESCRIPTIVE.search(key) and _picks_from(listed, setting):
         items = listed

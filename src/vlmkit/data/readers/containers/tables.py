@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
@@ -12,8 +13,8 @@ from vlmkit.base.text import counted
 from vlmkit.data.conversation import Problem, SampleError
 from vlmkit.data.paths import (
     MAX_CELL_CHARACTERS,
-    MAX_COLUMNS,
     MAX_ROW_CHARACTERS,
+    MAX_ROW_SEPARATORS,
     MEDIA_SUFFIXES,
     data_suffix,
     suffix_of,
@@ -27,7 +28,6 @@ TOP_ROWS = 50  # Among which the header is looked for.
 _TOP_CHARACTERS = 2**16
 _SEPARATORS = ",;\t|"
 _QUOTING = 'put the cell in quotes, and write each quote inside it twice, as ""'
-_QUOTED = re.compile('"[^"]+"?')
 _GUARDED = re.compile('="([^"]*)"')  # How an export keeps Excel from making 7 of 007.
 
 
@@ -75,13 +75,13 @@ def table_records(
         return
     place, _ = find_header([cells for _, cells in readable], hints)
     header_line, header = readable[place]
-    names = [str(name) if name else f"column {number}" for number, name in enumerate(header, 1)]
+    width = _width(header)
+    names = [str(name) if name else f"column {number}" for number, name in enumerate(header[:width], 1)]
     if fault := _header_fault(header, names):
         yield BrokenFile(file, header_line, fault)
         return
     if place:
         notes += (f"lie under a header on line {header_line}; what is above it is not read",)
-    width = _width(header)
     for row in itertools.chain(top, filled):
         if isinstance(row, Problem):
             yield row
@@ -100,9 +100,9 @@ def table_records(
 def _header_fault(header: Cells, names: list[str]) -> str | None:
     if names_media(header):
         return f"starts with the data {quoted(header)}; add a first row that names the columns, such as image,caption"
-    if len(set(keys := list(map(plain_key, names)))) < len(names):
-        twice = next(name for name, key in zip(names, keys, strict=True) if keys.count(key) > 1)
-        return f"has two columns named {quoted(twice)}; rename one"
+    name, count = Counter(map(plain_key, names)).most_common(1)[0]
+    if count > 1:
+        return f"has two columns named {quoted(name)}; rename one"
     return None
 
 
@@ -127,22 +127,21 @@ def _separator(top: str, usual: str, hints: TableHints) -> str:
 
 
 def _rows(file: str, stream: TextIO, separator: str) -> Iterator[tuple[int, Cells] | Problem]:
-    room = MAX_ROW_CHARACTERS
+    characters = separators = 0  # Of the row so far.
 
     def lines() -> Iterator[str]:
-        nonlocal room
-        while line := stream.readline(room + 1):
-            room -= len(line)
-            if room < 0:
-                raise SampleError(f"has a row longer than the limit of {MAX_ROW_CHARACTERS:,} characters")
-            if len(line) > MAX_COLUMNS and _QUOTED.sub("", line).count(separator) >= MAX_COLUMNS:
-                raise SampleError(f"has more than the limit of {MAX_COLUMNS:,} columns")
+        nonlocal characters, separators
+        while line := stream.readline(MAX_ROW_CHARACTERS - characters + 1):
+            characters, separators = characters + len(line), separators + line.count(separator)
+            if characters > MAX_ROW_CHARACTERS or separators > MAX_ROW_SEPARATORS:
+                limits = f"{MAX_ROW_CHARACTERS:,} characters, or {MAX_ROW_SEPARATORS:,} separators"
+                raise SampleError(f"has a row longer than the limit of {limits}")
             yield line
 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     reader = csv.reader(lines(), delimiter=separator, skipinitialspace=True, strict=True)
     while True:
-        line, room = reader.line_num + 1, MAX_ROW_CHARACTERS
+        line, characters, separators = reader.line_num + 1, 0, 0
         try:
             cells = next(reader)
         except StopIteration:
