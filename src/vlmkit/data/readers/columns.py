@@ -43,7 +43,7 @@ REPLACED = "have data.prompt in place of their own question"
 def table_hints(data: DataConfig) -> TableHints:
     keys = (data.question_key, data.answer_key, data.image_key, data.video_key, data.options_key, data.ignore_keys)
     typed = {plain_key(name) for key in keys for name in as_list(key)}
-    return TableHints(frozenset(_USUAL | typed | _shown_columns(data.prompt)), data.subset)
+    return TableHints(frozenset(_USUAL | typed | shown_columns(data.prompt)), data.subset)
 
 
 def filled_prompt(prompt: str, row: Row, options: Options | None = None) -> list[str]:
@@ -133,7 +133,7 @@ def _question(row: Row, data: DataConfig) -> Any:
         if question is None:
             raise SampleError(f"has nothing in data.question_key; add it. {row.shown()}")
     else:
-        typed = {*map(plain_key, as_list(data.answer_key)), *_shown_columns(data.prompt)}
+        typed = {*map(plain_key, as_list(data.answer_key)), *shown_columns(data.prompt)}
         usual = tuple(key for key in _QUESTIONS if key in row.fields and key not in typed)
         if data.prompt and usual and not is_chat(row.fields[usual[0]]):
             row.set_aside |= {key: row.fields.pop(key) for key in usual}
@@ -145,7 +145,7 @@ def _question(row: Row, data: DataConfig) -> Any:
     return listed if is_chat(listed := maybe_list(question)) else question
 
 
-def _shown_columns(prompt: str | None) -> set[str]:
+def shown_columns(prompt: str | None) -> set[str]:
     return set(map(plain_key, _PLACEHOLDER.findall(prompt))) if prompt else set()
 
 
@@ -173,7 +173,7 @@ def _take_answer(row: Row, keys: Iterable[str]) -> Any:
 
 
 def _usual_answer(row: Row, prompt: str | None) -> Any:
-    shown = _shown_columns(prompt)
+    shown = shown_columns(prompt)
     return _take_answer(row, (key for key in _ANSWERS if key not in shown))
 
 

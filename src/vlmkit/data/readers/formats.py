@@ -17,9 +17,10 @@ from vlmkit.data.readers.columns import (
     is_chat,
     is_message,
     named_answer,
+    shown_columns,
 )
 from vlmkit.data.readers.finder import MediaFinder
-from vlmkit.data.readers.media_columns import take_media
+from vlmkit.data.readers.media_columns import MEDIA_KEYS, take_media
 from vlmkit.data.readers.messages import MessageReader, read_tools
 from vlmkit.data.readers.record import (
     RawSample,
@@ -37,6 +38,7 @@ from vlmkit.data.readers.row import Row
 from vlmkit.data.readers.unread import check_preferences, check_unread
 
 PROMPT_KEY = "made_with_prompt"  # In our own shards: the data.prompt that their turns hold already.
+TEXT_ALONE = "have no image or video, and so are text alone"
 _COLUMN_KEYS = ("question_key", "answer_key", "image_key", "video_key", "options_key")
 _EXAMPLE = '{"messages": [{"role": "user", "content": "<image>What is it?"}, ...], "images": ["a.jpg"]}'
 
@@ -97,13 +99,18 @@ def parse(record: Record, media_root: str, data: DataConfig, needs_answer: bool 
     unread = row.fields | by_lower_key(raw.unread) | row.finder.unread
     left = [*(pair for pair in unread.items() if not _is_part_in_use(pair[1], row, sample)), *reader.unread]
     check_unread([pair for pair in left if pair[0] not in ignored], row, sample, data, needs_answer)
-    shows_cells = data.prompt and any(f"{{{key}}}" in data.prompt.lower() for key in row.cells)
-    if format_.startswith(("caption", "class", "columns")) and not (images or videos or shows_cells):
-        raise SampleError(
-            f"has an answer but names no image, and no question; add one, or set data.image_key. {row.shown()}"
-        )
+    if is_flat and not (images or videos):
+        _check_text_alone(row, format_, data)
     format_ += " with content parts" if reader.typed_parts and not (is_flat and data.prompt) else ""
     return Parsed(sample, raw.format or format_, [*dict(left), *row.set_aside, *reader.set_aside])
+
+
+def _check_text_alone(row: Row, format_: str, data: DataConfig) -> None:
+    """With neither a question nor an image of its own, each row would have the same input."""
+    if format_.startswith(("caption", "class", "columns")) and not shown_columns(data.prompt) & row.cells.keys():
+        raise SampleError(f"names no image, and has no question; add one, or set data.image_key. {row.shown()}")
+    if data.prompt or any(is_empty(row.cells.get(key, "absent")) for key in MEDIA_KEYS):
+        row.notes.append(TEXT_ALONE)
 
 
 def _is_part_in_use(value: Any, row: Row, sample: Conversation) -> bool:

@@ -67,14 +67,12 @@ def _videos(value: Any, row: Row) -> list[Any]:
 
 def _usual(row: Row, keys: tuple[str, ...]) -> _Columns:
     """A number under "frames" only counts them, and a URL is where media came from if the sample holds them."""
-    present = {key: row.fields[key] for key in keys if key in row.fields}
-    if isinstance(frames := present.get("frames"), int) or (
-        isinstance(frames, str) and frames.isdecimal() and len(present) > 1
-    ):
+    if not (present := {key: row.fields[key] for key in keys if key in row.fields}):
+        return {}
+    if "frames" in present and str(present["frames"])[:20].isdecimal() and (len(present) > 1 or _media(row)):
         del present["frames"]
-    if not present or (
-        all(map(row.finder.is_out_of_reach, _values(present))) and any(map(row.finder.is_inside, _media(row).values()))
-    ):
+    are_remote = all(map(row.finder.is_out_of_reach, _values(present)))
+    if are_remote and any(map(row.finder.is_inside, _media(row).values())):
         return {}
     value = take_one(row.fields, tuple(present), "choose one with data.image_key or data.video_key")
     return {} if is_empty(value) else {keys[0]: value}

@@ -233,7 +233,8 @@ def box_part(values: Any, image: Any, units: Any) -> Box:
 
 def read_tools(value: Any) -> list[dict[str, Any]]:
     """Return tool definitions in the form that chat templates take."""
-    tools = unpacked(value or [], "tools")
+    if not (tools := unpacked(value or [], "tools")):
+        return []
     tools = [unpacked(tool, "tools") for tool in (tools if isinstance(tools, list) else [tools])]
     wrapped = [
         tool if isinstance(tool, dict) and "function" in tool else {"type": "function", "function": tool}

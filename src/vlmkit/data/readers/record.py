@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import datetime
+import functools
 import json
 import math
 import re
@@ -179,13 +180,14 @@ def maybe_list(value: Any) -> Any:
 
 
 def is_empty(value: Any) -> bool:
-    return value is None or (isinstance(value, str | bytes | list | dict) and not value)
+    return value is None or (isinstance(value, (str, bytes, list, dict)) and not value)
 
 
 def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if is_empty(value) else [value]
 
 
+@functools.lru_cache(1024, typed=True)  # Each row has the same few.
 def plain_key(key: Any) -> str:
     name = str(key).strip().lower()
     return name if name.isascii() else unicodedata.normalize("NFKC", name)
@@ -202,8 +204,10 @@ def by_lower_key(fields: Mapping[Any, Any]) -> dict[str, Any]:
 def take_one(fields: dict[str, Any], keys: tuple[str, ...], advice: str = "keep one") -> Any:
     """Remove a value that has several possible names, and return it, or None."""
     found = [(key, fields.pop(key)) for key in keys if key in fields]
+    if len(found) < 2:
+        return found[0][1] if found else None
     filled = [(key, value) for key, value in found if not is_empty(value)] or found[:1]
     for key, value in filled[1:]:
         if value != filled[0][1]:
             raise SampleError(f'has both "{filled[0][0]}" and "{key}"; {advice}')
-    return filled[0][1] if filled else None
+    return filled[0][1]
