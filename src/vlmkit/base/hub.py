@@ -10,11 +10,11 @@ import contextlib
 import gc
 import re
 import sys
-import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from vlmkit.base.errors import InputError
@@ -24,6 +24,7 @@ from vlmkit.base.hardware import allocation
 MAIN = "main"
 _PATIENCE_SECONDS = 10.0
 _PATIENCE_SECONDS_IF_CACHED = 3.0
+_SECONDS_TO_LIST_A_DATASET = 300.0  # It may have a file for each image, and they are listed page by page.
 _FRESH_SECONDS = 60  # An answer lasts for one command's checks, and not for the life of a notebook.
 _USUAL_FILES = {"model": "config.json", "dataset": "README.md"}
 _CARD = ("README.md*",)  # As a pattern, it is never taken to be cached without the list of files.
@@ -119,35 +120,41 @@ def _ask(name: str, revision: str, is_cached: bool) -> _Answer:
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
     seconds = _PATIENCE_SECONDS_IF_CACHED if is_cached else _PATIENCE_SECONDS
-    answers = [_Answer(fault=TimeoutError(f"no answer in {seconds:g} seconds"))]
-
-    def ask() -> None:
-        try:
-            url = hf_hub_url(_id(name), _USUAL_FILES[_kind(name)], repo_type=_kind(name), revision=revision)
-            commit = get_hf_file_metadata(url, timeout=2 * seconds).commit_hash
-        except errors.RemoteEntryNotFoundError as error:  # A processor needs no config.json.
-            commit = error.response.headers.get("X-Repo-Commit")
-        except Exception as error:  # The client raises its HTTP library's errors as well as its own.
-            answers.append(_Answer(fault=error))
-            return
-        is_hub = is_commit(commit or "")
-        answers.append(_Answer(commit) if is_hub else _Answer(fault=ValueError("its answer names no commit")))
-
-    # The client's own limit does not cover DNS, and starts anew for each of the host's addresses.
-    thread = threading.Thread(target=ask, daemon=True)
-    thread.start()
-    thread.join(seconds)
-    _answers[name, revision] = _Answer(answers[-1].commit, answers[-1].fault)
+    try:
+        url = hf_hub_url(_id(name), _USUAL_FILES[_kind(name)], repo_type=_kind(name), revision=revision)
+        commit = _in_time(seconds, lambda: get_hf_file_metadata(url, timeout=2 * seconds)).commit_hash
+        fault: Exception = ValueError("its answer names no commit")
+    except errors.RemoteEntryNotFoundError as error:  # A processor needs no config.json.
+        commit, fault = error.response.headers.get("X-Repo-Commit"), error
+    except Exception as error:  # The client raises its HTTP library's errors as well as its own.
+        commit, fault = None, error
+    _answers[name, revision] = _Answer(commit) if is_commit(commit or "") else _Answer(fault=fault)
     return _answers[name, revision]
+
+
+def _in_time[T](seconds: float, request: Callable[[], T]) -> T:
+    """The client's own limits cover neither DNS nor the list of files, and start anew for each address."""
+    with ThreadPool(1) as pool:  # Unlike an executor's, its thread does not hold up the exit.
+        (outcome := pool.apply_async(request)).wait(seconds)
+    if not outcome.ready():
+        raise TimeoutError(f"no answer in {seconds:g} seconds")
+    return outcome.get()
 
 
 def _download(name: str, commit: str, patterns: Sequence[str], is_large: bool) -> Exception | None:
     """Return what went wrong, if anything."""
     from huggingface_hub import snapshot_download, utils
 
+    def fetch(*more: str) -> None:  # The client warns if no file matches, hence the usual one.
+        wanted = [_USUAL_FILES[_kind(name)], *more]
+        snapshot_download(_id(name), repo_type=_kind(name), revision=commit, allow_patterns=wanted)
+
     repository = _repository(name)
     lock = repository.parent / ".locks" / repository.name / f"{commit}.lock"
     try:
+        if _listing(name, commit) is None:
+            with utils.disable_progress_bars():
+                _in_time(_PATIENCE_SECONDS if _kind(name) == "model" else _SECONDS_TO_LIST_A_DATASET, fetch)
         if is_large:
             sizes, what = _listing(name, commit) or {}, "weights" if _kind(name) == "model" else "files"
             size = sum(sizes.get(file, 0) for file in _lacking(name, commit, patterns))
@@ -155,9 +162,8 @@ def _download(name: str, commit: str, patterns: Sequence[str], is_large: bool) -
             lock.parent.mkdir(parents=True, exist_ok=True)
         # Of the processes that share a cache, one downloads and shows the bar, and the others find the files there.
         with utils.WeakFileLock(lock) if is_large else utils.disable_progress_bars():
-            if _lacking(name, commit, patterns):  # The client warns if no file matches, hence the config.
-                wanted = [_USUAL_FILES[_kind(name)], *patterns]
-                snapshot_download(_id(name), repo_type=_kind(name), revision=commit, allow_patterns=wanted)
+            if _lacking(name, commit, patterns):
+                fetch(*patterns)
     except Exception as error:
         return error
     if is_large:

@@ -17,6 +17,7 @@ from vlmkit.job.job import Job, Task
 from vlmkit.job.sources import ModelSource, checked_source, is_hub_id, local_folder
 from vlmkit.resolve.architecture import with_architecture
 from vlmkit.resolve.data import checked_data
+from vlmkit.resolve.defaults import MEDIA_KEYS
 from vlmkit.resolve.downloads import download_sources
 from vlmkit.resolve.machine import with_accelerator
 from vlmkit.resolve.settle import job_of
@@ -25,12 +26,11 @@ from vlmkit.runs.run import Run
 
 DTYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp32": "fp32", "float32": "fp32"}
 _ARGUMENT = "MODEL"
-_DATA_KEYS = (
-    "subset split media_root prompt question_key answer_key image_key video_key options_key ignore_keys choice_answer "
-    "literal_marks caption_prompt pixel_boxes min_pixels max_pixels max_image_tokens"
-)
 _KEYS = (
-    *(f"data.{name}" for name in (*_DATA_KEYS.split(), "video_fps", "video_max_frames")),
+    *("data.media_root", "data.question_key", "data.answer_key", "data.caption_prompt", "data.pixel_boxes"),
+    *("data.prompt", "data.image_key", "data.video_key", "data.options_key", "data.ignore_keys", "data.subset"),
+    *("data.split", "data.choice_answer", "data.literal_marks"),
+    *MEDIA_KEYS,
     *("model.revision", "model.processor", "model.backend", "launcher.accelerator", "launcher.check_fit"),
 )
 _USUAL_CONTEXT = 131_072  # For a config that states none.

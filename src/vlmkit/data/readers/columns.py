@@ -8,7 +8,7 @@ from typing import Any
 
 from vlmkit.config.schema import DataConfig
 from vlmkit.data.conversation import SampleError
-from vlmkit.data.readers.media_columns import MEDIA_KEYS
+from vlmkit.data.readers.media_columns import MEDIA_COLUMNS
 from vlmkit.data.readers.messages import is_one_part
 from vlmkit.data.readers.options import OPTION_KEYS, Options, take_options
 from vlmkit.data.readers.record import (
@@ -34,8 +34,8 @@ _ANSWERS = ("answer", "answers", "response", "output", "completion", "solution")
 _CAPTIONS = ("caption", "captions", "text")
 _CHOICES = ("label", "answer_idx", "answer_index", "correct_choice_idx", "correct_answer", "correct_option")
 _VOTED = {"answers", "answer_weights"}  # With these, a list holds rival answers and not the parts of one.
-_USUAL = {*CHAT_KEYS, *_QUESTIONS, *_ANSWERS, *_CAPTIONS, *OPTION_KEYS, *MEDIA_KEYS, "label"}
-_BESIDE_MEDIA = {*MEDIA_KEYS, *ID_KEYS, "fps", "system", "video_start", "video_end"}
+_USUAL = {*CHAT_KEYS, *_QUESTIONS, *_ANSWERS, *_CAPTIONS, *OPTION_KEYS, *MEDIA_COLUMNS, "label"}
+_BESIDE_MEDIA = {*MEDIA_COLUMNS, *ID_KEYS, "fps", "system", "video_start", "video_end"}
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 REPLACED = "have data.prompt in place of their own question"
 

@@ -20,7 +20,7 @@ from vlmkit.data.readers.columns import (
     shown_columns,
 )
 from vlmkit.data.readers.finder import MediaFinder
-from vlmkit.data.readers.media_columns import MEDIA_KEYS, take_media
+from vlmkit.data.readers.media_columns import MEDIA_COLUMNS, take_media
 from vlmkit.data.readers.messages import MessageReader, read_tools
 from vlmkit.data.readers.record import (
     RawSample,
@@ -109,7 +109,7 @@ def _check_text_alone(row: Row, format_: str, data: DataConfig) -> None:
     """With neither a question nor an image of its own, each row would have the same input."""
     if format_.startswith(("caption", "class", "columns")) and not shown_columns(data.prompt) & row.cells.keys():
         raise SampleError(f"names no image, and has no question; add one, or set data.image_key. {row.shown()}")
-    if data.prompt or any(is_empty(row.cells.get(key, "absent")) for key in MEDIA_KEYS):
+    if data.prompt or any(is_empty(row.cells.get(key, "absent")) for key in MEDIA_COLUMNS):
         row.notes.append(TEXT_ALONE)
 
 

@@ -12,7 +12,7 @@ from vlmkit.data.readers.row import Row
 
 _IMAGE_KEYS, _VIDEO_KEYS = ("images", "image"), ("videos", "video", "video_path", "frames")
 _OTHER_IMAGE_KEYS = ("image_path", "image_paths", "image_file", "image_url", "img", "file_name", "filename")
-MEDIA_KEYS = (*_IMAGE_KEYS, *_VIDEO_KEYS, *_OTHER_IMAGE_KEYS)
+MEDIA_COLUMNS = (*_IMAGE_KEYS, *_VIDEO_KEYS, *_OTHER_IMAGE_KEYS)
 _NUMBERED_KEY = re.compile(r"(.*?)[ _-]?([0-9]{1,4})")
 _GIF = re.compile(r"(?i)(^|\.)gif$|^data:image/gif")
 
