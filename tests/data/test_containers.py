@@ -149,8 +149,8 @@ def test_a_table_as_a_spreadsheet_saves_it_gives_the_cells_as_typed(saved):
 @pytest.mark.parametrize(
     ("content", "line", "said", "stops"),
     [
-        (b"image,text\na.png,A cat, asleep\n", 2, "has 3 cells, and the header on line 1 has 2", False),
-        (b'image,text\n\na.png,"two\nlines"\nb.png\n', 5, "has 1 cell", False),
+        (b"image,text\na.png,A cat, asleep\n", 2, "is 3 cells, and the header has 2", False),
+        (b'image,text\n\na.png,"two\nlines"\nb.png\n', 5, "is 1 cell", False),
         (b'image,text\na.png,"Stop" it says\n', 2, "after a cell's closing quote", False),
         (b"image,question,answer\na.png,,yes\n", 2, "no question", False),
         (b'image,text\na.png,"open\nb.png,lost\n', 2, "opens a quote", True),
@@ -166,6 +166,12 @@ def test_a_table_that_is_unclear_names_its_line(content, line, said, stops):
     Path("table.csv").write_bytes(content)
     problem = read_samples("table.csv")[-1]
     assert (problem.line, isinstance(problem, BrokenFile)) == (line, stops) and said in problem.reason
+
+
+def test_a_total_below_a_table_is_not_learnt():
+    Path("receipts.csv").write_text(TABLE + ";Sum;11,50\n")
+    total = read_samples("receipts.csv", prompt="At {shop}?", answer_key="total")[-1]
+    assert total.line == 5 and "names no image in File Name" in total.reason
 
 
 def test_a_workbooks_cells_are_read_as_they_were_typed():

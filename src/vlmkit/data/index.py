@@ -30,7 +30,7 @@ from vlmkit.data.readers.sources import DataSource
 from vlmkit.data.workers import in_chunks, map_on_cores
 
 _SECONDS_BETWEEN_LINES = 10
-_UNREAD_KEYS_KEPT = 12
+_UNREAD_KEYS_KEPT = 200
 
 
 @dataclass(frozen=True)

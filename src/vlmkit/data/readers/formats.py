@@ -23,6 +23,7 @@ from vlmkit.data.readers.finder import MediaFinder
 from vlmkit.data.readers.media_columns import MEDIA_COLUMNS, take_media
 from vlmkit.data.readers.messages import MessageReader, read_tools
 from vlmkit.data.readers.record import (
+    NoMedia,
     RawSample,
     Record,
     as_list,
@@ -106,10 +107,14 @@ def parse(record: Record, media_root: str, data: DataConfig, needs_answer: bool 
 
 
 def _check_text_alone(row: Row, format_: str, data: DataConfig) -> None:
-    """With neither a question nor an image of its own, each row would have the same input."""
+    """Under one prompt for all, a row that lacks its image is a total, a remark or a mistake."""
     if format_.startswith(("caption", "class", "columns")) and not shown_columns(data.prompt) & row.cells.keys():
         raise SampleError(f"names no image, and has no question; add one, or set data.image_key. {row.shown()}")
-    if data.prompt or any(is_empty(row.cells.get(key, "absent")) for key in MEDIA_COLUMNS):
+    cells = row.cells.items()
+    lacking = [key for key, cell in cells if isinstance(cell, NoMedia) or (key in MEDIA_COLUMNS and is_empty(cell))]
+    if lacking and data.prompt:
+        raise SampleError(f"names no image in {row.spelt(lacking[0])}; add it, or remove the row. {row.shown()}")
+    if lacking or data.prompt:
         row.notes.append(TEXT_ALONE)
 
 

@@ -90,6 +90,10 @@ class Blank(str):
     """An empty cell of a spreadsheet, which is a missing value everywhere but in a JSON answer."""
 
 
+class NoMedia(Blank):
+    """An empty cell of a column in which other rows name media."""
+
+
 class ClassName(str):
     """What a column of class numbers calls one."""
 
@@ -112,6 +116,8 @@ def parse_json(text: str, advice: str) -> Any:
     try:
         return DECODER.decode(text)
     except json.JSONDecodeError as error:
+        if text.startswith(("```", "//", "#")):
+            raise SampleError("not JSON, but a comment or a Markdown code fence; remove it") from None
         raise SampleError(f"not JSON ({error.msg.removesuffix(' at')} at column {error.colno}); {advice}") from None
     except (ValueError, RecursionError):
         raise SampleError(f"its JSON is nested too deeply, or holds an endless number; {advice}") from None

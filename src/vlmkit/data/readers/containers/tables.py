@@ -20,7 +20,17 @@ from vlmkit.data.paths import (
     suffix_of,
 )
 from vlmkit.data.readers.containers.streams import check_decoded, open_text
-from vlmkit.data.readers.record import Blank, BrokenFile, RawSample, ReadRecord, Record, TableHints, plain_key, quoted
+from vlmkit.data.readers.record import (
+    Blank,
+    BrokenFile,
+    NoMedia,
+    RawSample,
+    ReadRecord,
+    Record,
+    TableHints,
+    plain_key,
+    quoted,
+)
 
 Cells = list[Any]  # Texts, and any that are Unreadable.
 
@@ -82,18 +92,23 @@ def table_records(
         return
     if place:
         notes += (f"lie under a header on line {header_line}; what is above it is not read",)
+    below = (pair for _, cells in readable[place + 1 :] for pair in zip(names, cells, strict=False))
+    blanks = {name: NoMedia() for name, cell in below if names_media([cell])}
     for row in itertools.chain(top, filled):
         if isinstance(row, Problem):
             yield row
         elif row[0] > header_line and row[1][: _width(row[1])] != header[:width]:
             line, cells = row
             if not is_grid and (len(cells) < width or any(cells[len(header) :])):
-                counts = f"has {counted(len(cells), 'cell')}, and the header on line {header_line} has {width}"
+                counts = f"{quoted(cells)} is {counted(len(cells), 'cell')}, and the header has {width}"
                 yield Problem(file, line, f"{counts}; make them agree, or if a cell holds a separator, {_QUOTING}")
                 continue
             size = sum(len(cell) for cell in cells if isinstance(cell, str))
             names += [f"column {number + 1}" for number in range(len(names), _width(cells))]
-            fields = {name: cell or Blank() for name, cell in itertools.zip_longest(names, cells[: len(names)])}
+            fields = {
+                name: cell or blanks.get(name, Blank())
+                for name, cell in itertools.zip_longest(names, cells[: len(names)])
+            }
             yield ReadRecord(file, line, 0, size, RawSample(fields, notes=notes))
 
 
