@@ -51,6 +51,7 @@ def refusal(row, **keys):
         {"clip": "a.mp4"},
         {"speech": "a.wav"},
         {"meta": {"choices": ["x", "y"]}},
+        {"other": [{"role": "assistant", "content": "Worse."}]},
         {"alternatives": ["A.", "B."]},
     ],
     ids=str,
@@ -182,6 +183,7 @@ def test_lists_and_objects_as_answers():
     boxes = [{"label": "é", "box": [1, 2]}]
     assert texts(read(ASKED | {"answer": boxes}))[1] == json.dumps(boxes, ensure_ascii=False)
     assert texts(read(ASKED | {"answer": {"type": "text", "lines": 2}}))[1] == '{"type": "text", "lines": 2}'
+    assert texts(read(ASKED | {"answer": {"role": "chef"}}))[1] == '{"role": "chef"}'
     assert texts(read(ASKED | {"answer": [{"type": "text", "text": "A."}]}))[1] == "A."
     asked = {"image": "a.png", "question": "Q"}
     assert [texts(read(asked | {"answers": each}))[1] for each in ("['x', 'y', 'y']", "[1, 2]")] == ["y", "[1, 2]"]

@@ -106,9 +106,8 @@ def test_random_cells_come_back_from_each_table(seed):
         assert list(map(texts, read)) == [[f"[image]{row['Frage']}", row["Antwort"]] for row in rows]
 
 
-@pytest.mark.parametrize(
-    "container", [name if name == "CSV" else pytest.param(name, marks=pytest.mark.exhaustive) for name in CONTAINERS]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("container", CONTAINERS)
 def test_a_run_resumes_exactly_from_each_container_with_its_index_gone(container, qwen, monkeypatch):
     path = CONTAINERS[container](random_chats(0))
     words = ["train", *qwen, f"data.train={path}", "data.pack=false", "train.global_batch=3", "train.steps=4"]
@@ -249,7 +248,7 @@ def test_a_folders_splits_go_by_the_names_of_its_files():
     for name in ("train-1", "train-2", "dev", "my_test"):
         write_jsonl(Path(f"set/{name}.jsonl"), [chat("q", name)])
 
-    def names(split, **keys):
+    def names(split, /, **keys):
         return [file.stem for each in split_sources(DataConfig(**keys), split) for file in each.files()]
 
     assert (names("train", train="set"), names("val", train="set")) == (["train-1", "train-2"], ["dev"])

@@ -67,7 +67,7 @@ def suffix_of(name: str) -> str:
 
 def data_suffix(name: str) -> str:
     """The suffix before any that compression added."""
-    return suffix_of(re.sub(r"\.(gz|gzip|zst|zstd|bz2)$", "", name.lower().replace(".tgz", ".tar")))
+    return suffix_of(re.sub(r"\.(gz|gzip|zst|zstd)$", "", name.lower().replace(".tgz", ".tar")))
 
 
 def natural_order(name: str) -> list[Any]:

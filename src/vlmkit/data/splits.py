@@ -161,7 +161,7 @@ def _splits(
     names = [name for name in listed if not _BY_PRODUCT.search(name)]
     splits: dict[str | None, list[str]] = defaultdict(list)
     config = {} if inside else _card_config(origin, root, subset)
-    folder = config.get("data_dir") or ("" if config else subset)
+    folder = str(config.get("data_dir") or "") or ("" if config else subset)
     if folder and (config or not any(suffix_of(name) in ("xlsx", "xlsm") for name in names)):
         names = _matching(names, [f"{folder}/**"])
     if inside:
@@ -177,7 +177,7 @@ def _splits(
         what = f"the subset {subset} of {origin}" if subset else origin
         has = f"only {some_of(names)}" if names else "nothing"
         raise InputError(f"{what} holds no JSON, table, Parquet, Arrow, tar, image or video file, but {has}")
-    if len(splits) > 1:
+    if any(_usual(split) == "train" for split in splits if split):
         splits.pop(None, None)
     read = {name for files in splits.values() for name in files}
     passed_over = [] if inside or config else [name for name in names if name not in read and not _is_media(name)]

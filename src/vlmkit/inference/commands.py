@@ -10,7 +10,7 @@ from typing import Any, TextIO
 from vlmkit.base.errors import InputError
 from vlmkit.base.text import counted
 from vlmkit.data.conversation import Problem, SampleError, printable
-from vlmkit.data.readers.formats import TEXT_ALONE, id_of
+from vlmkit.data.readers.formats import id_of
 from vlmkit.data.readers.record import Record
 from vlmkit.data.readers.sources import find_sources
 from vlmkit.inference.model import Model, Question
@@ -22,7 +22,7 @@ def answer_prompt(model: Model, fields: Mapping[str, Any], options: Options, out
         print(printable(text) if out.isatty() else text, end="", file=out, flush=True)
 
     question = model.given(fields, "the prompt")
-    for note in (note for note in question.notes if note != TEXT_ALONE):
+    for note in question.notes:
         print(printable(f"The prompt is one of those that {note}."), file=notes)
     ((_, answer),) = model.answers([question], options, show)
     show("\n")

@@ -14,6 +14,7 @@ from vlmkit.base.errors import InputError, RunError, suggestion
 from vlmkit.config.schema import DataConfig
 from vlmkit.data.batch import EncodedSample
 from vlmkit.data.conversation import Problem, SampleError
+from vlmkit.data.readers.columns import has_own_question
 from vlmkit.data.readers.formats import parse
 from vlmkit.data.readers.record import RawSample, ReadRecord, Record
 from vlmkit.inference.generator import Completion, Generator, sampler
@@ -57,7 +58,7 @@ class Model:
         """Relative paths start at the working folder. A prompt that is given wins over `data.prompt`."""
         record = ReadRecord(name, 1, 0, 0, RawSample(dict(fields) if isinstance(fields, Mapping) else fields))
         data = self.encoder.data
-        if isinstance(fields, Mapping) and (fields.get("prompt") or fields.get("messages")):
+        if isinstance(fields, Mapping) and has_own_question(fields, data.prompt):
             data = replace(data, prompt=None)
         try:
             question = self.question(record, data.media_root or str(Path.cwd()), data)

@@ -3,13 +3,13 @@
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from vlmkit.config.schema import DataConfig
 from vlmkit.data.conversation import SampleError
 from vlmkit.data.readers.media_columns import MEDIA_COLUMNS
-from vlmkit.data.readers.messages import is_one_part
+from vlmkit.data.readers.messages import is_chat, is_message, is_one_part, role_of
 from vlmkit.data.readers.options import OPTION_KEYS, Options, take_options
 from vlmkit.data.readers.record import (
     ClassName,
@@ -37,6 +37,7 @@ _VOTED = {"answers", "answer_weights"}  # With these, a list holds rival answers
 _USUAL = {*CHAT_KEYS, *_QUESTIONS, *_ANSWERS, *_CAPTIONS, *OPTION_KEYS, *MEDIA_COLUMNS, "label"}
 _BESIDE_MEDIA = {*MEDIA_COLUMNS, *ID_KEYS, "fps", "system", "video_start", "video_end"}
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
+COMPLETED = "prompt and completion"
 REPLACED = "have data.prompt in place of their own question"
 
 
@@ -70,12 +71,10 @@ def _cell_text(value: Any) -> str:
     return "" if value is None else as_json(value) if isinstance(value, dict | list | bool) else as_text(value)
 
 
-def is_chat(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(map(is_message, value))
-
-
-def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys())
+def has_own_question(fields: Mapping[str, Any], prompt: str | None) -> bool:
+    """One that the prompt would replace, and not take in."""
+    filled = {plain_key(key) for key, value in fields.items() if not is_empty(value)}
+    return not (filled - shown_columns(prompt)).isdisjoint((*CHAT_KEYS, *_QUESTIONS))
 
 
 def flat_messages(row: Row, data: DataConfig, needs_answer: bool) -> tuple[str, list[Any]]:
@@ -83,15 +82,14 @@ def flat_messages(row: Row, data: DataConfig, needs_answer: bool) -> tuple[str, 
     own_question = _question(row, data)
     answer = named_answer(row, data.answer_key) if data.answer_key else _usual_answer(row, data.prompt)
     options = take_options(row, data.options_key, answer)
-    is_prompted = data.prompt and not is_chat(own_question)
-    question = filled_prompt(data.prompt, row, options) if data.prompt and is_prompted else own_question
+    question = filled_prompt(data.prompt, row, options) if data.prompt and not is_chat(own_question) else own_question
     is_described = answer is None and own_question is None  # Then a caption or a class serves as the answer.
     if answer is None and not data.answer_key:
         answer = _other_answer(row, is_described, has_options=bool(options))
     if answer is None and needs_answer:
         raise _unclear(row, question, data)
 
-    format_ = "columns under data.prompt" if is_prompted and own_question is None else "question and answer"
+    format_ = "columns under data.prompt" if data.prompt and own_question is None else "question and answer"
     if question is None:
         if answer is None and not _is_media_alone(row):
             advice = 'write {"prompt": "What is it?", "image": "a.jpg"}, or set data.prompt'
@@ -107,16 +105,11 @@ def flat_messages(row: Row, data: DataConfig, needs_answer: bool) -> tuple[str, 
         format_ += " with options"
         question, answer = _with_options(question, answer, options, row, data)
 
-    asked = [{**turn, "loss": False} for turn in question] if is_chat(question) else [_said("user", question)]
-    if answer is None:
-        return format_, asked
-    answered = answer_messages(answer)
-    is_whole_chat = str(answered[0].get("role") or answered[0].get("from")).lower() in ("user", "human", "system")
-    is_chat_like = is_chat(question) and is_chat(answer)
-    return (
-        "prompt and completion" if is_chat_like else format_,
-        answered if is_whole_chat and not is_chat_like else asked + answered,
-    )
+    answered = [] if answer is None else answer_messages(answer)
+    if is_chat(question):
+        return COMPLETED, [{**turn, "loss": False} for turn in question] + answered
+    is_whole_chat = answered and role_of(answered[0]) in ("user", "system")  # As a chosen answer often is.
+    return format_, answered if is_whole_chat else [_said("user", question), *answered]
 
 
 def answer_messages(answer: Any) -> list[Any]:
@@ -152,7 +145,8 @@ def shown_columns(prompt: str | None) -> set[str]:
 def named_answer(row: Row, answer_key: str | list[str]) -> Any:
     if isinstance(answer_key, str):
         return _rivals(plain_key(answer_key), row.named(answer_key, "data.answer_key"))
-    if all([is_empty(row.named(name, "data.answer_key")) for name in answer_key]):  # noqa: C419 - each is taken.
+    values = [row.named(name, "data.answer_key") for name in answer_key]
+    if all(map(is_empty, values)):
         return None
     return Plain(as_json({name: row.cells[plain_key(name)] for name in answer_key}))
 
@@ -245,9 +239,10 @@ def _with_options(question: Any, answer: Any, options: Options, row: Row, data: 
     if answer is None or isinstance(answer, Plain | dict | list) or data.choice_answer == "keep":
         return question, answer
     text = as_text(answer)
-    if is_listed and not data.prompt and data.choice_answer == "auto" and not text.strip().isdecimal():
+    is_place = row.cells.get("correct_choice_idx") is answer  # As Energon counts.
+    is_in_words = not is_place and (text.strip() in options.texts or not text.strip().isdecimal())
+    if is_listed and is_in_words and not data.prompt and data.choice_answer == "auto":
         return question, answer
-    is_place = "correct_choice_idx" in row.cells and row.cells["correct_choice_idx"] is answer  # As Energon counts.
     letter, how = options.chosen(text, "from0" if is_place else data.choice_answer)
     if how == "from0" and data.choice_answer == "auto" and not is_place:
         row.notes.append("have a number as the answer, taken to count the options from 0 (data.choice_answer)")

@@ -9,19 +9,18 @@ from vlmkit.data.conversation import Conversation, Media, SampleError, Turn, Vid
 from vlmkit.data.readers import marks
 from vlmkit.data.readers.columns import (
     CHAT_KEYS,
+    COMPLETED,
     ID_KEYS,
     REPLACED,
     answer_messages,
     filled_prompt,
     flat_messages,
-    is_chat,
-    is_message,
     named_answer,
     shown_columns,
 )
 from vlmkit.data.readers.finder import MediaFinder
 from vlmkit.data.readers.media_columns import MEDIA_COLUMNS, take_media
-from vlmkit.data.readers.messages import MessageReader, read_tools
+from vlmkit.data.readers.messages import MessageReader, is_message, read_tools, role_of
 from vlmkit.data.readers.record import (
     NoMedia,
     RawSample,
@@ -39,7 +38,6 @@ from vlmkit.data.readers.row import Row
 from vlmkit.data.readers.unread import check_preferences, check_unread
 
 PROMPT_KEY = "made_with_prompt"  # In our own shards: the data.prompt that their turns hold already.
-TEXT_ALONE = "have no image or video, and so are text alone"
 _COLUMN_KEYS = ("question_key", "answer_key", "image_key", "video_key", "options_key")
 _EXAMPLE = '{"messages": [{"role": "user", "content": "<image>What is it?"}, ...], "images": ["a.jpg"]}'
 
@@ -97,7 +95,7 @@ def parse(record: Record, media_root: str, data: DataConfig, needs_answer: bool 
         turns, images, record.file, record.line, entry=record.entry, videos=videos, tools=tools, notes=row.notes
     )
 
-    unread = row.fields | by_lower_key(raw.unread) | row.finder.unread
+    unread = by_lower_key(raw.unread) | row.fields | row.finder.unread
     left = [*(pair for pair in unread.items() if not _is_part_in_use(pair[1], row, sample)), *reader.unread]
     check_unread([pair for pair in left if pair[0] not in ignored], row, sample, data, needs_answer)
     if is_flat and not (images or videos):
@@ -114,8 +112,8 @@ def _check_text_alone(row: Row, format_: str, data: DataConfig) -> None:
     lacking = [key for key, cell in cells if isinstance(cell, NoMedia) or (key in MEDIA_COLUMNS and is_empty(cell))]
     if lacking and data.prompt:
         raise SampleError(f"names no image in {row.spelt(lacking[0])}; add it, or remove the row. {row.shown()}")
-    if lacking or data.prompt:
-        row.notes.append(TEXT_ALONE)
+    if data.prompt or any(row.cells[key] != [] for key in lacking):
+        row.notes.append("have no image or video, and so are text alone")
 
 
 def _is_part_in_use(value: Any, row: Row, sample: Conversation) -> bool:
@@ -143,19 +141,17 @@ def _read_turns(row: Row, reader: MessageReader, data: DataConfig, needs_answer:
     """Return the format, and whether the row is flat."""
     fields, is_flat = row.fields, False
     if key := next((key for key in CHAT_KEYS if key in fields), None):
-        format_, messages = (
-            "messages" if key == "messages" else "conversations",
-            _listed(take_one(fields, CHAT_KEYS), key),
-        )
+        format_ = "messages" if key == "messages" else "conversations"
+        messages = _listed(take_one(fields, CHAT_KEYS), key)
     elif isinstance(pairs := maybe_list(fields.get("texts")), list) and all(isinstance(pair, dict) for pair in pairs):
         format_, messages = "user and assistant pairs", pairs
         del fields["texts"]
     else:
-        is_flat = not any(is_chat(fields.get(key)) for key in ("prompt", "question"))
         format_, messages = flat_messages(row, data, needs_answer)
+        is_flat = format_ != COMPLETED
     system, history = take_one(fields, ("system", "system_prompt")), fields.pop("history", None)
     if not is_empty(history):
-        opening = sum(is_message(each) and "system" in (each.get("role"), each.get("from")) for each in messages[:1])
+        opening = sum(is_message(each) and role_of(each) == "system" for each in messages[:1])
         messages = [*messages[:opening], *_listed(history, "history"), *messages[opening:]]
     for message in messages:
         reader.add(message)
@@ -165,8 +161,7 @@ def _read_turns(row: Row, reader: MessageReader, data: DataConfig, needs_answer:
     if system:
         turns.insert(0, Turn(role="system", parts=reader.parts(system, "system")))
     if not is_flat and data.answer_key and turns and turns[-1]["role"] != "assistant":
-        answer = named_answer(row, data.answer_key)
-        for message in answer_messages(answer):
+        for message in answer_messages(named_answer(row, data.answer_key)):
             reader.add(message)
     if not is_flat and data.prompt:
         _put_prompt(row, reader, data.prompt)

@@ -69,7 +69,8 @@ def _usual(row: Row, keys: tuple[str, ...]) -> _Columns:
     """A number under "frames" only counts them, and a URL is where media came from if the sample holds them."""
     if not (present := {key: row.fields[key] for key in keys if key in row.fields}):
         return {}
-    if "frames" in present and str(present["frames"])[:20].isdecimal() and (len(present) > 1 or _media(row)):
+    is_count = isinstance(frames := present.get("frames"), int | str) and str(frames).isdecimal()
+    if is_count and (len(present) > 1 or _media(row)):
         del present["frames"]
     are_remote = all(map(row.finder.is_out_of_reach, _values(present)))
     if are_remote and any(map(row.finder.is_inside, _media(row).values())):

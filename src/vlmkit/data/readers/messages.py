@@ -181,6 +181,19 @@ class MessageReader:
                 self.set_aside.add(key)
 
 
+def role_of(message: dict[str, Any]) -> str | None:
+    return _ROLES.get(str(message.get("role", message.get("from"))).strip().lower())
+
+
+def is_message(value: Any) -> bool:
+    """An object that is an answer may have a "role" too."""
+    return isinstance(value, dict) and (role_of(value) is not None or {"role", "content"} <= value.keys())
+
+
+def is_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(is_message, value))
+
+
 def _media_of_part(fields: dict[str, Any], kind: str) -> Any:
     """Bare base64 stands under several names, and in Anthropic's form inside a `source`."""
     if isinstance(fields.get("source"), dict):

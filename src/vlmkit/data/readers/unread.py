@@ -1,5 +1,6 @@
 """Judge the keys of a sample that were not read. One that would change what is learnt makes the sample bad."""
 
+import itertools
 import os
 import posixpath
 import re
@@ -11,6 +12,8 @@ from typing import Any
 
 from vlmkit.config.schema import DataConfig
 from vlmkit.data.conversation import Conversation, SampleError
+from vlmkit.data.readers.media_columns import MEDIA_COLUMNS
+from vlmkit.data.readers.messages import is_chat
 from vlmkit.data.readers.options import OPTION_COLUMN, OPTION_KEYS, holds_options
 from vlmkit.data.readers.record import as_list, is_empty, is_number, maybe_list, plain_key, quoted
 from vlmkit.data.readers.row import Row
@@ -91,18 +94,11 @@ def check_unread(
 ) -> None:
     setting = _Setting(row, sample, data, needs_answer)
     for key, value in unread:
-        for name, item in _leaves(key, value, row):
-            if (
-                found := _as_media(name, item, setting)
-                or _as_options(name, item, setting)
-                or _as_verdict(name, item, setting)
-            ):
-                fault, way = found
-                where = f'"{name}"' if name == key else f'"{name}" of "{key}"'
-                raise SampleError(
-                    f"{fault} in {where}, which is not read; {way}, "
-                    f"or if it does not matter, add {_ignoring(key, data)}"
-                )
+        for (name, item), judge in itertools.product(_leaves(key, value, row), _JUDGES):
+            if found := judge(name, item, setting):
+                (fault, way), where = found, f'"{name}"' if name == key else f'"{name}" of "{key}"'
+                otherwise = f"or if it does not matter, add {_ignoring(key, data)}"
+                raise SampleError(f"{fault} in {where}, which is not read; {way}, {otherwise}")
 
 
 def _ignoring(key: str, data: DataConfig) -> str:
@@ -156,13 +152,11 @@ def _is_other_media(key: str, value: Any, setting: _Setting) -> bool:
         return False
     if not isinstance(media, str):
         return media not in used
-    if media in used or (_PROVENANCE.search(key) and posixpath.basename(media) in _base_names(used)):
+    names = {posixpath.basename(each) for each in used if isinstance(each, str)}
+    is_own_name = posixpath.basename(media) in names if names else key in (*MEDIA_COLUMNS, "id", "name", "path", "file")
+    if media in used or (_PROVENANCE.search(key) and is_own_name):
         return False
     return os.path.isfile(media) or not (_PROVENANCE.search(key) or " " in posixpath.basename(media))  # noqa: PTH113
-
-
-def _base_names(media: list[Any]) -> set[str]:
-    return {posixpath.basename(each) for each in media if isinstance(each, str)}
 
 
 def _as_options(key: str, value: Any, setting: _Setting) -> tuple[str, str] | None:
@@ -192,6 +186,12 @@ def _picks_from(listed: list[Any], setting: _Setting) -> bool:
         and setting.text("assistant").strip() in ways
         and not setting.row.finder.kind(listed)
     )
+
+
+def _as_rival(key: str, value: Any, setting: _Setting) -> tuple[str, str] | None:
+    if setting.needs_answer and not setting.data.answer_key and is_chat(maybe_list(value)):
+        return "has other messages, such as a rejected answer or earlier turns,", 'name earlier turns "history"'
+    return None
 
 
 def _is_lowest(key: str, mark: str) -> bool:
@@ -224,3 +224,7 @@ def _as_verdict(key: str, value: Any, setting: _Setting) -> tuple[str, str] | No
         f"has {quoted(value)}, which may mark its answer as bad,",
         "remove such samples or skip them with data.on_error=skip",
     )
+
+
+# Each returns what a value looks like and the way out, or None if it is harmless.
+_JUDGES = (_as_media, _as_options, _as_rival, _as_verdict)

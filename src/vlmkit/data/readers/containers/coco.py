@@ -80,6 +80,7 @@ def _records(path: Path) -> Iterator[Record | Problem]:
     file = str(path)
     images: dict[str, tuple[int, int, Any, tuple[Any, Any]]] = {}  # By id: its line, entry, name and size.
     labels: dict[str, Any] = {}
+    unread: dict[str, str] = {}
     for key, line, entry, item in _items(path):
         if key in ("images", "categories"):
             if not isinstance(item, dict) or "id" not in item:
@@ -89,23 +90,24 @@ def _records(path: Path) -> Iterator[Record | Problem]:
         if key == "images":
             name = item.get("file_name") or item.get("coco_url")
             images[str(item["id"])] = line, entry, name, (item.get("width"), item.get("height"))
+            unread |= dict.fromkeys(item.keys() - {"id", "file_name", "width", "height"}, "")
         elif key == "categories":
             labels[str(item["id"])] = item.get("name")
 
     boxes: dict[str, list[Any]] = defaultdict(list)
-    captioned, unread = set[str](), dict[str, str]()
+    captioned = set[str]()
     for _, line, entry, item in (each for each in _items(path) if each[0] == "annotations"):
         owner = str(item.get("image_id")) if isinstance(item, dict) else None
-        if owner not in images or not ("caption" in item or "bbox" in item):
-            lacks = 'neither "caption" nor "bbox"' if owner in images else 'an "image_id" that no image has'
+        if owner not in images or ("caption" in item) == ("bbox" in item):
+            lacks = 'not just one of "caption" and "bbox"' if owner in images else 'an "image_id" that no image has'
             yield Problem.at(file, line, entry, SampleError(f"the annotation has {lacks}; mend it"))
             continue
         rest = {key: value for key, value in item.items() if key not in _READ}
         if "caption" in item:
             captioned.add(owner)
             row = rest | {"image": images[owner][2], "caption": item["caption"]}
-            yield ReadRecord(file, line, entry, 0, RawSample(row))
-        if "bbox" in item:
+            yield ReadRecord(file, line, entry, 0, RawSample(row, unread=unread))
+        else:
             boxes[owner].append((item["bbox"], labels.get(str(item.get("category_id"))), item.get("iscrowd")))
             unread |= dict.fromkeys(rest, "")
 

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 from vlmkit.data.conversation import SampleError
 from vlmkit.data.paths import MAX_UNPACKED_BYTES, MAX_UNPACKED_RATIO
 
-_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY": "bz2"}
+_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"P*M\x18": "zstd"}
 _NOT_DECODED = re.compile("[\udc80-\udcff]")
 _SMALL_ARCHIVE = 16 * 2**20  # Bytes.
 
