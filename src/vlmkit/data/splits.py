@@ -13,7 +13,6 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 import yaml
-from fsspec.utils import glob_translate
 
 from vlmkit.base import hub
 from vlmkit.base.errors import InputError, alternatives, one_line
@@ -185,6 +184,8 @@ def _splits(
 
 
 def _matching(names: list[str], patterns: list[str]) -> list[str]:
+    from fsspec.utils import glob_translate  # As `datasets` reads a card's patterns. It is slow to import.
+
     matches = re.compile("|".join(glob_translate(posixpath.normpath(each)) for each in patterns)).match
     return list(filter(matches, names))
 

@@ -82,7 +82,9 @@ def flat_messages(row: Row, data: DataConfig, needs_answer: bool) -> tuple[str, 
     own_question = _question(row, data)
     answer = named_answer(row, data.answer_key) if data.answer_key else _usual_answer(row, data.prompt)
     options = take_options(row, data.options_key, answer)
-    question = filled_prompt(data.prompt, row, options) if data.prompt and not is_chat(own_question) else own_question
+    question: Any = (
+        filled_prompt(data.prompt, row, options) if data.prompt and not is_chat(own_question) else own_question
+    )
     is_described = answer is None and own_question is None  # Then a caption or a class serves as the answer.
     if answer is None and not data.answer_key:
         answer = _other_answer(row, is_described, has_options=bool(options))
