@@ -5,6 +5,7 @@ import gzip
 import json
 import random
 import resource
+import struct
 import tarfile
 import time
 import zipfile
@@ -22,6 +23,7 @@ from tests.support.containers import (
     cells,
     gzipped,
     save_to_disk,
+    write_arrow,
     write_csv,
     write_excel,
     write_parquet,
@@ -221,6 +223,13 @@ def test_json_and_class_columns_give_what_they_stand_for():
     write_parquet("classes.parquet", rows, {"label": {"_type": "ClassLabel", "names": ["cat", "dog"]}})
     named, unlabelled = read_samples("classes.parquet")
     assert texts(named) == [CAPTIONED, "dog"] and (unlabelled.line, "no answer" in unlabelled.reason) == (2, True)
+
+
+def test_an_arrow_file_whose_offsets_point_nowhere_is_named():
+    content = Path(write_arrow("a.arrow", [{"question": "q", "answer": "a" * 77}] * 3)).read_bytes()
+    assert content.count(offset := struct.pack("<ii", 77, 154)) == 1
+    Path("a.arrow").write_bytes(content.replace(offset, struct.pack("<ii", 77, 2**30)))
+    assert "cannot be read as Arrow" in read_samples("a.arrow")[0].reason
 
 
 def test_images_with_a_text_beside_each():

@@ -69,11 +69,18 @@ def _arrow_batches(path: Path) -> Iterator[Any]:
         batches = map(reader.get_batch, range(reader.num_record_batches))
     else:
         batches = pyarrow.ipc.open_stream(pyarrow.py_buffer(mapped), options=options)
+    texts = (pyarrow.string(), pyarrow.large_string(), pyarrow.binary(), pyarrow.large_binary())
     for batch in filter(len, batches):
+        batch.validate()
         rows = _rows_at_once(batch.nbytes, len(batch))
-        batch.validate(full=True)  # The reader trusts the file's offsets.
         for start in range(0, len(batch), rows):
-            yield batch.slice(start, rows)
+            piece = batch.slice(start, rows)
+            for whole, own in zip(batch.columns, piece.columns, strict=True):  # The reader trusts the file's offsets.
+                if pyarrow.types.is_primitive(own.type) or own.type in texts:
+                    own.validate(full=True)
+                elif not start:  # A slice of a nested column would be checked whole, each time.
+                    whole.validate(full=True)
+            yield piece
             mapped.madvise(mmap.MADV_DONTNEED)  # Or each page that was read would stay with this process.
 
 
