@@ -169,8 +169,9 @@ def test_a_table_that_is_unclear_names_its_line(content, line, said, stops):
     assert (problem.line, isinstance(problem, BrokenFile)) == (line, stops) and said in problem.reason
 
 
-def test_a_total_below_a_table_is_not_learnt():
-    Path("receipts.csv").write_text(TABLE + ";Sum;11,50\n")
+@pytest.mark.parametrize("row", [";Sum;11,50", "Total;;11,50"])
+def test_a_total_below_a_table_is_not_learnt(row):
+    Path("receipts.csv").write_text(TABLE + row)
     total = read_samples("receipts.csv", prompt="At {shop}?", answer_key="total")[-1]
     assert total.line == 5 and "names no image in File Name" in total.reason
 
@@ -227,7 +228,8 @@ def test_json_and_class_columns_give_what_they_stand_for():
 
 def test_an_arrow_file_whose_offsets_point_nowhere_is_named():
     content = Path(write_arrow("a.arrow", [{"question": "q", "answer": "a" * 77}] * 3)).read_bytes()
-    assert content.count(offset := struct.pack("<ii", 77, 154)) == 1
+    offset = struct.pack("<ii", 77, 154)
+    assert content.count(offset) == 1
     Path("a.arrow").write_bytes(content.replace(offset, struct.pack("<ii", 77, 2**30)))
     assert "cannot be read as Arrow" in read_samples("a.arrow")[0].reason
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.generation import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
-from vlmkit.data.readers.files import JsonRecord
 
 import vlmkit
 from tests.support.commands import make_job
@@ -15,6 +14,7 @@ from tests.support.generation import their_tokens
 from tests.support.measuring import KINDS, MOE, fine_tune, on_grid
 from tests.support.ranks import run_alone
 from tests.support.samples import chat, noise_image, write_video
+from vlmkit.data.readers.containers.json_files import JsonRecord
 from vlmkit.data.readers.formats import parse
 from vlmkit.engine.engine import build_chunks
 from vlmkit.engine.inputs import task_encoder

@@ -22,7 +22,6 @@ from vlmkit.data.readers.finder import MediaFinder
 from vlmkit.data.readers.media_columns import MEDIA_COLUMNS, take_media
 from vlmkit.data.readers.messages import MessageReader, is_message, read_tools, role_of
 from vlmkit.data.readers.record import (
-    NoMedia,
     RawSample,
     Record,
     as_list,
@@ -99,17 +98,17 @@ def parse(record: Record, media_root: str, data: DataConfig, needs_answer: bool 
     left = [*(pair for pair in unread.items() if not _is_part_in_use(pair[1], row, sample)), *reader.unread]
     check_unread([pair for pair in left if pair[0] not in ignored], row, sample, data, needs_answer)
     if is_flat and not (images or videos):
-        _check_text_alone(row, format_, data)
+        _check_text_alone(row, raw, format_, data)
     format_ += " with content parts" if reader.typed_parts and not (is_flat and data.prompt) else ""
     return Parsed(sample, raw.format or format_, [*dict(left), *row.set_aside, *reader.set_aside])
 
 
-def _check_text_alone(row: Row, format_: str, data: DataConfig) -> None:
+def _check_text_alone(row: Row, raw: RawSample, format_: str, data: DataConfig) -> None:
     """Under one prompt for all, a row that lacks its image is a total, a remark or a mistake."""
     if format_.startswith(("caption", "class", "columns")) and not shown_columns(data.prompt) & row.cells.keys():
         raise SampleError(f"names no image, and has no question; add one, or set data.image_key. {row.shown()}")
-    cells = row.cells.items()
-    lacking = [key for key, cell in cells if isinstance(cell, NoMedia) or (key in MEDIA_COLUMNS and is_empty(cell))]
+    present = row.cells.keys() - set(map(plain_key, (*as_list(data.ignore_keys), *as_list(data.answer_key))))
+    lacking = [key for key in map(plain_key, (*raw.media_columns, *MEDIA_COLUMNS)) if key in present]
     if lacking and data.prompt:
         raise SampleError(f"names no image in {row.spelt(lacking[0])}; add it, or remove the row. {row.shown()}")
     if data.prompt or any(row.cells[key] != [] for key in lacking):

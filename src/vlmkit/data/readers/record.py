@@ -35,6 +35,7 @@ class RawSample:
     format: str | None = None  # Where the container knows it, and has named the fields itself.
     unread: dict[str, Any] = field(default_factory=dict)  # What such a container has besides.
     notes: tuple[str, ...] = ()
+    media_columns: tuple[str, ...] = ()  # Those in which other rows of its table name media.
     is_sealed: bool = False  # Whether its media must be among its parts.
 
 
@@ -88,10 +89,6 @@ class Plain(str):
 
 class Blank(str):
     """An empty cell of a spreadsheet, which is a missing value everywhere but in a JSON answer."""
-
-
-class NoMedia(Blank):
-    """An empty cell of a column in which other rows name media."""
 
 
 class ClassName(str):

@@ -23,7 +23,6 @@ from vlmkit.data.readers.containers.streams import check_decoded, open_text
 from vlmkit.data.readers.record import (
     Blank,
     BrokenFile,
-    NoMedia,
     RawSample,
     ReadRecord,
     Record,
@@ -93,7 +92,7 @@ def table_records(
     if place:
         notes += (f"lie under a header on line {header_line}; what is above it is not read",)
     below = (pair for _, cells in readable[place + 1 :] for pair in zip(names, cells, strict=False))
-    blanks = {name: NoMedia() for name, cell in below if names_media([cell])}
+    media = tuple(dict.fromkeys(name for name, cell in below if names_media([cell])))
     for row in itertools.chain(top, filled):
         if isinstance(row, Problem):
             yield row
@@ -105,11 +104,8 @@ def table_records(
                 continue
             size = sum(len(cell) for cell in cells if isinstance(cell, str))
             names += [f"column {number + 1}" for number in range(len(names), _width(cells))]
-            fields = {
-                name: cell or blanks.get(name, Blank())
-                for name, cell in itertools.zip_longest(names, cells[: len(names)])
-            }
-            yield ReadRecord(file, line, 0, size, RawSample(fields, notes=notes))
+            fields = {name: cell or Blank() for name, cell in itertools.zip_longest(names, cells[: len(names)])}
+            yield ReadRecord(file, line, 0, size, RawSample(fields, notes=notes, media_columns=media))
 
 
 def _header_fault(header: Cells, names: list[str]) -> str | None:
