@@ -13,6 +13,7 @@ KEYS_OF_KIND = {
     ),
 }
 CONFIG_FORMAT = 1
+COLUMNS = {"columns": True}  # A column's name, or a list of them. OmegaConf has no type for that.
 
 
 def one_of(default: str | None, *choices: str) -> Any:
@@ -82,9 +83,19 @@ class DataConfig:
     blend: dict[str, Any] | None = field(default_factory=dict)  # Paths and their weights, in place of `train`.
     val: str | None = None
     val_fraction: float = at_least(0, 0.0)
+    subset: str | None = None  # Of a hub dataset or a folder; or a workbook's sheet.
+    split: str | None = None
+    val_split: str | None = None
     media_root: str | None = None
+    prompt: str | None = None
     question_key: str | None = None
-    answer_key: str | None = None
+    answer_key: Any = field(default=None, metadata=COLUMNS)
+    image_key: Any = field(default=None, metadata=COLUMNS)
+    video_key: Any = field(default=None, metadata=COLUMNS)
+    options_key: Any = field(default=None, metadata=COLUMNS)
+    ignore_keys: Any = field(default=None, metadata=COLUMNS)
+    choice_answer: str = one_of("auto", "auto", "letter", "text", "from0", "from1", "keep")
+    literal_marks: bool = False
     caption_prompt: str = "Describe this image."
     pixel_boxes: bool = False
     seq_length: int = at_least(2, 8192)

@@ -164,6 +164,7 @@ def container_mounts(job: Job) -> list[str]:
         return []
     data = job.config.data
     named = [Path(path) for path in (data.train, data.val, data.media_root, *(data.blend or ())) if path]
+    named = [path for path in named if path.is_absolute()]  # The rest is on the hub.
     folders = {next(filter(Path.is_dir, (path, *path.parents))) for each in named for path in (each, each.resolve())}
     folders |= {job.run.path, *job.data_folders, *_model_folders(job.config.model), *map(Path, caches(job).values())}
     folders |= {folder.resolve() for folder in folders}  # A link leads nowhere unless its target is there too.

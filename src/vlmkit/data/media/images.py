@@ -20,13 +20,16 @@ from megatron.energon.flavors.webdataset.itar_reader import ShardInfosITarReader
 from megatron.energon.flavors.webdataset.structs import ShardInfo
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from vlmkit.base.errors import TOO_MANY_FILES, RunError, alternatives
+from vlmkit.base.errors import TOO_MANY_FILES, InputError, RunError, alternatives
 from vlmkit.data.conversation import Extract, Media, SampleError, ShardPart
 from vlmkit.data.paths import MAX_IMAGE_PIXELS
 
 Size = tuple[int, int]  # Height and width.
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+_HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis", b"mif1", b"msf1")
+_SAMPLE_FORMAT, _UNSIGNED = 339, (1,)  # A TIFF tag, and its default.
+_FLOAT_SLACK = 1e-3  # Resizing and filters overshoot a little.
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _SIDEWAYS = (5, 6, 7, 8)
 _UPRIGHTING = {
@@ -57,8 +60,10 @@ def open_media(media: Media, kind: str) -> BinaryIO:
         return _open_file(media, kind)
     if "part" in media:
         place = cast(ShardPart, media)
-        parts = read_shard_sample(place["shard"], place["sample"], lambda name: name == place["part"])
-        return io.BytesIO((parts or {}).get(place["part"], b""))
+        if "span" not in place:
+            parts = read_shard_sample(place["shard"], place["sample"], lambda name: name == place["part"])
+            return io.BytesIO((parts or {}).get(place["part"], b""))
+        media = Extract(file=place["shard"], start=place["span"][0], size=place["span"][1])
     extract = cast(Extract, media)
     with _open_file(extract["file"], kind) as stream:
         stream.seek(extract["start"])
@@ -102,7 +107,7 @@ def read_shard_sample(
 @contextlib.contextmanager
 def _opened(media: Media) -> Iterator[tuple[Image.Image, BinaryIO]]:
     try:
-        with open_media(media, "image") as stream, Image.open(stream, formats=_FORMATS) as image:
+        with open_media(media, "image") as stream, Image.open(stream, formats=_formats(stream, media)) as image:
             if image.width * image.height > MAX_IMAGE_PIXELS:
                 raise Image.DecompressionBombError
             yield image, stream
@@ -111,14 +116,27 @@ def _opened(media: Media) -> Iterator[tuple[Image.Image, BinaryIO]]:
         raise SampleError(f"the image {media_name(media)} has {limit}; shrink it") from None
     except UnidentifiedImageError:
         raise SampleError(
-            f"the image {media_name(media)} cannot be read as {alternatives(_FORMATS)}; convert or replace it"
+            f"the image {media_name(media)} cannot be read as {alternatives([*_FORMATS, 'HEIC'])}; convert it"
         ) from None
-    except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error) as error:
         raise SampleError(f"the image {media_name(media)} cannot be read ({error}); replace it") from None
 
 
+def _formats(stream: BinaryIO, media: Media) -> tuple[str, ...]:
+    head = stream.read(64)
+    stream.seek(0)
+    if head[4:8] != b"ftyp" or head[8:12] not in _HEIF_BRANDS or b"avif" in head:
+        return _FORMATS
+    try:
+        import pillow_heif
+    except ImportError:  # No bad sample, or an index would remember it after the install.
+        raise InputError(f"the image {media_name(media)} is HEIC; run `pip install 'vlmkit[heic]'`") from None
+    pillow_heif.register_heif_opener(decode_threads=1)
+    return ("HEIF",)
+
+
 def upright_size(media: Media) -> Size:
-    """Read the header. Only a file that lacks its format's ending is decoded, to check it."""
+    """Read the header. Only a file that lacks its format's ending, or has 32 bits, is decoded, to check it."""
     if isinstance(media, str):
         with contextlib.suppress(OSError, ValueError):  # Opening it says what is wrong.
             return _known_size(media, os.stat(media).st_ctime_ns)  # noqa: PTH116 - Path is slower.
@@ -137,6 +155,8 @@ def _read_size(media: Media) -> Size:
             stream.seek(-len(ending), os.SEEK_END)
             if stream.read() != ending:
                 image.load()
+        if image.format == "TIFF" and image.mode in ("F", "I"):
+            _in_8_bits(image)
         return (image.width, image.height) if _orientation(image) in _SIDEWAYS else (image.height, image.width)
 
 
@@ -146,19 +166,57 @@ def _orientation(image: Image.Image) -> int:
     return 1 if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
 
 
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """`convert` would clip."""
+    values = np.asarray(image)
+    if (
+        image.mode == "I"
+        and image.format == "TIFF"
+        and cast(Any, image).tag_v2.get(_SAMPLE_FORMAT, _UNSIGNED) == _UNSIGNED
+    ):
+        values = values.view(np.uint32)  # Pillow has only signed ones.
+    has_16_bits = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+    white = 65535 if has_16_bits else _white(values)
+    return Image.fromarray(np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8))
+
+
+def _white(values: np.ndarray) -> int:
+    """Floats and 32-bit numbers state no range, so their values must tell."""
+    low, high = values.min().item(), values.max().item()
+    if low >= -_FLOAT_SLACK and high <= 1 + _FLOAT_SLACK:
+        return 1
+    if low >= 0 and high <= 255 and np.array_equal(values, np.rint(values)):
+        return 255
+    if low >= 0 and values.dtype.kind != "f" and not 65535 < high < np.iinfo(values.dtype).max // 4:
+        return 65535 if high <= 65535 else int(np.iinfo(values.dtype).max)
+    raise ValueError(f"its values run from {low:g} to {high:g}, so white is not known: scale them from 0 to 1")
+
+
+def _as_seen(opened: Image.Image) -> Image.Image:
+    turn = _UPRIGHTING.get(_orientation(opened))
+    image = _in_8_bits(opened) if opened.mode.startswith(("I", "F")) else opened
+    image = image if turn is None else image.transpose(turn)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image.load()
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def image_bytes(image: Image.Image) -> bytes:
+    """Return a Pillow image as a file that loses nothing."""
+    try:
+        _as_seen(image).save(encoded := io.BytesIO(), "PPM")
+    except (OSError, ValueError) as error:
+        raise SampleError(f"its Pillow image cannot be read ({error}); give another") from None
+    return encoded.getvalue()
+
+
 def load_image(media: Media, pixel_cap: int | None = None, enough: Size | None = None) -> Image.Image:
     """A JPEG may be decoded at a half, a quarter or an eighth of its size, as long as that leaves `enough`."""
     with _opened(media) as (opened, _):
-        turn = _UPRIGHTING.get(_orientation(opened))
         if enough:
             opened.draft(None, enough if _orientation(opened) in _SIDEWAYS else (enough[1], enough[0]))
-        image = opened if turn is None else opened.transpose(turn)
-        if image.mode.startswith("I"):  # 16 bits, which `convert` would clip.
-            image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image.load()
-        image = image if image.mode == "RGB" else image.convert("RGB")
+        image = _as_seen(opened)
     height, width = capped((image.height, image.width), pixel_cap)
     return image if image.size == (width, height) else image.resize((width, height), Image.Resampling.BICUBIC)
 
@@ -168,6 +226,24 @@ def thumbnail_url(image: Image.Image, side: int) -> str:
     image.thumbnail((side, side))
     image.save(encoded := io.BytesIO(), "JPEG", quality=85)
     return f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
+
+
+def padded(size: Size, most_aspect: int | None) -> Size:
+    """Widen a strip until its long side is at most so many times its short one."""
+    least = -(-max(size) // most_aspect) if most_aspect else 0
+    if min(size) < least and least * max(size) > MAX_IMAGE_PIXELS:
+        raise SampleError(f"has a strip of {size[1]} x {size[0]} pixels, too long to be padded; cut it into pieces")
+    return max(size[0], least), max(size[1], least)
+
+
+def pad_strip(image: Image.Image, most_aspect: int) -> Image.Image:
+    """With white, below it or to its right."""
+    height, width = padded((image.height, image.width), most_aspect)
+    if image.size == (width, height):
+        return image
+    canvas = Image.new("RGB", (width, height), "white")
+    canvas.paste(image)
+    return canvas
 
 
 def capped(size: Size, pixel_cap: int | None) -> Size:

@@ -21,7 +21,7 @@ from vlmkit.data.conversation import Clip, SampleError, Video
 from vlmkit.data.encoding.byte_tokenizer import byte_tokenizer, chat_template
 from vlmkit.data.encoding.pixels import PixelRun, cut_up, palette_of
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, ImageGrid, VideoEncoder
-from vlmkit.data.media.images import Size, capped
+from vlmkit.data.media.images import Size, capped, pad_strip, padded
 from vlmkit.data.media.video import Sampling, load_frames
 from vlmkit.data.paths import MAX_SAMPLED_FRAMES
 from vlmkit.models.towers.qwen3_vl import Qwen3VLTower
@@ -32,6 +32,7 @@ VIDEO_MARKUP = "<|vision_start|><|video_pad|><|vision_end|>"
 
 class Qwen3VLTaskEncoder(ChatTaskEncoder[Qwen3VLTower]):
     placeholder = feature_token = "<|image_pad|>"
+    most_aspect: int = 200  # `smart_resize` refuses more.
 
     @classmethod
     def builtin_processor(cls, tower: Qwen3VLTower) -> Any:
@@ -70,7 +71,8 @@ class Qwen3VLTaskEncoder(ChatTaskEncoder[Qwen3VLTower]):
 
     def image_grid(self, size: Size, pixel_cap: int | None) -> ImageGrid:
         edges, side = self.processor.image_processor.size, self.cell
-        height, width = smart_resize(*capped(size, pixel_cap), side, edges["shortest_edge"], edges["longest_edge"])
+        size = padded(capped(size, pixel_cap), self.most_aspect)
+        height, width = smart_resize(*size, side, edges["shortest_edge"], edges["longest_edge"])
         return height // side, width // side
 
     def image_tokens(self, grid: ImageGrid) -> np.ndarray:
@@ -78,7 +80,7 @@ class Qwen3VLTaskEncoder(ChatTaskEncoder[Qwen3VLTower]):
 
     def cut_image(self, picture: Image.Image, grid: ImageGrid, pixel_cap: int | None) -> list[PixelRun]:
         """The processor's own resizing, without its copies into another order of channels."""
-        frame = torch.from_numpy(np.array(picture)).unsqueeze(0).permute(0, 3, 1, 2)
+        frame = torch.from_numpy(np.array(pad_strip(picture, self.most_aspect))).unsqueeze(0).permute(0, 3, 1, 2)
         method = pil_torch_interpolation_mapping[self.processor.image_processor.resample]
         frame = resize(frame, [count * self.cell for count in grid], method, antialias=True)
         return [PixelRun(0, cut_up(frame, self.tower.patch, self.tower.merge), self.palette)]
@@ -144,7 +146,8 @@ class Qwen3VLVideoEncoder(VideoEncoder):
         least, most = processor.size["shortest_edge"], processor.size["longest_edge"]
         if getattr(processor, "cap_pixels_per_frame", False):
             most = frames * max(min(processor.max_video_tokens * side**2, most // frames), int(least * 1.05))
-        most = min([most, *(cap * stills * self._pair for cap in (self._frame_pixels, pixel_cap) if cap)])
+        caps = (self._frame_pixels, pixel_cap, clip.get("max_pixels"))
+        most = min([most, *(cap * stills * self._pair for cap in caps if cap)])
         try:
             size = video_size(frames, clip["height"], clip["width"], self._pair, side, min(least, most), most)
         except ValueError as error:
