@@ -207,3 +207,42 @@ def test_column_keys_take_a_name_or_a_list_and_survive_a_runs_config():
     assert (data.answer_key, data.image_key, data.video_key) == (["shop", "007"], "photo", ["Clip (1)", "合計"])
     assert data.prompt == "{a} costs ${b}, {c}"
     vlmkit("data", "prepare", "data.answer_key=[a,[b]]", "--out", "x").refused("a column's name, or a list of them")
+
+
+@pytest.mark.parametrize(
+    ("extra", "phrase"),
+    [
+        *(({key: False}, "mark its answer as bad") for key in ("isCorrect", "is-good", "success")),
+        *(({key: "down"}, "mark its answer as bad") for key in ("vote", "rating")),
+        ({"Correct?": "no"}, "mark its answer as bad"),
+        ({"rejected": "yes"}, "mark its answer as bad"),
+        ({"rejectedResponse": "dog"}, "preference data"),
+        ({"answer": "B", "possible_answers": ["cat", "dog"]}, "look like options"),
+        ({"answer": "B", "alternatives": [3, 4, 5]}, "look like options"),
+        ({"answer": "2", "Answer 1": "cat", "Answer 2": "dog"}, "look like options"),
+    ],
+)
+def test_a_key_is_judged_in_any_spelling(extra, phrase):
+    assert phrase in refusal(ASKED | extra)
+
+
+@pytest.mark.parametrize("span", [{"Video Start": 6, "Video End": 8}, {"Start time": 6}, {"timestamps": [6, 8]}])
+def test_a_span_that_is_not_read_is_named_in_any_spelling(span):
+    assert "video's span" in refusal({"video": "v.mp4", "question": "Q", "answer": "A."} | span)
+
+
+@pytest.mark.parametrize(
+    ("row", "answer"),
+    [
+        ({"image": "a.png", "question": "Q", "answers": "['cat' 'cat'\n \"dog's\"]"}, "cat"),
+        ({"question": "Largest side?", "a": 3, "b": 4, "c": 5, "answer": "5"}, "5"),
+        (ASKED | {"rejected": "no"}, "A."),
+        (chat("q", "a") | {"source": "https://127.0.0.1/paper.pdf"}, "a"),
+        (
+            ASKED | {"answer": [{"type": "text", "text": "Hi", "box": [1]}]},
+            '[{"type": "text", "text": "Hi", "box": [1]}]',
+        ),
+    ],
+)
+def test_what_only_looks_like_something_else_is_learnt_as_it_is(row, answer):
+    assert read(row).sample.turns[-1]["parts"] == [answer]

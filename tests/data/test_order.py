@@ -64,7 +64,7 @@ def test_loaders_deliver_each_sample_whole_with_its_own_labels(qwen, count, rank
         assert len({len(share.micro_batches) for share in shares}) == 1
         lines = [int(source.rpartition(":")[2]) for share in shares for source in share.sources]
         assert sorted(lines) == sorted(number + 1 for row in rows for number in row)
-        for batch in (batch for share in shares for batch in share.micro_batches):
+        for batch in (batch for share in shares for batch in share.outlines):
             for start, end in itertools.islice(
                 itertools.pairwise(batch.samples.boundaries.tolist()), batch.sample_count
             ):

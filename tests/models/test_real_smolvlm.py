@@ -60,7 +60,8 @@ def with_tiles_along(folder, along):
     return own.absolute()
 
 
-@pytest.mark.parametrize("along", [1, pytest.param(2, marks=pytest.mark.exhaustive)], ids=["1 tile", "5 tiles"])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("along", [1, 2], ids=["1 tile", "5 tiles"])
 def test_loss_and_every_gradient(along, published):
     words = tuning(with_tiles_along(published, along), TEMPLE)
     job = make_job(*words)

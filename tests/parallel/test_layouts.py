@@ -33,10 +33,10 @@ def layout_words(axes):
 
 
 def cases():
-    """`make test` takes each axis on two families and each pair on one, in rotation. `make test-all` takes all."""
+    """`make test` takes each axis on two families and every other pair on one, in rotation."""
     for turn, axes in enumerate([*((axis,) for axis in AXES), *PAIRS, EIGHT_RANKS]):
         kinds = MOE if {"ep", "etp"} & set(axes) else KINDS
-        usual = {kinds[(turn + step * 2) % len(kinds)] for step in range(1 if len(axes) == 2 else 2)}
+        usual = {kinds[(turn + step * 2) % len(kinds)] for step in range(turn % 2 if len(axes) == 2 else 2)}
         for kind in kinds:
             marks = [] if kind in usual else [pytest.mark.exhaustive]
             yield pytest.param(kind, axes, id=f"{kind}-{'+'.join(axes)}", marks=marks)

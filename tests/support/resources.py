@@ -3,12 +3,14 @@
 import contextlib
 import gc
 import weakref
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
+from vlmkit.parallel.cpu_kernels import MultiplyInFp32
 from vlmkit.planning.memory import State
 
 aten = torch.ops.aten
@@ -45,7 +47,8 @@ class LiveBytes(TorchDispatchMode):
 def peak_of_steps(build, batches):
     """Return the most bytes of tensors alive from `build()`, which gives an engine, to the end of a second step."""
     gc.collect()
-    with LiveBytes() as live:
+    # Where the processor has no bf16, the products convert pieces of their inputs. That counts as inside the kernel.
+    with mock.patch("torch.cpu._is_avx512_bf16_supported", return_value=True), MultiplyInFp32(), LiveBytes() as live:
         engine = build()
         optimizer = engine.prepare_training()
         optimizer.state_tensors()  # Adam's moments, as the first step would leave them.

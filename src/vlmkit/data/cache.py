@@ -72,7 +72,7 @@ def _built(folder: Path, build: Callable[[Path], object], what: str) -> Path:
         try:
             partial.mkdir()
             build(partial)
-            label = {"what": what, "folder": str(folder), "files": _fingerprints(partial)}
+            label = {"what": what, "files": _fingerprints(partial)}
             (partial / _LABEL).write_text(json.dumps(label))
             partial.rename(folder)
         finally:
@@ -81,13 +81,12 @@ def _built(folder: Path, build: Callable[[Path], object], what: str) -> Path:
 
 
 def _is_sound(folder: Path) -> bool:
-    """From here on the folder counts as in use. An index holds its own path, so one that was moved is not sound."""
+    """From here on the folder counts as in use."""
     with contextlib.suppress(OSError):  # A cache may be read-only.
         _lock(folder, fcntl.LOCK_SH)
         os.utime(folder)
     try:
-        label = read_json(folder / _LABEL)
-        return label.get("folder") == str(folder) and label.get("files") == _fingerprints(folder)
+        return read_json(folder / _LABEL).get("files") == _fingerprints(folder)
     except (RunError, OSError):
         return False
 

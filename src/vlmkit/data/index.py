@@ -22,7 +22,7 @@ from megatron.energon.epathlib import EPath
 from megatron.energon.flavors.jsonl.ijsonl_reader import IJsonlReader
 from megatron.energon.flavors.jsonl.jsonl_prepare import JsonlPreparator
 
-from vlmkit.data.cache import cached_folder, final_place
+from vlmkit.data.cache import cache_root, cached_folder, final_place
 from vlmkit.data.conversation import Conversation, Extract, Media, Problem, SampleError
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.data.readers.formats import parse, reading_keys
@@ -75,7 +75,7 @@ class SampleIndex:
 def load_index(source: DataSource, encoder: ChatTaskEncoder, say: Callable[[str], None]) -> SampleIndex:
     data = encoder.data
     identity = [
-        [_code_digests(encoder), encoder.fingerprint()],
+        [_code_digests(encoder), str(cache_root()), encoder.fingerprint()],
         [str(source), str(source.media_root), *reading_keys(data)],
         [[str(file), _stamp(str(file))] for file in source.files()],
     ]

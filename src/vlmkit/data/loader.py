@@ -87,7 +87,7 @@ class _Reader:
                     failures[number] = sample.problem(error)
         return _Text(self.encoder.batch(encoded), sources, failures)
 
-    def images(self, rows: Rows) -> _Images:
+    def images(self, rows: Rows, shards: range) -> _Images:
         encoder, form = self.encoder, self.encoder.form
         samples = [(number, self._sample(number)) for row in rows for number in row]
         visuals = [(*each, visual) for each in samples for visual in encoder.visuals(each[1])]
@@ -99,7 +99,7 @@ class _Reader:
         failures = {}
         for (number, sample, visual), (start, stop) in zip(visuals, itertools.pairwise(bounds), strict=True):
             try:
-                if start < self.shards.stop * shard and self.shards.start * shard < stop:
+                if start < shards.stop * shard and shards.start * shard < stop:
                     runs += (run.moved(start) for run in visual.decode())
             except SampleError as error:
                 failures[number] = sample.problem(error)
@@ -121,7 +121,7 @@ class _ImageStream:
         """`place` counts the micro-batches of all steps. An image that fails stays blank, and joins `failures`."""
         made = next(itertools.islice(self._ahead, place - self._drawn, None), None) if place >= self._drawn else None
         self._drawn = max(self._drawn, place + 1)
-        images = made[1] if made and made[0] == rows else self.reader.images(rows)
+        images = made[1] if made and made[0] == rows else self.reader.images(rows, self.reader.shards)
         failures.update(images.failures)
         return with_pixels(images.patches, images.runs, self.reader.encoder.patch_values, device)
 
@@ -154,8 +154,12 @@ class StepBatch:
 
     @property
     def micro_batches(self) -> list[PackedBatch]:
-        """The same with all their images at once, on the host."""
-        return [batch.with_images(torch.device("cpu")) for batch in self.outlines]
+        """The same with all their images, decoded here and now."""
+        reader, encoder, batches = self._stream.reader, self._stream.reader.encoder, []
+        for rows, (batch, _, failed) in zip(self._hand, self._texts, strict=True):
+            patches, runs, _ = reader.images(_without(rows, failed), range(encoder.form.shards))
+            batches.append(replace(batch, images=with_pixels(patches, runs, encoder.patch_values, torch.device("cpu"))))
+        return batches
 
     @property
     def sources(self) -> list[str]:
@@ -163,7 +167,8 @@ class StepBatch:
         return [source for text in self._texts for source in text.sources]
 
     def leave_out(self, numbers: Collection[int]) -> None:
-        self.failures.clear()
+        for number in self.failures.keys() & numbers:
+            del self.failures[number]
         for place, rows in enumerate(self._hand):
             if (kept := _without(rows, numbers)) != rows:
                 self._hand[place], self._texts[place] = kept, self._stream.reader.text(kept)
@@ -196,7 +201,9 @@ class StepLoader:
             texts = made_ahead(reader.texts, hands, 1, self.pin_memory)
         if decoders:
             tasks = (rows for hand, _, _ in for_images[0] for rows in hand)
-            images = made_ahead(lambda rows: (rows, reader.images(rows)), tasks, decoders, self.pin_memory)
+            images = made_ahead(
+                lambda rows: (rows, reader.images(rows, reader.shards)), tasks, decoders, self.pin_memory
+            )
         stream, place = _ImageStream(reader, images), 0
         for text, (hand, rows, cursor) in zip(texts, steps, strict=True):
             yield StepBatch([number for row in rows for number in row], cursor, list(hand), text, stream, place)

@@ -83,7 +83,7 @@ def _megabytes(job: Job) -> int | None:
     said = {_long_name(name) for name in launcher.sbatch}.intersection(_MEMORY_OPTIONS)
     if said or any(name.startswith("SBATCH_MEM_PER_") for name in os.environ):
         return None
-    most = scheduler.node_megabytes(launcher.partition)
+    most = scheduler.node_megabytes(os.environ.get("SBATCH_PARTITION") or launcher.partition)
     return int(min(1024 * math.ceil(host.node_bytes(job) / 2**30), most)) if most > 1 else None
 
 
@@ -197,7 +197,11 @@ def caches(job: Job) -> dict[str, str]:
     hub = {"HF_HOME": env["HF_HOME"]} if "HF_HOME" in env else {"HF_HUB_CACHE": constants.HF_HUB_CACHE}
     found = {"VLMKIT_CACHE": str(cache_root()), **hub}
     found |= {name: env[name] for name in ("VLMKIT_CACHE", "HF_HUB_CACHE") if name in env}
-    return found if job.config.launcher.container else {}
+    return {name: path for name, path in found.items() if job.config.launcher.container and _can_exist(Path(path))}
+
+
+def _can_exist(folder: Path) -> bool:
+    return folder.is_dir() or os.access(next(filter(Path.exists, folder.absolute().parents)), os.W_OK)
 
 
 def slurm_rank_script(job: Job, exchange: Exchange) -> str:

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import subprocess
+import time
 from dataclasses import dataclass
 
 from vlmkit.base.errors import RunError
@@ -76,6 +77,9 @@ def seconds_of(text: str) -> float | None:
 
 
 def own_seconds_left() -> float:
+    """A container has no `squeue`, and Slurm sets the variable only from version 23.02."""
+    if end := os.environ.get("SLURM_JOB_END_TIME"):
+        return int(end) - time.time()
     job = own_job()
     return (job and seconds_of(job.report().time_left or "")) or math.inf
 

@@ -100,7 +100,7 @@ def _with_indexed_data(job: Job) -> Job:
             console.say(f"Warning: {warning}.")
     indexes = [member.index for corpus in corpora.values() for member in corpus.members]
     folders = {Path(folder) for index in indexes for folder in index.media_folders}
-    folders |= {path for index in indexes for path in (index.folder, *(file.parent for file in index.source.files()))}
+    folders |= {file.parent for index in indexes for file in index.source.files()}
     return replace(job, data_folders=tuple(folders))
 
 

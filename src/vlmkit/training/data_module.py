@@ -1,5 +1,6 @@
 """Lightning's view of the data: its place in a checkpoint, and what becomes of samples that fail to load."""
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +31,11 @@ class BadSamples(InputError):
 class ChatDataModule(ChatData, LightningDataModule):
     _tried = _failed = 0  # Training samples on all ranks, counted under data.on_error=skip.
 
+    @functools.cached_property
+    def _known_bad(self) -> dict[bool, set[int]]:
+        """The samples that have failed in training and in validation. They are not tried again."""
+        return {True: set(), False: set()}
+
     def state_dict(self) -> dict[str, Any]:
         return {"step": self.steps_taken, "cursor": self.cursor._asdict(), "skips": [self._tried, self._failed]}
 
@@ -56,7 +62,9 @@ class ChatDataModule(ChatData, LightningDataModule):
         """
         corpus = self.train_corpus if training else self.val_corpus
         assert corpus
-        skipped, totals = set(corpus.lost.intersection(step.numbers)), run()
+        skipped = self._known_bad[training]
+        step.leave_out(skipped)
+        totals = run()
         while failures := self._of_all_ranks(step.failures):
             for _, problem in sorted(failures.items()):
                 if self.job.config.data.on_error == "fail":
@@ -68,7 +76,7 @@ class ChatDataModule(ChatData, LightningDataModule):
             step.leave_out(failures)
             heartbeat.beat(self.job.config.train.stall_seconds)
             totals = run()
-        count = sum(number in skipped for number in step.numbers)
+        count = sum(number in skipped or number in corpus.lost for number in step.numbers)
         if training and self.job.config.data.on_error == "skip":
             self._count_skips(len(step.numbers), count)
         return totals, count

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import pickle
 import shutil
 from collections import defaultdict
@@ -72,10 +73,16 @@ def save_checkpoint(
         ) from error
 
 
+def _block_bytes(item: Any) -> int:
+    """An item's own `tensor_storage_size` is that of the whole tensor."""
+    data = item.tensor_data
+    return math.prod(data.chunk.sizes) * data.properties.dtype.itemsize if data else 0
+
+
 class _Writer(dcp.FileSystemWriter):
     def write_data(self, plan: Any, planner: Any) -> Any:
         """torch keeps its host copy of each tensor until their file is closed, so a rank writes several."""
-        ends = itertools.accumulate(item.tensor_storage_size() or 0 for item in plan.items)
+        ends = itertools.accumulate(_block_bytes(item) for item in plan.items)
         files = itertools.groupby(zip(plan.items, ends, strict=True), lambda pair: pair[1] // FILE_BYTES)
         written: Future[list[Any]] = Future()
         results = []

@@ -187,8 +187,9 @@ def _white(values: np.ndarray) -> int:
         return 1
     if low >= 0 and high <= 255 and np.array_equal(values, np.rint(values)):
         return 255
-    if low >= 0 and values.dtype.kind != "f" and not 65535 < high < np.iinfo(values.dtype).max // 4:
-        return 65535 if high <= 65535 else int(np.iinfo(values.dtype).max)
+    for white in (65535, int(np.iinfo(values.dtype).max)) if low >= 0 and values.dtype.kind != "f" else ():
+        if white // 4 <= high <= white:
+            return white
     raise ValueError(f"its values run from {low:g} to {high:g}, so white is not known: scale them from 0 to 1")
 
 

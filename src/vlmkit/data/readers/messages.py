@@ -218,6 +218,8 @@ def _typed_in_text(content: Any) -> Any:
 def is_one_part(value: Any) -> bool:
     """An object that is an answer may have a "type" too."""
     keys = {"type", "text", "value", "content", "box", "units", "index", "image", "image_url", "video", "url", "path"}
+    if isinstance(value, dict) and value.get("type") == "text":  # With a box, it is a line that was read off a page.
+        keys = {"type", "text", "value", "content", "index"}
     return isinstance(value, dict) and _is_typed(value) and {key for key in value if value[key] is not None} <= keys
 
 

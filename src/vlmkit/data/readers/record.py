@@ -21,6 +21,7 @@ from vlmkit.data.conversation import Media, Problem, SampleError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _DEEPEST = 100
+_STRINGS = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(\s+(?=['"]))?""")
 _LONGEST_LITERAL = 2**20  # Characters. Python's parser takes hundreds of bytes for each.
 
 
@@ -170,8 +171,13 @@ def unpacked(value: Any, key: str) -> Any:
         if value.startswith(("[", "{")) and len(value) <= _LONGEST_LITERAL:
             faults = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
             with contextlib.suppress(*faults), warnings.catch_warnings(action="ignore"):
-                return ast.literal_eval(value)
+                return ast.literal_eval(_STRINGS.sub(_with_comma, value))
         raise
+
+
+def _with_comma(found: re.Match[str]) -> str:
+    """NumPy prints a list with no commas, and Python would join its strings into one."""
+    return found[0] + "," if found[2] else found[0]
 
 
 def maybe_list(value: Any) -> Any:

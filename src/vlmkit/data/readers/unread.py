@@ -1,5 +1,6 @@
 """Judge the keys of a sample that were not read. One that would change what is learnt makes the sample bad."""
 
+import functools
 import itertools
 import os
 import posixpath
@@ -28,7 +29,7 @@ _CHOSEN = re.compile(
 # Names of verdicts, each of which is bad if it is false, true, or a mark of 0 or less.
 _GOOD = re.compile(
     r"label|kto_(tag|label)|verdict|judge?ment|feedback|preference|thumbs?(_?up)?|quality"
-    r"|(\w+_)?(good|correct(ness)?|valid|ok|accepted|approved|desirable|helpful|liked|passed|preferred|chosen|keep)"
+    r"|(\w+_)?(good|correct(ness)?|valid|ok|accepted|approved|desirable|helpful|liked|passed|preferred|chosen|keep|vote|success)"
 )
 _BAD = re.compile(r"(\w+_)?(bad|wrong|incorrect|invalid|rejected|undesirable|hallucinat(ed|ion)|flagged|thumbs_?down)")
 _MARK = re.compile(r"((answer|response|quality|human|judge|overall|final)_)?(score|reward|rating)")
@@ -39,8 +40,11 @@ _MEDIA_NAME = re.compile(
     r"(image|img|photo|picture|video)s?([ _]?(ids?|name|url|uri|link|path|file|data|bytes|b(ase)?64|\d+))?"
 )
 _PROVENANCE = re.compile("id|key|name|source|orig|url|path|file")
-_DESCRIPTIVE = re.compile("tag|keyword|label|categor|class|skill|topic|answer|caption|object|word|token|id|type|lang")
-_SPAN = re.compile(r"(start|end)(_?(time|sec(onds?)?|s|frame))?")
+_TAGS = re.compile("tag|keyword|label|categor|class|skill|topic|caption|object|word|token|id|type|lang|size|box|shape")
+_DESCRIPTIVE = re.compile(f"answer|{_TAGS.pattern}")
+_SPAN = re.compile(r"((video|clip)_)?(start|end)(_?(time|sec(onds?)?|s|frame))?")
+_SPAN_PAIR = re.compile("time|span|segment|clip")
+_LABELLED = re.compile(r"(\w+)_([a-z]|\d)")
 _DEEPEST = 3
 
 
@@ -60,12 +64,11 @@ class _Setting:
 
 def check_preferences(row: Row, data: DataConfig) -> None:
     """Once data.answer_key names the answer to learn, the user has said what is meant."""
-    if not any(map(_could_be_rival, row.fields)):
-        return
-    rivals = [key for key, value in row.fields.items() if _could_be_rival(key) and _is_answer(value)]
+    words = {key: _words(row.spelt(key)) for key in row.fields}
+    rivals = [key for key, value in row.fields.items() if _could_be_rival(words[key]) and _is_answer(value)]
     chosen, rejected = (
-        [key for key in rivals if _CHOSEN.fullmatch(key)],
-        [key for key in rivals if _REJECTED.fullmatch(key)],
+        [key for key in rivals if _CHOSEN.fullmatch(words[key])],
+        [key for key in rivals if _REJECTED.fullmatch(words[key])],
     )
     if (
         not rivals
@@ -80,12 +83,19 @@ def check_preferences(row: Row, data: DataConfig) -> None:
     )
 
 
+@functools.lru_cache(1024)
+def _words(name: str) -> str:
+    """Return `is_correct` for "isCorrect", "is-correct" and "Is correct?"."""
+    return re.sub(r"\W+", "_", plain_key(re.sub("(?<=[a-z])(?=[A-Z])", "_", name))).strip("_")
+
+
+@functools.lru_cache(1024)
 def _could_be_rival(key: str) -> bool:
     return bool(_CHOSEN.fullmatch(key) or _REJECTED.fullmatch(key))
 
 
 def _is_answer(value: Any) -> bool:
-    is_flag = isinstance(value, str) and value.lower() in ("true", "false")
+    is_flag = isinstance(value, str) and value.lower() in ("true", "false", "yes", "no", "y", "n", "0", "1")
     return isinstance(value, str | list | dict) and not is_empty(value) and not is_flag
 
 
@@ -95,7 +105,7 @@ def check_unread(
     setting = _Setting(row, sample, data, needs_answer)
     for key, value in unread:
         for (name, item), judge in itertools.product(_leaves(key, value, row), _JUDGES):
-            if found := judge(name, item, setting):
+            if found := judge(name if judge in _BY_OWN_NAME else _words(row.spelt(name)), item, setting):
                 (fault, way), where = found, f'"{name}"' if name == key else f'"{name}" of "{key}"'
                 otherwise = f"or if it does not matter, add {_ignoring(key, data)}"
                 raise SampleError(f"{fault} in {where}, which is not read; {way}, {otherwise}")
@@ -120,17 +130,12 @@ def _as_media(key: str, value: Any, setting: _Setting) -> tuple[str, str] | None
     kind, has_media = finder.kind(value), bool(sample.images or sample.videos)
     if kind == "audio" or key in ("audio", "audios"):
         return "has audio", "vlmkit trains on images and videos, so remove it"
-    if (
-        sample.videos
-        and setting.needs_answer
-        and _SPAN.fullmatch(key)
-        and (is_number(value) or str(value)[:1].isdigit())
-    ):
-        return "has what may be its video's span", 'name that "video_start" and "video_end", in seconds'
     if has_media and (data.image_key or data.video_key):
         return None
     if kind in ("image", "video") and (not has_media or _is_other_media(key, as_list(maybe_list(value))[0], setting)):
         return f"has {'an image' if kind == 'image' else 'a video'}", f"name all that the model sees in data.{kind}_key"
+    if kind == "document" and re.search("source|orig|url", key):  # Where a text came from.
+        return None
     if not has_media and (
         kind or finder.is_inside(value) or (_MEDIA_NAME.fullmatch(key) and not isinstance(value, bool))
     ):
@@ -138,6 +143,16 @@ def _as_media(key: str, value: Any, setting: _Setting) -> tuple[str, str] | None
             f"has no image, but {quoted(value)}",
             "give the path of an image or a video as data.image_key or data.video_key",
         )
+    return None
+
+
+def _as_span(key: str, value: Any, setting: _Setting) -> tuple[str, str] | None:
+    if not (setting.sample.videos and setting.needs_answer):
+        return None
+    pair = maybe_list(value)
+    is_pair = _SPAN_PAIR.search(key) and isinstance(pair, list) and len(pair) == 2 and all(map(is_number, pair))
+    if is_pair or (_SPAN.fullmatch(key) and (is_number(value) or str(value)[:1].isdigit())):
+        return "has what may be its video's span", 'name that "video_start" and "video_end", in seconds'
     return None
 
 
@@ -164,9 +179,13 @@ def _as_options(key: str, value: Any, setting: _Setting) -> tuple[str, str] | No
     is_column = column and (
         column[1] or (key == "b" and "a" in setting.row.fields and len(setting.text("assistant")) == 1)
     )
+    answer = setting.text("assistant").strip()
+    is_label = len(answer) == 1 and answer != str(value).strip()
+    if (labelled := _LABELLED.fullmatch(_words(key))) and is_label and labelled[2] == answer.lower():  # "Answer B"
+        is_column = is_column or not is_number(value)
     if (key in OPTION_KEYS and holds_options(listed)) or is_column:
         items = list(listed.values()) if isinstance(listed, dict) else as_list(listed)
-    elif isinstance(listed, list) and not _DESCRIPTIVE.search(key) and _picks_from(listed, setting):
+    elif isinstance(listed, list) and _may_be_options(key, listed, answer) and _picks_from(listed, setting):
         items = listed
     else:
         return None
@@ -176,9 +195,17 @@ def _as_options(key: str, value: Any, setting: _Setting) -> tuple[str, str] | No
     return "has what look like options", "write them into the question, or in a flat row name them as data.options_key"
 
 
+def _may_be_options(key: str, listed: list[Any], answer: str) -> bool:
+    """Tags and numbers are none, unless the answer is a bare letter that is not among them."""
+    is_letter = len(answer) == 1 and answer in ascii_uppercase and answer not in listed
+    if is_letter and not _TAGS.search(key):
+        return all(isinstance(item, str) or is_number(item) for item in listed)
+    return not _DESCRIPTIVE.search(key) and all(isinstance(item, str) for item in listed)
+
+
 def _picks_from(listed: list[Any], setting: _Setting) -> bool:
-    """Whether these are distinct texts, and the answer is one of them, or its letter or its number."""
-    if not (2 <= len(listed) <= len(ascii_uppercase) and all(isinstance(item, str) for item in listed)):
+    """Whether these are distinct, and the answer is one of them, or its letter or its number."""
+    if not 2 <= len(listed) <= len(ascii_uppercase):
         return False
     ways = {*listed, *ascii_uppercase[: len(listed)], *map(str, range(len(listed) + 1))}
     return (
@@ -197,7 +224,9 @@ def _as_rival(key: str, value: Any, setting: _Setting) -> tuple[str, str] | None
 def _is_lowest(key: str, mark: str) -> bool:
     """Stars start at 1. Any other score may lie on any scale."""
     return (
-        mark in ("0", "-1") or (key.endswith("rating") and mark == "1") or (key.endswith("reward") and mark[:1] == "-")
+        bool(_NO.fullmatch(mark))
+        or (key.endswith("rating") and mark == "1")
+        or (key.endswith("reward") and mark[:1] == "-")
     )
 
 
@@ -208,7 +237,7 @@ def _as_verdict(key: str, value: Any, setting: _Setting) -> tuple[str, str] | No
         or len(said := str(value).strip().lower()) > 16
     ):
         return None
-    key, said = key.replace(" ", "_"), said.removesuffix(".0")
+    said = said.removesuffix(".0")
     is_bad = (
         _CONDEMNED.fullmatch(said)
         or (_NO.fullmatch(said) and _GOOD.fullmatch(key))
@@ -227,4 +256,5 @@ def _as_verdict(key: str, value: Any, setting: _Setting) -> tuple[str, str] | No
 
 
 # Each returns what a value looks like and the way out, or None if it is harmless.
-_JUDGES = (_as_media, _as_options, _as_rival, _as_verdict)
+_JUDGES = (_as_media, _as_span, _as_options, _as_rival, _as_verdict)
+_BY_OWN_NAME = (_as_media, _as_options)  # They look a key up among the row's.
