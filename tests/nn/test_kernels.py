@@ -5,14 +5,14 @@ import torch
 import torch.nn.functional as F
 
 from tests.support.commands import make_job
-from tests.support.measuring import fine_tune, on_grid
+from tests.support.measuring import CPU, fine_tune, on_grid
 from vlmkit.engine.engine import Engine
 from vlmkit.engine.starting_weights import starting_weights
 from vlmkit.engine.steps import Loss, StepFunctions
 from vlmkit.nn.elementwise import RMSNorm, rms_norm, swiglu
 from vlmkit.nn.linear import linear
 from vlmkit.nn.rows import copied_rows, summed_rows
-from vlmkit.parallel.accelerator import Cpu, Cuda
+from vlmkit.parallel.accelerator import Cpu, Cuda, accelerator_of
 from vlmkit.parallel.cpu_kernels import BlockedCausalAttention
 from vlmkit.verification.measure import training_data
 
@@ -136,3 +136,12 @@ def test_a_penalty_on_a_weight_adds_to_the_gradient_that_went_straight_into_the_
         return len(found[0])
 
     assert sum(on_grid(job, gradients))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 6, 15])
+def test_a_sum_over_the_vocabulary_keeps_its_tiny_terms(rows):
+    torch.manual_seed(0)
+    gradient, weight = (3 * torch.randn(rows, 50_000)).softmax(dim=1), 1 + torch.randn(50_000, 64) / 10
+    gradient[:, 0] = -0.5
+    found = accelerator_of(CPU).long_product(gradient, weight)
+    torch.testing.assert_close(found.double(), gradient.double() @ weight.double(), atol=5e-6, rtol=0)

@@ -33,10 +33,10 @@ def take_two_steps(job, grid):
     engine = Engine(job, grid, starting_weights(job), StepFunctions())
     optimizer = engine.prepare_training()
     for step in training_data(job).train_dataloader():
-        batch = step.micro_batches[0]
+        batch = step.outlines[0]
         counts = batch.token_count, len(batch.image_slots), len(batch.supervised)
         optimizer.zero_grad()
-        engine.accumulate_gradients(step.micro_batches)
+        engine.accumulate_gradients(step.outlines)
         optimizer.step()
     return counts
 

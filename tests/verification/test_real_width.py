@@ -12,7 +12,7 @@ from tests.support.commands import make_job, rank_console, vlmkit
 from tests.support.ranks import run_alone, run_ranks
 from vlmkit.config import files
 from vlmkit.config.keys import with_keys
-from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
+from vlmkit.data.encoding import task_encoder
 from vlmkit.engine.optimizer import ShardedAdamW
 from vlmkit.job.job import Task
 from vlmkit.models.family import read_architecture, shallow
@@ -48,9 +48,9 @@ def test_two_ranks_train_at_the_real_heads_with_workers_and_resume(recipe, monke
         heads.add(query.shape[-1])
         return forward(module, query, *others, **options)
 
-    def encode(encoder, sample, *others, encode_sample=ChatTaskEncoder.encode_sample, **options):
+    def decode(*given, load_image=task_encoder.load_image):
         Path(f"encoded_by_{os.getpid()}").touch()
-        return encode_sample(encoder, sample, *others, **options)
+        return load_image(*given)
 
     def load(folder, tensors, load_tensors=strategy.load_tensors):
         assert sum(type(each) is ShardedAdamW for each in gc.get_objects()) == 1, "an earlier run still holds memory"
@@ -58,7 +58,7 @@ def test_two_ranks_train_at_the_real_heads_with_workers_and_resume(recipe, monke
         load_tensors(folder, tensors)
 
     monkeypatch.setattr(PackedAttention, "forward", attend)
-    monkeypatch.setattr(ChatTaskEncoder, "encode_sample", encode)
+    monkeypatch.setattr(task_encoder, "load_image", decode)
     monkeypatch.setattr(strategy, "load_tensors", load)
     ranks = run_ranks(2, lambda: (verify(job, rank_console(), "test"), heads, os.getpid()))
     result, heads, _ = ranks[0]

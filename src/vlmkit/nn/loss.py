@@ -89,7 +89,7 @@ class _CrossEntropy(torch.autograd.Function):
             total += losses.sum()
             gradient = gradient.to(hidden.dtype)
             if hidden_gradient is not None:
-                hidden_gradient[chunk] = gradient @ weight
+                hidden_gradient[chunk] = accelerator_of(hidden.device).long_product(gradient, weight)
             if defers:
                 ctx.deferred.append((gradient, hidden[chunk].detach()))
             elif weight_gradient is not None:

@@ -18,7 +18,8 @@ from vlmkit.parallel import cpu, cpu_kernels
 from vlmkit.parallel.gradient_buffers import gradient_buffer
 
 _VARLEN_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
-_NORM_PIECE = 1 << 20
+_NORM_PIECE, _SUM_PIECE = 1 << 20, 1 << 10
+_FEW_ROWS = 16
 _FLASH_HEAD_SIZES = range(8, 257, 8)
 _AMPERE = (8, 0)  # Earlier GPUs have no attention kernel for bf16.
 
@@ -89,6 +90,10 @@ class Accelerator:
 
     def look_up(self, ids: Tensor, table: Tensor) -> Tensor:
         return F.embedding(ids, table)
+
+    def long_product(self, rows: Tensor, matrix: Tensor) -> Tensor:
+        """For sums as long as a vocabulary, with a few large terms and many tiny ones."""
+        return rows @ matrix
 
     def squares(self, vectors: Sequence[Tensor]) -> list[Tensor]:
         """Return tensors of one shape, which add up to the squared length of all the vectors together."""
@@ -174,6 +179,13 @@ class Cpu(Accelerator):
         if gradient_buffer(table) is None:
             return super().look_up(ids, table)
         return cpu_kernels.LookupIntoBuffer.apply(ids, table)
+
+    def long_product(self, rows: Tensor, matrix: Tensor) -> Tensor:
+        """With few rows, BLAS keeps one running sum, in which the tiny terms are lost."""
+        if len(rows) >= _FEW_ROWS or rows.dtype != torch.float32:
+            return rows @ matrix
+        pieces = zip(rows.split(_SUM_PIECE, dim=1), matrix.split(_SUM_PIECE), strict=True)
+        return torch.stack([left @ right for left, right in pieces]).sum(dim=0)
 
     def squares(self, vectors: Sequence[Tensor]) -> list[Tensor]:
         """In pieces, as one long fp32 sum drifts by more than two layouts may differ."""

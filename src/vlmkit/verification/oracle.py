@@ -60,7 +60,8 @@ def _accumulate(model: Any, processor: Any, labelled: Iterable[tuple[Conversatio
     samples, total = list(labelled), 0.0
     count = sum(int((labels >= 0).sum()) for _, labels in samples)
     for sample, labels in samples:
-        loss = F.cross_entropy(oracle_logits(model, processor, sample), labels, reduction="sum") / count
+        logits = oracle_logits(model, processor, sample).double()  # An fp32 softmax drops a real vocabulary's tail.
+        loss = F.cross_entropy(logits, labels, reduction="sum") / count
         loss.backward()
         total += loss.item()
     return total

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -236,7 +236,8 @@ class ChatTaskEncoder[Tower](TaskEncoder):
         return self._with_media(sample, ids, supervised)
 
     def visuals(self, sample: Conversation) -> Iterator[Visual]:
-        images, videos, cap = zip(sample.images, sample.sizes, strict=False), iter(sample.videos), sample.pixel_cap
+        sizes: Iterable[Sequence[int]] = sample.sizes or map(upright_size, sample.images)
+        images, videos, cap = zip(sample.images, sizes, strict=False), iter(sample.videos), sample.pixel_cap
         for part in (part for turn in sample.turns for part in turn["parts"] if not isinstance(part, str)):
             if part is None:
                 image, size = next(images)

@@ -110,8 +110,9 @@ def _of_columns(row: Row, answer: Any) -> Options | None:
         values = [row.fields.get(keys[label]) for label in labels]
         is_meant = prefix or (run[0] == "A" and (len(labels) > 2 or answer is None or answer in (*labels, *values)))
         is_lower = not prefix and all(row.spelt(keys[label]).islower() for label in labels)
-        if is_lower and answer is not None and str(answer).strip("().: ").upper() not in labels:  # Sides of a triangle.
-            continue
+        is_letter = str(answer).strip("().: ").upper() in labels
+        if is_lower and answer is not None and not is_letter and all(str(each)[:1].isdigit() for each in values):
+            continue  # A triangle's sides, say.
         if len(labels) > 1 and is_meant:
             return _options([row.fields.pop(keys[label], None) for label in labels], labels)
     return None

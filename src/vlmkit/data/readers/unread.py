@@ -177,7 +177,7 @@ def _is_other_media(key: str, value: Any, setting: _Setting) -> bool:
 def _as_options(key: str, value: Any, setting: _Setting) -> tuple[str, str] | None:
     listed, column = maybe_list(value), OPTION_COLUMN.fullmatch(key)
     is_column = column and (
-        column[1] or (key == "b" and "a" in setting.row.fields and len(setting.text("assistant")) == 1)
+        column[1] or (key == "b" and "a" in setting.row.fields and re.fullmatch("[A-Za-z]", setting.text("assistant")))
     )
     answer = setting.text("assistant").strip()
     is_label = len(answer) == 1 and answer != str(value).strip()
