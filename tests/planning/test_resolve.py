@@ -83,7 +83,7 @@ def test_a_small_machine_is_told_what_is_needed_and_what_runs_there(monkeypatch)
     outcome = vlmkit("train", "recipe=llama4_omni_8b", "launcher.accelerator=cpu")
     outcome.refused(f"{7_765_371_392 * 16 / 2**30:.1f} GiB", "24.0 GiB", "scale=tiny", "freeze=projector_only")
     commands = [shlex.split(line) for line in outcome.err.splitlines() if line.startswith("  vlmkit")]
-    assert [resolve(command[2:]).architecture.parameters > 7e9 for command in commands] == [False, True]
+    assert [resolve(compose(command[2:])).architecture.parameters > 7e9 for command in commands] == [False, True]
 
 
 @pytest.mark.parametrize("task", [Task.TRAIN, Task.VERIFY])
