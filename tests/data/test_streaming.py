@@ -1,5 +1,6 @@
 """A step's images come one micro-batch at a time, and only to the ranks that take them."""
 
+import multiprocessing
 import os
 import resource
 import subprocess
@@ -66,6 +67,18 @@ def test_a_large_step_takes_few_files_and_no_more_memory_than_a_small_one(may_mo
     small, large = (run_alone(lambda batch=batch: peak(batch)) for batch in (13, 130))
     print("peak KiB of the rank and of its largest worker:", small, large)
     assert large[0] <= 1.2 * small[0] and 0 < large[1] <= 1.2 * small[1]
+
+
+@pytest.mark.parametrize("ending", ["finished", "failed"])
+def test_no_worker_outlasts_a_run(ending):
+    data = write_samples(Path("data"), 12)
+    words = short_run(data, "run", f"data.val={data}", "data.workers=2", "train.val_every=1", "train.steps=3")
+    words += ["optim.lr=1e30", "train.max_skipped_updates=0"] * (ending == "failed")
+
+    def train():
+        return main(["train", *words]), len(lines_of("run")) > 1, multiprocessing.active_children()
+
+    assert run_alone(train) == (int(ending == "failed"), True, [])
 
 
 def test_too_few_files_are_named():

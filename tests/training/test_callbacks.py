@@ -71,7 +71,7 @@ def test_a_recipes_callbacks_reach_ranks_that_the_command_starts(validated):
     more = ("launcher.devices=2", "train.steps=20", f"callbacks.time._target_={OWN}.Timer")
     outcome = command("train", "recipe=stopping.yaml", *validated[1:], *more, "callbacks.time.duration.days=1")
     assert outcome.status == 0 and "A callback ended the run at step 8 of 20" in outcome.out, outcome
-    assert saved_steps("run") == [8]
+    assert saved_steps("run") == [5, 8]  # A rehearsal saves every five steps.
 
 
 def test_callback_metrics_has_each_figure_exactly_and_monitors_log_at_the_same_steps(validated):

@@ -159,5 +159,5 @@ def test_verify_shrinks_the_shape_of_the_parts_and_reads_no_weights(tmp_path):
     (make_llama(tmp_path / "llama", tie_word_embeddings=True) / "model.safetensors").unlink()
     words = ("recipe=llama4_omni_8b", "model.language_from=llama")
     decoder = make_job(*words, task=Task.VERIFY).architecture.decoder
-    assert decoder.tied and not decoder.experts and not decoder.nope_layers
+    assert decoder.tied and not decoder.experts and all(layer.mixer.rotary for layer in decoder.stack)
     assert vlmkit("verify", *words, "--json").json()["passed"]

@@ -9,6 +9,7 @@ import itertools
 import math
 import os
 from collections.abc import Collection, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -186,8 +187,10 @@ class StepLoader:
     pin_memory: bool = False
     start: Cursor = field(default_factory=Cursor)
     steps: int | None = None
+    stops: ExitStack = field(default_factory=ExitStack)  # Closing it ends the workers, which outlast the last step.
 
     def __iter__(self) -> Iterator[StepBatch]:
+        self.stops.close()
         reader = _Reader(self.corpus, self.encoder, self.share.patch_shards)
         decoders = self.workers if reader.shards else 0
         planned = itertools.islice(self.plan.steps(self.start, self.share.global_batch), self.steps)
@@ -198,7 +201,7 @@ class StepLoader:
         images: Iterator[tuple[Rows, _Images]] = iter(())
         if self.workers:
             check_room_for(1 + decoders)
-            texts = made_ahead(reader.texts, hands, 1, self.pin_memory)
+            texts = made_ahead(reader.texts, hands, 1, self.pin_memory, self.stops)
         if decoders:
             tasks = (rows for hand, _, _ in for_images[0] for rows in hand)
             images = made_ahead(

@@ -7,6 +7,7 @@ import io
 import os
 import pickle
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from multiprocessing.reduction import DupFd
 from typing import Any
@@ -19,8 +20,10 @@ from vlmkit.base.errors import RunError
 _ALIGNMENT = 64
 
 
-def made_ahead[T, R](job: Callable[[T], R], tasks: Iterator[T], workers: int, pinned: bool) -> Iterator[R]:
-    """Yield `job(task)` in order. The workers start now, and each is one result ahead."""
+def made_ahead[T, R](
+    job: Callable[[T], R], tasks: Iterator[T], workers: int, pinned: bool, stops: ExitStack
+) -> Iterator[R]:
+    """Yield `job(task)` in order. The workers start now, are each one result ahead, and end with `stops`."""
     loader = DataLoader(
         _Jobs(job, pinned),
         batch_size=None,
@@ -32,7 +35,9 @@ def made_ahead[T, R](job: Callable[[T], R], tasks: Iterator[T], workers: int, pi
         pin_memory=pinned,  # For its thread, which then opens the parcels.
         generator=torch.Generator(),  # Or it would draw from the global one.
     )
-    return map(_Opened.result, iter(loader))
+    results: Any = iter(loader)
+    stops.callback(results._shutdown_workers)  # torch leaves that to the collector, and the exit would wait for them.
+    return map(_Opened.result, results)
 
 
 @dataclass

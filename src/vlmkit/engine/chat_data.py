@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +30,7 @@ class ChatData:
         for corpus in [train or self.val_corpus] if job.config.data.val_fraction else corpora.values():
             for problem in corpus.problems() if corpus else ():
                 log.warning("skipped %s", problem)
+        self.train_workers, self.val_workers = ExitStack(), ExitStack()  # Closing one ends them.
         self.needs_all_pixels = False  # On every rank, and not only those of its own part of the tower.
         self.cursor, self.steps_taken = Cursor(), 0  # Where the training loader starts.
         self.total_steps = total_steps(job.config, train) if train else 0
@@ -64,13 +66,15 @@ class ChatData:
         assert corpus
         loader = self._loader(corpus, training_plan(config, corpus, config.train.epochs))
         loader.start, loader.steps = self.cursor, self.total_steps - self.steps_taken
+        loader.stops = self.train_workers
         return loader
 
     def val_dataloader(self) -> StepLoader | list[Any]:
         data, corpus = self.job.config.data, self.val_corpus
         if not corpus:
             return []
-        return self._loader(corpus, RowPlan(corpus.lengths, data.seq_length if data.pack else None, None, epochs=1))
+        plan = RowPlan(corpus.lengths, data.seq_length if data.pack else None, None, epochs=1)
+        return replace(self._loader(corpus, plan), stops=self.val_workers)
 
     def _loader(self, index: Corpus, plan: RowPlan) -> StepLoader:
         config, layout = self.job.config, self.job.layout

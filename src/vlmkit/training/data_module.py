@@ -51,6 +51,13 @@ class ChatDataModule(ChatData, LightningDataModule):
         heartbeat.beat(self.job.config.train.stall_seconds)
         return super().val_dataloader()
 
+    def teardown(self, stage: str | None = None) -> None:
+        self.train_workers.close()
+        self.val_workers.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown()
+
     def transfer_batch_to_device(self, batch: StepBatch, device: torch.device, dataloader_idx: int) -> StepBatch:
         return batch  # The data step moves each micro-batch in its turn.
 

@@ -151,6 +151,7 @@ class VisionLanguageModule(LightningModule):
 
     def on_validation_end(self) -> None:
         self._validating.close()
+        self.data.val_workers.close()
         self.restart_clock()
 
     def validation_metrics(self) -> dict[str, float]:
