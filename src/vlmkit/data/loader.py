@@ -205,7 +205,7 @@ class StepLoader:
         if decoders:
             tasks = (rows for hand, _, _ in for_images[0] for rows in hand)
             images = made_ahead(
-                lambda rows: (rows, reader.images(rows, reader.shards)), tasks, decoders, self.pin_memory
+                lambda rows: (rows, reader.images(rows, reader.shards)), tasks, decoders, self.pin_memory, self.stops
             )
         stream, place = _ImageStream(reader, images), 0
         for text, (hand, rows, cursor) in zip(texts, steps, strict=True):
