@@ -57,7 +57,7 @@ def test_the_smolvlm_model_type(checkpoint, chats):
 @pytest.mark.exhaustive
 def test_a_tile_whose_side_is_no_power_of_two(chats):
     """transformers then gives some patches the position of the one before."""
-    sizes = ("model.overrides.vision_config.image_size=216", "model.overrides.scale_factor=3")
+    sizes = [f"model.overrides.{key}" for key in ("vision_config={image_size:216,patch_size:8}", "scale_factor=3")]
     train_on_ranks(*tiny("smolvlm_256m", chats, *sizes))
     assert "transformers gives the run's within" in export("run", "out")
 
