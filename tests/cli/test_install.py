@@ -24,7 +24,10 @@ def run(*command, **options):
 
 @pytest.mark.skipif(not UV, reason="uv is not installed; `make install` gets it")
 def test_a_wheel_holds_every_module_and_recipe_and_trains(tmp_path):
-    shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__"))
+    for folder in ("src", "conf", "recipes", "launchers"):
+        shutil.copytree(ROOT / folder, f"source/{folder}", ignore=shutil.ignore_patterns("*.egg-info", "__pycache__"))
+    for file in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / file, "source")
     run(UV, "build", "--wheel", "--python", sys.executable, "--out-dir", "dist", "source")
     run(UV, "pip", "install", "--python", sys.executable, "--no-deps", "--target", "site", *Path("dist").glob("*.whl"))
 
