@@ -83,7 +83,7 @@ class ChatData:
         share = Share(
             config.train.global_batch, config.train.micro_batch, rank, layout.dp, micro_batch_multiple(layout), costs
         )
-        if not self.needs_all_pixels:
+        if layout.world > 1 and not self.needs_all_pixels:
             shard = parallel_state.get_tensor_and_context_parallel_rank()
             has_tower = parallel_state.get_pipeline_model_parallel_rank() == 0
             share = replace(share, patch_shards=range(shard, shard + has_tower))
