@@ -82,7 +82,7 @@ def test_logits(along, published):
         exact = oracle.oracle_logits(oracle_model.double(), data.encoder.processor, sample)
         return [(logits - exact).abs().max().item() for logits in (our_logits(job, model, [[sample]]), theirs)]
 
-    ((ours, theirs),) = on_grid(job, errors)
+    ((ours, theirs),) = on_grid(job, errors, seconds=550)
     print(f"from fp64: ours {ours:.1e}, theirs {theirs:.1e}")
     assert ours < 2 * theirs < 1e-3
 

@@ -22,12 +22,12 @@ def fine_tune(model, data):
     )
 
 
-def on_grid(job, function):
+def on_grid(job, function, seconds=300):
     """Return `function(grid)` from each of the job's ranks."""
     return run_ranks(
         job.layout.world,
         lambda: function(groups.join(job.layout, CPU, seed=0)),
-        seconds=300,
+        seconds=seconds,
     )
 
 

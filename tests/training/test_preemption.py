@@ -34,7 +34,7 @@ def test_ranks_that_a_signal_reaches_in_different_steps_save_one_step_and_stop(d
 def test_data_workers_outlive_a_signal_to_the_whole_job(data, number):
     def signal_workers():
         workers = multiprocessing.active_children()
-        assert len(workers) == 2
+        assert len(workers) == 3  # One more for the text.
         for worker in workers:
             os.kill(worker.pid, number)
 

@@ -37,6 +37,7 @@ def check_recipe_callbacks(config: Config, build: bool = False) -> None:
 
 
 def recipe_callbacks(config: Config) -> "list[Callback]":
+    check_recipe_callbacks(config)  # Before one that cannot work asks for its arguments.
     return [_build(f"callbacks.{name}", entry) for name, entry in config.callbacks.items() if entry is not None]
 
 
