@@ -25,27 +25,28 @@ _CASES = (
 )
 # It runs in both trees. The clock covers the rank's process and its worker, up to the copy to the device.
 _TRIAL = """
-import gc, os, sys
+import contextlib, gc, multiprocessing, os, sys
 import vlmkit.data.loader as loader
-from vlmkit.data.order import RowPlan
 if hasattr(loader, "with_pixels"):
     from vlmkit.data.corpus import open_corpus
-    from vlmkit.engine.inputs import task_encoder
+    from vlmkit.engine.inputs import task_encoder, training_plan
     from vlmkit.resolve.settle import settle
     loader.with_pixels = lambda patches, *_: patches
     load = lambda step: [batch.with_images(None).token_count for batch in step.outlines]
 else:
     from vlmkit.planning.resolve import settle
-    from vlmkit.training.inputs import open_split as open_corpus, task_encoder
+    from vlmkit.training.inputs import open_split as open_corpus, task_encoder, training_plan
     load = lambda step: [batch.token_count for batch in step.micro_batches]
 job = settle(sys.argv[1:])
 encoder = task_encoder(job)
 corpus = open_corpus("train", encoder, print)
-plan = RowPlan(corpus.lengths, job.config.data.seq_length, 0, 1)
+plan = training_plan(job.config, corpus, epochs=1)
 gc.freeze()
 began = sum(os.times()[:4])
-tokens = sum(sum(load(step)) for step in loader.StepLoader(corpus, encoder, plan, loader.Share(2, 1), workers=1))
-assert tokens == corpus.lengths.sum() and not __import__("multiprocessing").active_children()
+steps = loader.StepLoader(corpus, encoder, plan, loader.Share(2, 1), workers=1)
+tokens = sum(sum(load(step)) for step in steps)
+getattr(steps, "stops", contextlib.ExitStack()).close()  # A worker's time counts once it has ended.
+assert tokens == corpus.lengths.sum() and not multiprocessing.active_children()
 print(tokens / (sum(os.times()[:4]) - began))
 """
 
