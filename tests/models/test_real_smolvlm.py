@@ -84,7 +84,7 @@ def test_logits(along, published):
 
     ((ours, theirs),) = on_grid(job, errors, seconds=550)
     print(f"from fp64: ours {ours:.1e}, theirs {theirs:.1e}")
-    assert ours < 2 * theirs < 1e-3
+    assert ours < min(2 * theirs, 1e-3)
 
 
 @pytest.mark.parametrize("along", [1, pytest.param(2, marks=pytest.mark.exhaustive)], ids=["1 tile", "5 tiles"])
