@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from vlmkit.base.errors import InputError
 from vlmkit.engine.ranks import shared_checksums, shared_damage
 from vlmkit.job.job import Job, Task, check_same_model
@@ -18,10 +20,10 @@ from vlmkit.runs.checkpoint_files import STATE_FILE, read_state
 from vlmkit.runs.run import Run
 from vlmkit.weights.checkpoint import SavedWeights
 from vlmkit.weights.fresh import FreshWeights
-from vlmkit.weights.huggingface import PublishedWeights, weight_files
+from vlmkit.weights.huggingface import PublishedWeights, tensors_named, weight_files
 from vlmkit.weights.placement import Placed
 from vlmkit.weights.stored import JoinedWeights, MergedWeights, StoredWeights
-from vlmkit.weights.table import Weight
+from vlmkit.weights.table import AllBut, Weight
 
 Fill = Callable[[list[Placed]], None]
 
@@ -36,6 +38,17 @@ def saved_weights(job: Job, checkpoint: Path) -> StoredWeights:
     saved = SavedWeights(checkpoint)
     check_added_parameters(job, checkpoint, saved, set())
     return JoinedWeights(dict.fromkeys(job.weights, saved) | BaseWeights(job, checkpoint).homes)
+
+
+def carried_tensors(job: Job) -> dict[str, torch.Tensor]:
+    """Return the tensors that the job's decoder was published with and has no place for, by their names."""
+    source, names = part_sources(job.config.model).get("language"), job.architecture.carried
+    if not (source and names.globs):
+        return {}
+    if run := Run.find(source.name):
+        inherited = carried_tensors(job_of(run.recorded, Task.EVAL))
+        return {name: tensor for name, tensor in inherited.items() if name in names}
+    return tensors_named(weights_folder(source, AllBut(names)), names)
 
 
 def check_added_parameters(job: Job, checkpoint: Path, saved: SavedWeights, now: set[str]) -> None:
@@ -131,7 +144,7 @@ class PublishedSource:
 
     def __init__(self, source: ModelSource, job: Job, table: Mapping[str, Weight]) -> None:
         parts = {weight.part for weight in table.values()}
-        self.table, self._unused, self._text_models = table, unused_tensors(source, parts), None
+        self.table, self._unused, self._text_models = table, unused_tensors(job, source, parts), None
         if parts != set(PARTS):
             self._config, text_models = source_config(source)[0], job.architecture.text_models()
             if text_models and self._config.get("model_type") in text_models.model_types:

@@ -65,7 +65,7 @@ class Outline:
             shapes = [weight.shape] if as_we_do else published_shapes(weight)
             ours |= dict(zip(map(self._architecture.transformers_name, weight.published), shapes, strict=True))
         for name in ours | self._shapes:
-            if ours.get(name) != self._shapes.get(name):
+            if ours.get(name) != self._shapes.get(name) and name not in self._architecture.carried:
                 raise RunError(
                     f"transformers reads the config otherwise than vlmkit: its {name} has the shape "
                     f"{self._shapes.get(name)}, and ours {ours.get(name)}. Try the version in the run's manifest.json"

@@ -16,6 +16,7 @@ from vlmkit.base.files import read_json, update_json
 from vlmkit.base.hardware import host_memory
 from vlmkit.base.text import Console, counted, shown, table
 from vlmkit.engine.inputs import parameter_dtype
+from vlmkit.engine.starting_weights import carried_tensors
 from vlmkit.export.adapter import ADAPTER_FILE, PeftPlan, adapter_tensors, plan_adapter, write_adapter
 from vlmkit.export.card import SQUARE_EXPERTS, Note, adapter_notes, model_card, model_notes
 from vlmkit.export.checks import Outline, largest_difference, our_logits, probe_encoder, probe_job, their_logits
@@ -26,7 +27,7 @@ from vlmkit.job.job import Job
 from vlmkit.job.sources import local_folder, part_sources, source_of
 from vlmkit.models.family import read_architecture
 from vlmkit.runs.run import Run
-from vlmkit.weights.huggingface import PublishedWeights
+from vlmkit.weights.huggingface import PublishedWeights, tensors_named
 from vlmkit.weights.stored import StoredWeights
 
 _BASE = "base"
@@ -108,29 +109,45 @@ class _Export:
 
     def _write_model(self, folder: Path, stored: StoredWeights) -> None:
         architecture, dtype = self.job.architecture, self.snapshot.dtype
-        size, free = architecture.parameters * dtype.itemsize, shutil.disk_usage(self.folder).free
+        carried, free = self._carried(), shutil.disk_usage(self.folder).free
+        size = architecture.parameters * dtype.itemsize + sum(tensor.nbytes for tensor in carried.values())
         if size > free > 0:  # Some network file systems report none.
             raise RunError(f"the weights take {_bytes(size)}, and OUT_DIR's disk has {_bytes(free)} free; make room")
         folder.mkdir(exist_ok=True)
-        update_json(folder / "config.json", self.config)
+        update_json(folder / "config.json", self.config if carried else architecture.without_carried(self.config))
         write_processor(folder, self.encoder, self.job.run.processor)
         write_generation_config(folder, self.encoder, self.job.run.processor)
         if transpose := bool(self.outline and self.outline.misreads_published_experts):
             self._note([SQUARE_EXPERTS])
         most_entries = self.request.shard_bytes // dtype.itemsize
         with self._bar("writing") as bar:
-            count = write_shards(folder, architecture.weights, stored, most_entries, transpose, bar.update)
-        self._read_back(folder, stored)
+            count = write_shards(folder, architecture.weights, stored, carried, most_entries, transpose, bar.update)
+        self._read_back(folder, stored, carried)
         files = counted(count, "file")
         self._say("Weights", f"{architecture.parameters:,} parameters, {_bytes(size)} in {files}; read back unchanged")
 
-    def _read_back(self, folder: Path, stored: StoredWeights) -> None:
+    def _carried(self) -> dict[str, torch.Tensor]:
+        """A source that is out of reach must not keep the trained weights from their owner."""
+        try:
+            carried = carried_tensors(self.job)
+        except InputError as error:
+            self._say("Left out", f"{', '.join(self.job.architecture.carried_globs)}, which do not train: {error}")
+            return {}
+        if carried:
+            self._say("Carried", f"{counted(len(carried), 'tensor')} that did not train, such as {min(carried)}")
+        return carried
+
+    def _read_back(self, folder: Path, stored: StoredWeights, carried: dict[str, torch.Tensor]) -> None:
         """As a later run would import it, and against the checkpoint rather than what was kept from writing."""
         weights = read_architecture(read_json(folder / "config.json")).weights
         try:
-            written = PublishedWeights(folder, weights)
+            written = PublishedWeights(folder, weights, carried)
         except InputError as error:
             raise _misread(str(error).partition(";")[0]) from None
+        copies = tensors_named(folder, carried)
+        for name, tensor in carried.items():
+            if name not in copies or not torch.equal(copies[name], tensor):
+                raise _misread(f"{name} differs")
         with self._bar("reading") as bar:
             for key, weight in self.job.architecture.weights.items():
                 if not torch.equal(written.read(key), stored.read(key)):

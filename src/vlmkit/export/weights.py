@@ -109,22 +109,23 @@ def write_shards(
     folder: Path,
     table: Mapping[str, Weight],
     stored: StoredWeights,
+    carried: Mapping[str, torch.Tensor],
     most_entries: int,
     transpose_experts: bool,
     done: Callable[[int], object],
 ) -> int:
     """Return the number of files. `done` is told each weight's entries, once it has been read."""
     shards = split_state_dict_into_shards_factory(
-        dict(table),
-        get_storage_size=lambda weight: weight.size,
+        {key: weight.size for key, weight in table.items()} | {name: each.numel() for name, each in carried.items()},
+        get_storage_size=lambda entries: entries,
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=most_entries,
     ).filename_to_tensors
     files: dict[str, str] = {}
     total = 0
     for file, keys in shards.items():
-        tensors: dict[str, torch.Tensor] = {}
-        for key in keys:
+        tensors = {name: carried[name] for name in keys if name in carried}
+        for key in (key for key in keys if key in table):
             tensors |= published(table[key], stored.read(key), transpose_experts)
             done(table[key].size)
         save_tensors(folder / file, tensors)

@@ -14,7 +14,7 @@ from vlmkit.models.prompts.formats import PromptFormat
 from vlmkit.models.settings import Settings, SmallSizes
 from vlmkit.models.towers.tower import Tower
 from vlmkit.specs.stack import Block, Decoder
-from vlmkit.weights.table import Weight
+from vlmkit.weights.table import Names, Weight
 
 if TYPE_CHECKING:
     from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
@@ -28,6 +28,8 @@ class Architecture(ABC):
     model_types: ClassVar[tuple[str, ...]]
     title: ClassVar[str]
     prompt_format: ClassVar[PromptFormat]
+    # Globs over published tensors that the model has no place for. An export copies them from the decoder's source.
+    carried_globs: ClassVar[tuple[str, ...]] = ()
 
     tower: Tower
     projector: Projector
@@ -70,6 +72,10 @@ class Architecture(ABC):
         """Return an export's config with what transformers 4 and the serving engines need of this family."""
         return config
 
+    def without_carried(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Return the config of an export that has none of the `carried` tensors, as after a fresh start."""
+        return config
+
     def serving_warnings(self) -> Iterator[str]:
         """Where other programs cannot run an export of this config rightly."""
         return iter(())
@@ -100,6 +106,12 @@ class Architecture(ABC):
     def weights(self) -> dict[str, Weight]:
         """The weight table, by key."""
         return {weight.key: weight for block in self.blocks for weight in block.weights}
+
+    @cached_property
+    def carried(self) -> Names:
+        """What `carried_globs` match, less the weights of the table."""
+        own = (name for weight in self.weights.values() for name in (*weight.published, *weight.aliases))
+        return Names(self.carried_globs, frozenset(own))
 
     @property
     def parameters(self) -> int:

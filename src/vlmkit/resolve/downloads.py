@@ -1,6 +1,7 @@
 """Fetch the files that a job will read. It imports no torch, so a launcher can do it where the user sees it."""
 
-from collections.abc import Collection, Set
+from collections.abc import Collection, Container
+from dataclasses import replace
 from pathlib import Path
 
 from vlmkit.base.files import read_json
@@ -14,7 +15,7 @@ from vlmkit.models.family import read_architecture
 from vlmkit.resolve.data import data_paths
 from vlmkit.resolve.settle import job_of
 from vlmkit.runs.run import Run
-from vlmkit.weights.table import Part
+from vlmkit.weights.table import Names, Part
 
 _INDEX = "model.safetensors.index.json"
 
@@ -46,21 +47,22 @@ def download_weights(job: Job, has_checkpoint: bool) -> None:
         if run := Run.find(source.name):
             download_weights(job_of(run.recorded, Task.EVAL), has_checkpoint=True)
         elif sources.is_hub_id(source.name):
-            weights_folder(source, unused_tensors(source, [part for part in by_part if by_part[part] == source]))
+            weights_folder(source, unused_tensors(job, source, [part for part in by_part if by_part[part] == source]))
 
 
-def unused_tensors(source: sources.ModelSource, parts: Collection[Part]) -> frozenset[str]:
-    """Return the published names of the source's other parts."""
+def unused_tensors(job: Job, source: sources.ModelSource, parts: Collection[Part]) -> Names:
+    """Return the published names of the source's other parts, and those that only an export reads."""
     if set(parts) == set(sources.PARTS):
-        return frozenset()
+        return job.architecture.carried
     settings, origin = sources.source_config(source)
     if "vision_config" not in settings:  # A text model has no other parts.
-        return frozenset()
-    table = read_architecture(settings, origin).weights
-    return frozenset(published_names({key: weight for key, weight in table.items() if weight.part not in parts}))
+        return job.architecture.carried
+    architecture = read_architecture(settings, origin)
+    others = {key: weight for key, weight in architecture.weights.items() if weight.part not in parts}
+    return replace(architecture.carried, listed=frozenset(published_names(others)))
 
 
-def weights_folder(source: sources.ModelSource, unused: Set[str]) -> Path:
+def weights_folder(source: sources.ModelSource, unused: Container[str]) -> Path:
     """Files that hold only `unused` tensors are not downloaded."""
     index = sources.local_folder(source, [_INDEX], optional=True) / _INDEX
     homes = read_json(index).get("weight_map") if index.is_file() else None

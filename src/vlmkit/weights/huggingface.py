@@ -1,6 +1,6 @@
 """Published tensors to ours and back, and a folder of them, whose files are mapped and read only where needed."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from vlmkit.base.errors import InputError
 from vlmkit.base.files import read_json
 from vlmkit.weights.stored import StoredWeights
-from vlmkit.weights.table import GateUp, Plain, Qkv, StackedExperts, Weight
+from vlmkit.weights.table import AllBut, GateUp, Plain, Qkv, StackedExperts, Weight
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _NAMES_SHOWN = 4
@@ -49,7 +49,7 @@ def to_published(weight: Weight, tensor: torch.Tensor) -> list[torch.Tensor]:
 class PublishedWeights(StoredWeights):
     """Checks every name and shape against the weight table when it is opened, before anything is allocated."""
 
-    def __init__(self, folder: Path, table: Mapping[str, Weight], unused: Set[str] = frozenset()) -> None:
+    def __init__(self, folder: Path, table: Mapping[str, Weight], unused: Container[str] = frozenset()) -> None:
         """`unused` names tensors that the folder may also hold, such as those of its other parts."""
         self._folder, self._table, self._unused = folder, table, unused
         self._files: dict[str, Path] = {}
@@ -66,7 +66,7 @@ class PublishedWeights(StoredWeights):
     def _read_header(self, file: Path) -> None:
         try:
             with safe_open(file, "pt") as tensors:
-                for name in sorted(set(tensors.keys()) - self._unused):
+                for name in sorted(name for name in list(tensors.keys()) if name not in self._unused):
                     header = tensors.get_slice(name)
                     if header.get_dtype() not in _FLOATS:
                         raise InputError(f"{file}: {name} is {header.get_dtype()}; use weights that are not quantized")
@@ -118,7 +118,7 @@ class PublishedWeights(StoredWeights):
                 )
 
 
-def weight_files(folder: Path, unused: Set[str] = frozenset()) -> list[Path]:
+def weight_files(folder: Path, unused: Container[str] = frozenset()) -> list[Path]:
     """Leaves out the files that hold only `unused` tensors."""
     index = folder / "model.safetensors.index.json"
     if index.is_file():
@@ -131,3 +131,15 @@ def weight_files(folder: Path, unused: Set[str] = frozenset()) -> list[Path]:
     raise InputError(
         f"{folder} has no model.safetensors or index of them; vlmkit loads no pickles, so convert .bin files"
     )
+
+
+def tensors_named(folder: Path, names: Container[str]) -> dict[str, torch.Tensor]:
+    """Return those of these names that the folder has, as they are: views of the mapped files."""
+    found = {}
+    for file in weight_files(folder, AllBut(names)):
+        try:
+            with safe_open(file, "pt") as tensors:
+                found |= {name: tensors.get_tensor(name) for name in list(tensors.keys()) if name in names}
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{file} cannot be read ({error}); download it again") from None
+    return found

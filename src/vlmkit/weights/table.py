@@ -4,8 +4,9 @@ One table drives import, fresh values, freezing, parameter counts and the memory
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import Literal
 
 Part = Literal["language", "vision", "projector"]
@@ -72,6 +73,27 @@ class Weight:
     def name(self) -> str:
         """What a message calls it."""
         return " + ".join(self.published)
+
+
+@dataclass(frozen=True)
+class Names:
+    """Published names: those `listed`, and those that match a glob and are not `excepted`."""
+
+    globs: tuple[str, ...] = ()
+    excepted: frozenset[str] = frozenset()
+    listed: frozenset[str] = frozenset()
+
+    def __contains__(self, name: object) -> bool:
+        matches = name not in self.excepted and any(fnmatchcase(str(name), glob) for glob in self.globs)
+        return matches or name in self.listed
+
+
+@dataclass(frozen=True)
+class AllBut:
+    names: Container[str]
+
+    def __contains__(self, name: object) -> bool:
+        return name not in self.names
 
 
 @dataclass(frozen=True)
