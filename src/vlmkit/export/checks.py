@@ -56,7 +56,8 @@ class Outline:
     @property
     def misreads_published_experts(self) -> bool:
         """It transposes a published matrix only if the shape is wrong, which a square one's never is."""
-        return self.holds_experts_as_we_do and any(each.shape[1] == each.shape[2] for each in self._experts)
+        squares = (each for each in self._experts if each.is_transposed and each.shape[1] == each.shape[2])
+        return self.holds_experts_as_we_do and any(squares)
 
     def _check(self) -> None:
         ours: dict[str, Any] = {}

@@ -148,6 +148,7 @@ def _shared(stack: Stack, options: BuildOptions) -> dict[str, Any]:
         "hidden_size": stack.hidden,
         "normalization": stack.norm.kind,
         "layernorm_epsilon": stack.norm.eps,
+        "layernorm_zero_centered_gamma": stack.norm.zero_centered,
         "params_dtype": options.dtype,
         "pipeline_dtype": options.dtype,
         "bf16": options.dtype == torch.bfloat16,

@@ -13,7 +13,8 @@ from vlmkit.parallel.groups import tag
 
 
 def torch_norm(config: TransformerConfig, hidden_size: int, eps: float) -> torch.nn.Module:
-    kind = RMSNorm if config.normalization == "RMSNorm" else LayerNorm
+    rms = ZeroCenteredRMSNorm if config.layernorm_zero_centered_gamma else RMSNorm
+    kind = rms if config.normalization == "RMSNorm" else LayerNorm
     norm = kind(hidden_size, eps=eps, dtype=config.params_dtype)
     for parameter in norm.parameters():
         tag(parameter, sequence_parallel=config.sequence_parallel)
@@ -31,6 +32,11 @@ class RMSNorm(torch.nn.RMSNorm):
 
     def _normalize(self, hidden: torch.Tensor) -> torch.Tensor:
         return rms_norm(hidden, self.weight, self.eps)
+
+
+class ZeroCenteredRMSNorm(RMSNorm):
+    def _normalize(self, hidden: torch.Tensor) -> torch.Tensor:
+        return rms_norm(hidden, 1 + self.weight.float(), self.eps)  # The sum would lose most of a bf16 weight's digits.
 
 
 def rms_norm(hidden: torch.Tensor, weight: torch.Tensor | None, eps: Any) -> torch.Tensor:

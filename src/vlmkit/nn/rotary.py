@@ -23,6 +23,8 @@ class Rotation:
         return _Rotate.apply(heads, self)
 
     def turn(self, heads: torch.Tensor, direction: int) -> torch.Tensor:
+        if (channels := 2 * self.cos.shape[-1]) < heads.shape[-1]:
+            return torch.cat([self.turn(heads[..., :channels], direction), heads[..., channels:]], dim=-1)
         if self.adjacent_pairs and accelerator_of(heads.device).rotates_as_complex:
             pairs = torch.view_as_complex(heads.float().unflatten(-1, (-1, 2)))
             return torch.view_as_real(pairs * torch.complex(self.cos, direction * self.sin)).flatten(-2).to(heads.dtype)
@@ -49,7 +51,7 @@ class _Rotate(torch.autograd.Function):
 
 def text_rotation(rotary: Rotary, head_dim: int, positions: torch.Tensor) -> Rotation:
     """`positions` is [length, 1], or [length, 3] for M-RoPE."""
-    return _rotation(rotary, positions, *_text_frequencies(rotary, head_dim, positions.device))
+    return _rotation(rotary, positions, *_text_frequencies(rotary, rotary.channels or head_dim, positions.device))
 
 
 def image_rotation(rotary: Rotary, head_dim: int, coordinates: torch.Tensor) -> Rotation:

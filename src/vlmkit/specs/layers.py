@@ -15,9 +15,11 @@ _ROUTER_BYTES = 24  # For each token and expert: scores, the choice, and the sor
 class Norm(NamedTuple):
     kind: Literal["RMSNorm", "LayerNorm"]
     eps: float
+    zero_centered: bool = False  # Whether it scales by 1 + its weight.
 
     def weights(self, key_stem: str, published: str, width: int, order: int = 0) -> Iterator[Weight]:
-        yield Weight(f"{key_stem}weight", (f"{published}.weight",), (width,), mean=1.0, order=order)
+        mean = 0.0 if self.zero_centered else 1.0
+        yield Weight(f"{key_stem}weight", (f"{published}.weight",), (width,), mean=mean, order=order)
         if self.kind == "LayerNorm":
             yield Weight(f"{key_stem}bias", (f"{published}.bias",), (width,), order=order)
 
@@ -93,6 +95,12 @@ def under(
     )
 
 
+class Mixer(Sublayer):
+    """What lets tokens see each other."""
+
+    heads: int  # What context ranks share out.
+
+
 @dataclass(frozen=True)
 class AttentionNames:
     """Its published modules. The defaults are Llama's."""
@@ -104,7 +112,7 @@ class AttentionNames:
 
 
 @dataclass(frozen=True)
-class Attention(Sublayer):
+class Attention(Mixer):
     heads: int
     kv_heads: int
     head_dim: int
@@ -270,6 +278,7 @@ class Experts(Sublayer):
     router: str  # Its name within that.
     shared_ffn: int | None = None
     shared_gate: bool = False
+    transposed: bool = True  # As for `StackedExperts`.
 
     @property
     def shared(self) -> Mlp | None:
@@ -277,7 +286,7 @@ class Experts(Sublayer):
         return Mlp(self.shared_ffn, self.activation, True, names) if self.shared_ffn else None
 
     def weights(self, stream: Stream) -> Iterator[Weight]:
-        width, at = stream.width, self.published
+        width, at, packing = stream.width, self.published, StackedExperts(self.transposed)
         yield from stream.norm.weights("pre_mlp_layernorm.", "post_attention_layernorm", width)
         yield from linear("mlp.router", [f"{at}.{self.router}"], (self.count, width), "router", stream.std, split=False)
         matrices: tuple[tuple[Role, str, tuple[int, ...], float], ...] = (
@@ -286,7 +295,7 @@ class Experts(Sublayer):
         )
         for role, name, shape, std in matrices:
             stacked = Weight(f"mlp.experts.experts.linear_{role}.weight", (f"{at}.experts.{name}",), shape, std=std)
-            yield replace(stacked, packing=StackedExperts(), split="expert", role=role, routes=self.top_k, module=at)
+            yield replace(stacked, packing=packing, split="expert", role=role, routes=self.top_k, module=at)
         if shared := self.shared:  # Its module holds its gate first.
             yield from (replace(weight, order=1) for weight in shared.linears("mlp.shared_experts", stream))
         if self.shared_gate:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from vlmkit.specs.costs import Product
-from vlmkit.specs.layers import Attention, CrossAttention, Experts, Mlp, Norm, Stream, Sublayer, under
+from vlmkit.specs.layers import Attention, CrossAttention, Experts, Mixer, Mlp, Norm, Stream, Sublayer, under
 from vlmkit.weights.table import EMBEDDING_KEY, MLP_ROLES, OUTPUT_KEY, Weight
 
 # `projector` is all that lies between the tower's layers and the decoder, and `head` all after the decoder's.
@@ -28,11 +28,12 @@ class Rotary:
     adjacent_pairs: bool  # Whether channel 2i turns with 2i + 1, rather than i with i + half.
     scaling: Scaling | None = None
     sections: tuple[int, ...] | None = None  # M-RoPE: the frequencies given to time, height and width.
+    channels: int | None = None  # Only the first this many of a head turn, as if they were all of it.
 
 
 @dataclass(frozen=True)
 class Layer:
-    mixer: Attention  # What lets tokens see each other.
+    mixer: Mixer
     mlp: Mlp | Experts
     gates: tuple[str, str] | None = None  # The published names of tanh gates on what each of the two adds.
 
@@ -75,7 +76,12 @@ class Stack:
     @property
     def head_dim(self) -> int:
         """Of the rotary's table, which all layers share."""
-        return self.stack[0].mixer.head_dim
+        return self.attentions[0].head_dim
+
+    @cached_property
+    def attentions(self) -> list[Attention]:
+        """Of the layers that attend, in their order."""
+        return [layer.mixer for layer in self.stack if isinstance(layer.mixer, Attention)]
 
     @cached_property
     def sublayers(self) -> list[Sublayer]:

@@ -77,7 +77,7 @@ def _published(model: Any, job: Job, weight: Weight, name: str, gradient: bool =
     tensor = held.detach() if not gradient else torch.zeros_like(held) if held.grad is None else held.grad
     experts = (each for each in job.architecture.weights.values() if isinstance(each.packing, StackedExperts))
     as_we_do = all(parameter(each.published[0]).shape == each.shape for each in experts)
-    return tensor.mT if as_we_do and isinstance(weight.packing, StackedExperts) else tensor
+    return tensor.mT if as_we_do and weight.is_transposed else tensor
 
 
 def _adapted(model: Any, job: Job, adapter: Adapter, gradient: bool = False) -> torch.Tensor:
@@ -85,7 +85,8 @@ def _adapted(model: Any, job: Job, adapter: Adapter, gradient: bool = False) -> 
     base = adapter.base
     if not isinstance(base.packing, StackedExperts):
         return _published(model, job, base, base.published[adapter.piece], gradient)
-    return _published(model, job, base, base.published[0], gradient).mT.split(adapter.b.shape[1], dim=1)[adapter.piece]
+    stack = _published(model, job, base, base.published[0], gradient)
+    return (stack.mT if base.is_transposed else stack).split(adapter.b.shape[1], dim=1)[adapter.piece]
 
 
 def _merge_adapters(model: Any, job: Job) -> dict[str, torch.Tensor]:

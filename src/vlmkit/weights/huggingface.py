@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from vlmkit.base.errors import InputError
 from vlmkit.base.files import read_json
 from vlmkit.weights.stored import StoredWeights
-from vlmkit.weights.table import AllBut, GateUp, Plain, Qkv, StackedExperts, Weight
+from vlmkit.weights.table import AllBut, GateUp, Interleaved, Plain, Qkv, StackedExperts, Weight
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _NAMES_SHOWN = 4
@@ -28,8 +28,12 @@ def from_published(weight: Weight, tensors: Sequence[torch.Tensor]) -> torch.Ten
         case Qkv(groups=groups):
             parts = tensors if len(tensors) > 1 else tensors[0].chunk(3)
             return torch.cat([part.unflatten(0, (groups, -1)) for part in parts], dim=1).flatten(0, 1)
-        case StackedExperts():
-            return tensors[0].mT
+        case Interleaved(groups=groups, sections=sections):
+            splits = (each.split([groups * rows for rows in own]) for each, own in zip(tensors, sections, strict=True))
+            slices = [section.unflatten(0, (groups, -1)) for split in splits for section in split]
+            return torch.cat(slices, dim=1).reshape(weight.shape)
+        case StackedExperts(transposed=transposed):
+            return tensors[0].mT if transposed else tensors[0]
 
 
 def to_published(weight: Weight, tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -42,8 +46,12 @@ def to_published(weight: Weight, tensor: torch.Tensor) -> list[torch.Tensor]:
             by_head = tensor.unflatten(0, (groups, queries + 2, -1))
             parts = [part.flatten(0, 2) for part in by_head.split([queries, 1, 1], dim=1) if part.numel()]
             return parts if len(weight.published) > 1 else [torch.cat(parts)]
-        case StackedExperts():
-            return [tensor.mT]
+        case Interleaved(groups=groups, sections=sections, published_row=row):
+            by_group = tensor.reshape(groups, -1, *(row or weight.shape[1:])).split(list(map(sum, sections)), dim=1)
+            splits = (each.split(list(own), dim=1) for each, own in zip(by_group, sections, strict=True))
+            return [torch.cat([section.flatten(0, 1) for section in split]) for split in splits]
+        case StackedExperts(transposed=transposed):
+            return [tensor.mT if transposed else tensor]
 
 
 class PublishedWeights(StoredWeights):
@@ -56,11 +64,14 @@ class PublishedWeights(StoredWeights):
         self._shapes: dict[str, tuple[int, ...]] = {}
         for file in weight_files(folder, unused):
             self._read_header(file)
+        self._single_experts = {key: names for key in table if (names := self._experts_one_by_one(table[key]))}
         self._transposed_experts = self._experts_are_transposed()
         self._check()
 
     def read(self, key: str) -> torch.Tensor:
         weight = self._table[key]
+        if names := self._single_experts.get(key):
+            return torch.cat([self._tensor(name, weight) for name in names]).view(weight.shape)
         return from_published(weight, [self._tensor(name, weight) for name in weight.published])
 
     def _read_header(self, file: Path) -> None:
@@ -82,34 +93,45 @@ class PublishedWeights(StoredWeights):
         return tensor.mT if self._is_transposed(weight) else tensor
 
     def _is_transposed(self, weight: Weight) -> bool:
-        return self._transposed_experts and isinstance(weight.packing, StackedExperts)
+        return self._transposed_experts and weight.is_transposed
+
+    def _experts_one_by_one(self, weight: Weight) -> dict[str, tuple[int, ...]]:
+        """Return each matrix's name and shape, if the folder has this stack as transformers saves a new model's."""
+        if not isinstance(weight.packing, StackedExperts):
+            return {}
+        (module, _, stack), (count, outputs, inputs) = weight.published[0].rpartition("."), weight.shape
+        halves = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
+        names = [f"{module}.{expert}.{half}.weight" for expert in range(count) for half in halves]
+        return dict.fromkeys(names, (outputs // len(halves), inputs)) if names[0] in self._files else {}
+
+    def _expected(self, weight: Weight) -> dict[str, tuple[int, ...]]:
+        shapes = [weight.shape] if self._is_transposed(weight) else published_shapes(weight)
+        return self._single_experts.get(weight.key) or dict(zip(weight.published, shapes, strict=True))
 
     def _experts_are_transposed(self) -> bool:
         """One of a layer's two expert matrices may be square, but never both, so all are judged together."""
-        experts = [weight for weight in self._table.values() if isinstance(weight.packing, StackedExperts)]
+        experts = [weight for weight in self._table.values() if weight.is_transposed]
         return all(self._shapes.get(weight.published[0]) == weight.shape for weight in experts)
 
     def _check(self) -> None:
-        needed = {name for weight in self._table.values() for name in weight.published}
+        needed = {name: shape for weight in self._table.values() for name, shape in self._expected(weight).items()}
         aliases = {alias: weight for weight in self._table.values() for alias in weight.aliases if alias in self._files}
         faults = [
             f"{label} {', '.join(sorted(names)[:_NAMES_SHOWN])} ({len(names)} in all)"
             for label, names in (
-                ("lacks", needed - self._files.keys()),
+                ("lacks", needed.keys() - self._files.keys()),
                 ("holds tensors that the model has no place for:", self._files.keys() - needed - aliases.keys()),
             )
             if names
         ]
         if faults:
             raise InputError(f"{self._folder} {'; and '.join(faults)}. Check that config.json belongs to these weights")
-        for weight in self._table.values():
-            shapes = [weight.shape] if self._is_transposed(weight) else published_shapes(weight)
-            for name, shape in zip(weight.published, shapes, strict=True):
-                if self._shapes[name] != shape:
-                    raise InputError(
-                        f"{self._files[name]}: {name} is {list(self._shapes[name])} where the config makes it "
-                        f"{list(shape)}. Check that config.json belongs to these weights"
-                    )
+        for name, shape in needed.items():
+            if self._shapes[name] != shape:
+                raise InputError(
+                    f"{self._files[name]}: {name} is {list(self._shapes[name])} where the config makes it "
+                    f"{list(shape)}. Check that config.json belongs to these weights"
+                )
         for alias, weight in aliases.items():
             if not torch.equal(self._tensor(alias, weight), self._tensor(weight.published[0], weight)):
                 raise InputError(

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from vlmkit.config.schema import PeftConfig
-from vlmkit.weights.table import Adapter, Qkv, pieces
+from vlmkit.weights.table import Adapter, Interleaved, Qkv, pieces
 
 if TYPE_CHECKING:
     from vlmkit.weights.placement import Placed
@@ -70,6 +70,6 @@ class MergedWeights(StoredWeights):
 def spread_outputs(adapter: Adapter, b: torch.Tensor, slices: int = 1) -> torch.Tensor:
     """Put the rows of `b` where its piece's are in the base, with zeros between. `b` is one of `slices` slices."""
     packing, sizes = adapter.base.packing, list(pieces(adapter.base).values())
-    groups = packing.groups if isinstance(packing, Qkv) else slices
+    groups = packing.groups if isinstance(packing, Qkv | Interleaved) else slices
     before, after = (sum(part) // groups for part in (sizes[: adapter.piece], sizes[adapter.piece + 1 :]))
     return F.pad(b.unflatten(-2, (groups // slices, -1)), (0, 0, before, after)).flatten(-3, -2)

@@ -40,11 +40,22 @@ class Qkv:
 
 
 @dataclass(frozen=True)
+class Interleaved:
+    """Published tensors of one or more sections each. Ours has a slice of every section, group after group."""
+
+    groups: int
+    sections: tuple[tuple[int, ...], ...]  # For each published tensor, the rows that its sections have in a group.
+    published_row: tuple[int, ...] | None = None  # The shape of a row, where it differs from ours.
+
+
+@dataclass(frozen=True)
 class StackedExperts:
-    """Published as [experts, in, out]. We hold [experts, out, in], as transformers 5 does for some families."""
+    """We hold [experts, out, in], as transformers 5 does for some families."""
+
+    transposed: bool = True  # Whether they are published as [experts, in, out].
 
 
-Packing = Plain | GateUp | Qkv | StackedExperts
+Packing = Plain | GateUp | Qkv | Interleaved | StackedExperts
 
 
 @dataclass(frozen=True)
@@ -68,6 +79,11 @@ class Weight:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether it is a stack of experts that is published otherwise than we hold it."""
+        return self.packing == StackedExperts(transposed=True)
 
     @property
     def name(self) -> str:
@@ -126,6 +142,8 @@ def pieces(weight: Weight) -> dict[str, int]:
             modules, shares = [modules[0].replace("gate_up", half) for half in ("gate", "up")], [1, 1]
         case Qkv(queries_per_group=queries) if len(modules) == 3:
             shares = [queries, 1, 1]
+        case Interleaved(sections=sections):
+            shares = list(map(sum, sections))
     return {module: outputs * share // sum(shares) for module, share in zip(modules, shares, strict=True)}
 
 
@@ -135,7 +153,9 @@ def possible_adapters(base: Weight, rank: int) -> Iterator[Adapter]:
         # Tensor ranks split the matrix that touches the split side, and each hold the other. Experts split both.
         a_split = base.split if experts or splits_inputs(base) else None
         b_split = base.split if experts or not splits_inputs(base) else None
-        packing = base.packing if len(modules) == 1 and isinstance(base.packing, Qkv) else Plain()
+        packing: Packing = base.packing if len(modules) == 1 and isinstance(base.packing, Qkv) else Plain()
+        if isinstance(base.packing, Interleaved):
+            packing = Interleaved(base.packing.groups, (base.packing.sections[piece],))
         stem = f"{base.key.removesuffix('weight')}lora_{piece}"
         # The spread of peft's uniform start.
         a = Weight(

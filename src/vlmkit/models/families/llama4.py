@@ -36,7 +36,7 @@ class Llama4Architecture(Architecture):
         text = {
             "num_local_experts": sizes.experts,
             "moe_layers": [layer for layer in layers if layer % decoder.layers in decoder.expert_layers],
-            "no_rope_layers": [int(decoder.stack[layer % decoder.layers].mixer.rotary) for layer in layers],
+            "no_rope_layers": [int(decoder.attentions[layer % decoder.layers].rotary) for layer in layers],
             "layer_types": None,
         }
         return merged(super().shallow_settings(sizes, config), {"text_config": text})
@@ -74,7 +74,7 @@ class Llama4Architecture(Architecture):
     def serving_warnings(self) -> Iterator[str]:
         if not self._expert_layer_step():
             yield "vLLM and SGLang need evenly spaced layers of experts, so they cannot load this model"
-        if any(layer.mixer.rotary != (number % 4 != 3) for number, layer in enumerate(self.decoder.stack)):
+        if any(each.rotary != (number % 4 != 3) for number, each in enumerate(self.decoder.attentions)):
             yield "SGLang leaves the rotary out of every fourth layer, so it would run this model wrongly"
         if self.decoder.rotary.scaling and self.decoder.rotary.scaling.kind == "yarn":
             yield "Llama 4 has no YaRN under transformers 4, so this model needs version 5"

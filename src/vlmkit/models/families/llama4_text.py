@@ -94,7 +94,7 @@ def text_config(llama: Settings) -> dict[str, Any]:
     check_loading(llama)
     check_decoder(llama)
     decoder = read_llama(llama, DecoderNames("model"), llama.flag("tie_word_embeddings", False))
-    layer, layers, theta = decoder.stack[0], decoder.layers, decoder.rotary.theta
+    layer, attention, layers, theta = decoder.stack[0], decoder.attentions[0], decoder.layers, decoder.rotary.theta
     scaling = dict(llama.get("rope_scaling") or llama.get("rope_parameters", {}))
     if decoder.rotary.scaling:
         scaling["original_max_position_embeddings"] = decoder.rotary.scaling.original_length
@@ -102,9 +102,9 @@ def text_config(llama: Settings) -> dict[str, Any]:
         "vocab_size": decoder.vocab,
         "num_hidden_layers": layers,
         "hidden_size": decoder.hidden,
-        "num_attention_heads": layer.mixer.heads,
-        "num_key_value_heads": layer.mixer.kv_heads,
-        "head_dim": layer.mixer.head_dim,
+        "num_attention_heads": attention.heads,
+        "num_key_value_heads": attention.kv_heads,
+        "head_dim": attention.head_dim,
         "intermediate_size": layer.mlp.ffn,
         "intermediate_size_mlp": layer.mlp.ffn,
         "rms_norm_eps": decoder.norm.eps,
