@@ -19,9 +19,11 @@ from vlmkit.data.readers.formats import parse
 from vlmkit.engine.engine import build_chunks
 from vlmkit.engine.inputs import task_encoder
 from vlmkit.engine.starting_weights import starting_weights
-from vlmkit.inference import cache
-from vlmkit.inference.generator import Completion, Generator, probabilities, sampler
+from vlmkit.inference import generator
+from vlmkit.inference.generator import Generator
 from vlmkit.inference.options import Options
+from vlmkit.inference.sampling import probabilities, sampler
+from vlmkit.inference.waiting import Completion
 
 
 def our_tokens(model, samples, limit, **options):
@@ -30,7 +32,7 @@ def our_tokens(model, samples, limit, **options):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_greedy_tokens_are_those_of_transformers_alone_and_in_a_batch(kind, checkpoint, prompts, greedy, monkeypatch):
-    monkeypatch.setattr(cache, "_STEPS_OF_ROOM", 5)  # So that the store grows several times.
+    monkeypatch.setattr(generator, "_ANSWER_ROOM", 3)  # So that the cache grows several times.
     folder, expected = checkpoint(kind), greedy(kind)
 
     def check():

@@ -19,7 +19,8 @@ from vlmkit.data.media.images import load_image, thumbnail_url
 from vlmkit.data.media.video import load_frames
 from vlmkit.engine.engine import Engine
 from vlmkit.engine.ranks import from_all
-from vlmkit.inference.generator import Completion, Generator
+from vlmkit.inference.generator import Generator
+from vlmkit.inference.waiting import Completion
 
 _SPARE_TOKENS = 8  # Beyond a reference's length: for white space, and the token that ends the answer.
 _THUMBNAILS, _THUMBNAIL_SIDE = 4, 256

@@ -1,10 +1,8 @@
-"""The decoding loop, on one rank or under any layout, and how it chooses the next token."""
+"""The decoding loop, on one rank or under any layout."""
 
 import contextlib
-import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,29 +10,16 @@ import torch
 import torch.distributed as dist
 from megatron.core.transformer.moe.moe_layer import MoELayer
 
+from vlmkit.base.process import changed
 from vlmkit.data.batch import UNSUPERVISED, EncodedSample, PackedBatch, Picks, collate
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
-from vlmkit.inference.cache import caching
-from vlmkit.inference.options import Options
+from vlmkit.inference.waiting import Completion, Waiting
 from vlmkit.models.vision_language import VisionLanguageModel
+from vlmkit.nn.cache import Cache
 from vlmkit.parallel.sequence import context_shards
 
-TokenChooser = Callable[[torch.Tensor], int]  # From one token's logits.
-
-
-@dataclass(eq=False)
-class Completion:
-    """A prompt, and its answer so far."""
-
-    prompt: EncodedSample
-    limit: int  # Of new tokens, the one that ends the answer among them. It may be lowered between steps.
-    choose: TokenChooser | None = None  # None is greedy.
-    tokens: list[int] = field(default_factory=list)  # Without the one that ends the answer.
-    ended: bool = False  # By the model, and not by the limit.
-
-    @property
-    def is_live(self) -> bool:
-        return not self.ended and len(self.tokens) < self.limit
+_ANSWER_ROOM = 512  # Tokens. A higher limit is seldom reached, so the cache grows only for an answer that needs it.
+_FREE_SHARE = 8  # Prompts wait until one slot in so many is free, since a pass of their own reads all the weights.
 
 
 class Generator:
@@ -50,27 +35,44 @@ class Generator:
         self.chunks, self.encoder, self._end_ids, self._data_step = chunks, encoder, end_ids, data_step
         self.grid, self._dtype = chunks[0].grid, chunks[0].config.params_dtype
         self._blank, self._step_form = encoder.blank_sample(), replace(encoder.form, min_length=1)
+        modules = (module for chunk in chunks for module in chunk.modules())
+        self._expert_layers: list[Any] = [module for module in modules if isinstance(module, MoELayer)]
 
     def answer(self, completions: Sequence[Completion], after_step: Callable[[], None] = lambda: None) -> None:
-        """Go on until no rank has a live completion. One without any runs padding, as others may need its experts."""
-        ends = np.cumsum([len(each.prompt.tokens) for each in completions], dtype=np.int64) - 1
-        prompts = self._data_step(self.encoder.batch([[each.prompt for each in completions]]), self.grid.device)
-        batch, live = self._asking_at(prompts, ends), list(range(len(completions)))
-        with self.evaluating(), caching(self.chunks, ends) as reaches:
-            while True:
-                writing = [completions[number] for number in live]
-                for completion, token in zip(writing, self._next_tokens(batch, writing), strict=True):
-                    completion.ended = token in self._end_ids
-                    if not completion.ended:
-                        completion.tokens.append(token)
-                after_step()
-                live = [number for number in live if completions[number].is_live]
-                if not self.sum_over_ranks(len(live)):
-                    return
-                for reach in reaches:
-                    reach.advance(live)
-                step = self._newest_tokens([completions[number] for number in live])
-                batch = self.chunks[0].continuing(prompts, torch.from_numpy(ends[live]), step)
+        """Finish these, with a cache that is no larger than they are together."""
+        sizes = [_room(completion) for completion in completions] or [1]
+        for _ in self.finished(completions, sum(sizes) // max(sizes), after_step):
+            pass
+
+    def finished(
+        self, completions: Iterable[Completion], slots: int, after_step: Callable[[], None] = lambda: None
+    ) -> Iterator[Completion]:
+        """Yield each as it finishes, with at most `slots` in flight. `completions` is read as room is needed.
+
+        All ranks take the same number of passes, each with its `after_step`. One with nothing to do runs padding, as
+        others may need its experts.
+        """
+        waiting, cache, live = Waiting(completions, slots), Cache(self.grid.device), list[Completion]()
+        for chunk in self.chunks:
+            chunk.eval()
+        while True:
+            free = slots - len(live)
+            has_room = free * _FREE_SHARE >= slots
+            if has_room and waiting.read_ahead():
+                cache.reserve(min(slots, len(live) + len(waiting.window)), max(map(_room, waiting.window)))
+            arriving = waiting.take(free) if has_room else []
+            if not self.sum_over_ranks(len(live) + len(arriving)):
+                return
+            batch = self._prompts(arriving, cache) if arriving else self._newest_tokens(live, cache)
+            live += arriving
+            with self.evaluating(cache):
+                tokens = self._next_tokens(self._asking_at(batch, cache.ends), arriving or live)
+            for completion, token in zip(arriving or live, tokens, strict=True):
+                completion.ended = token in self._end_ids
+                if not completion.ended:
+                    completion.tokens.append(token)
+            after_step()
+            yield from _release(live, cache)
 
     def sum_over_ranks(self, count: int) -> int:
         """Add up the data-parallel ranks' counts."""
@@ -81,14 +83,28 @@ class Generator:
         return int(total)
 
     @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
-        for chunk in self.chunks:
-            chunk.eval()
-        with torch.no_grad(), self.grid.accelerator.fast_products(self._dtype), _keeping_all_tokens(self.chunks):
+    def evaluating(self, cache: Cache | None = None) -> Iterator[None]:
+        with contextlib.ExitStack() as undo, torch.no_grad(), self.grid.accelerator.fast_products(self._dtype):
+            for chunk in self.chunks:
+                undo.enter_context(changed(vars(chunk.language_model), {"cache": cache}))
+            # An expert's capacity is a share of the batch, which in a step of a few tokens would drop most of them.
+            for layer in self._expert_layers:
+                undo.enter_context(changed(vars(layer.config), {"moe_expert_capacity_factor": None}))
+                undo.enter_context(changed(vars(layer.token_dispatcher), {"drop_and_pad": False}))
             yield
 
-    def _newest_tokens(self, completions: Sequence[Completion]) -> PackedBatch:
+    def _prompts(self, completions: Sequence[Completion], cache: Cache) -> PackedBatch:
+        prompts = [completion.prompt for completion in completions]
+        cache.begin_prompts([len(prompt.tokens) for prompt in prompts])
+        for completion in completions:
+            completion.prompt = replace(completion.prompt, images=())
+        return self._data_step(self.encoder.batch([prompts]), self.grid.device)
+
+    def _newest_tokens(self, completions: Sequence[Completion], cache: Cache) -> PackedBatch:
         """No token counts as an image slot here, though a model may well write that token."""
+        cache.begin_step()
+        if cache.lengths.max(initial=0) > cache.tokens:
+            cache.reserve(0, max(_room(completion) for completion in completions))
         samples = [
             EncodedSample(
                 tokens=np.array(completion.tokens[-1:]),
@@ -98,8 +114,7 @@ class Generator:
             )
             for completion in completions
         ]
-        batch = collate([samples], self._blank, [], self._step_form).to(self.grid.device)
-        return self._asking_at(batch, np.arange(len(samples)))
+        return collate([samples], self._blank, [], self._step_form).to(self.grid.device)
 
     def _asking_at(self, batch: PackedBatch, places: np.ndarray) -> PackedBatch:
         """Return the batch with `supervised` as the places whose logits are wanted."""
@@ -138,42 +153,16 @@ class Generator:
         return output
 
 
-@contextlib.contextmanager
-def _keeping_all_tokens(chunks: Sequence[VisionLanguageModel]) -> Iterator[None]:
-    """An expert's capacity is a share of the batch, which in a step of a few tokens would drop most of them."""
-    layers: list[Any] = [module for chunk in chunks for module in chunk.modules() if isinstance(module, MoELayer)]
-    limits = [(layer.config.moe_expert_capacity_factor, layer.token_dispatcher.drop_and_pad) for layer in layers]
-
-    def limit(settings: Sequence[tuple[float | None, bool]]) -> None:
-        for layer, setting in zip(layers, settings, strict=True):
-            layer.config.moe_expert_capacity_factor, layer.token_dispatcher.drop_and_pad = setting
-
-    try:
-        limit([(None, False)] * len(layers))
-        yield
-    finally:
-        limit(limits)
+def _room(completion: Completion) -> int:
+    """The tokens that its slot should hold."""
+    return len(completion.prompt.tokens) + min(completion.limit, max(_ANSWER_ROOM, 2 * len(completion.tokens)))
 
 
-def sampler(options: Options, number: int) -> TokenChooser | None:
-    """Return None for greedy decoding. Each prompt has its own random numbers, so its batch does not matter."""
-    if options.is_greedy:
-        return None
-    random = np.random.default_rng(None if options.seed is None else [options.seed, number])
-    return functools.partial(_draw, options=options, random=random)
-
-
-def probabilities(logits: torch.Tensor, options: Options) -> torch.Tensor:
-    """Temperature, then top-k, then top-p, in the order of transformers."""
-    logits = (logits.double() - logits.max()) / (options.temperature or 1.0)
-    if options.top_k and options.top_k < len(logits):
-        logits = logits.masked_fill(logits < logits.topk(options.top_k).values[-1], -math.inf)
-    if options.top_p and options.top_p < 1:
-        falling, order = logits.softmax(0).sort(descending=True)
-        logits[order[falling.cumsum(0) - falling >= options.top_p]] = -math.inf
-    return logits.softmax(0)
-
-
-def _draw(logits: torch.Tensor, options: Options, random: np.random.Generator) -> int:
-    sums = probabilities(logits, options).cumsum(0)
-    return int(torch.searchsorted(sums, sums[-1] * (1 - random.random())).clamp(max=len(sums) - 1))
+def _release(live: list[Completion], cache: Cache) -> list[Completion]:
+    """Take out those that have finished, and return them."""
+    done = [(slot, completion) for slot, completion in enumerate(live) if not completion.is_live]
+    for slot, _ in reversed(done):
+        cache.release(slot)
+        live[slot] = live[-1]
+        live.pop()
+    return [completion for _, completion in done]

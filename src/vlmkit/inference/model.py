@@ -1,8 +1,8 @@
 """A loaded model, which answers prompts that are written like training samples."""
 
 import contextlib
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,10 @@ from vlmkit.data.conversation import Problem, SampleError
 from vlmkit.data.readers.columns import has_own_question
 from vlmkit.data.readers.formats import parse
 from vlmkit.data.readers.record import RawSample, ReadRecord, Record
-from vlmkit.inference.generator import Completion, Generator, sampler
+from vlmkit.inference.generator import Generator
 from vlmkit.inference.options import Options
+from vlmkit.inference.sampling import sampler
+from vlmkit.inference.waiting import Completion
 from vlmkit.parallel.groups import alone
 
 _Show = Callable[[str], None]
@@ -51,7 +53,7 @@ class Model:
             raise InputError('give a list of prompts, such as [{"prompt": "What is it?", "image": "a.jpg"}]')
         if unknown := sorted(options.keys() - (known := vars(Options()))):
             raise InputError(f"generate has no option {unknown[0]}; {suggestion(unknown[0], known)}")
-        questions = (self.given(fields, f"prompts[{place}]") for place, fields in enumerate(prompts))
+        questions = (self.given(fields, f"prompts[{place}]") for place, fields in enumerate(list(prompts)))
         return [answer for _, answer in self.answers(questions, Options(**options)) if answer]
 
     def given(self, fields: Mapping[str, Any], name: str) -> Question:
@@ -84,44 +86,56 @@ class Model:
     def answers[T: Question | Problem](
         self, questions: Iterable[T], options: Options, on_text: _Show | None = None
     ) -> Iterator[tuple[T, Answer | None]]:
-        """Yield each in order. A problem has no answer. `on_text` gets a batch's first answer as it grows."""
-        for batch in itertools.batched(enumerate(questions), options.batch_size):
-            completions = {
-                number: Completion(each.prompt, self._limit(each.prompt, options), sampler(options, number))
-                for number, each in batch
-                if isinstance(each, Question)
-            }
-            if completions:
-                self._answer(list(completions.values()), options, on_text)
-            for number, each in batch:
-                done = completions.get(number)
-                yield each, Answer(self._text(done, options), done.tokens, not done.ended) if done else None
+        """Yield each in order. A problem has no answer. `on_text` gets a lone question's answer as it grows."""
+        asked: deque[tuple[T, Completion | None]] = deque()
 
-    def _answer(self, completions: Sequence[Completion], options: Options, on_text: _Show | None) -> None:
-        first, grid, tokenizer = completions[0], self._generator.grid, self.encoder.processor.tokenizer
-        decoder, decoded, shown = DecodeStream(skip_special_tokens=not options.special_tokens), "", 0
+        def completions() -> Iterator[Completion]:
+            for number, each in enumerate(questions):
+                if isinstance(each, Question):
+                    completion = Completion(each.prompt, self._limit(each.prompt, options), sampler(options, number))
+                    asked.append((replace(each, prompt=replace(each.prompt, images=())), completion))
+                    yield completion
+                else:
+                    asked.append((each, None))
 
-        def stream() -> None:
-            nonlocal decoded, shown
-            if not on_text:
-                return
-            if first.is_live:
-                with contextlib.suppress(Exception):  # Bytes that are no UTF-8 can stop it. The rest comes at the end.
-                    decoded += decoder.step(tokenizer.backend_tokenizer, first.tokens[-1]) or ""
-            text = decoded.removeprefix(self.encoder.chat.gap) if first.is_live else self._text(first, options)
-            on_text(text[shown:])
-            shown = len(text)
+        def ready() -> Iterator[tuple[T, Answer | None]]:
+            while asked and not ((done := asked[0][1]) and done.is_live):
+                yield asked.popleft()[0], done and Answer(self._text(done, options), done.tokens, not done.ended)
+
+        stream, grid = self._streamer(options), self._generator.grid
+
+        def after_step() -> None:
+            if on_text and (first := asked[0][1]):
+                on_text(stream(first))
 
         try:
             with alone(grid.layout, grid.device):
-                self._generator.answer(completions, stream)
+                for _ in self._generator.finished(completions(), options.batch_size, after_step):
+                    yield from ready()
         except RuntimeError as error:
             if not (isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
                 raise
-            tokens = sum(len(each.prompt.tokens) for each in completions)
+            tokens = max((len(each.prompt.tokens) for _, each in asked if each), default=0)
             raise RunError(
-                f"out of memory on {tokens:,} tokens of prompts; lower the batch size, or data.max_image_tokens"
+                f"out of memory on prompts of up to {tokens:,} tokens; lower the batch size, or data.max_image_tokens"
             ) from None
+        yield from ready()
+
+    def _streamer(self, options: Options) -> Callable[[Completion], str]:
+        """Return a function that gives the text that each step adds to an answer."""
+        tokenizer = self.encoder.processor.tokenizer
+        decoder, decoded, shown = DecodeStream(skip_special_tokens=not options.special_tokens), "", 0
+
+        def added(answer: Completion) -> str:
+            nonlocal decoded, shown
+            if answer.is_live:
+                with contextlib.suppress(Exception):  # Bytes that are no UTF-8 can stop it. The rest comes at the end.
+                    decoded += decoder.step(tokenizer.backend_tokenizer, answer.tokens[-1]) or ""
+            text = decoded.removeprefix(self.encoder.chat.gap) if answer.is_live else self._text(answer, options)
+            new, shown = text[shown:], len(text)
+            return new
+
+        return added
 
     def _limit(self, prompt: EncodedSample, options: Options) -> int:
         return min(options.max_new_tokens, self.encoder.max_length - len(prompt.tokens))

@@ -1,7 +1,6 @@
 """The model that all families share: encode, project, merge, decode. One instance is one pipeline chunk."""
 
 import pkgutil
-from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -78,10 +77,6 @@ class VisionLanguageModel(MegatronModule):
     def cross_view(self, batch: PackedBatch) -> CrossView | None:
         return None
 
-    def continuing(self, prompts: PackedBatch, ends: torch.Tensor, step: PackedBatch) -> PackedBatch:
-        """Return `step` in the family's batch form. Each of its tokens continues the prompt that ends at `ends`."""
-        return step
-
     def keeps_step(self) -> bool:
         """Other ranks' collectives wait for our backward pass, so a few blank patches stand in for missing images."""
         return self.grid.layout.world > 1 and torch.is_grad_enabled()
@@ -126,16 +121,15 @@ class CrossAttendingModel(VisionLanguageModel):
         return rows, int(self._reads_images(batch) and layer <= max(self.language_model.shape.cross_layers))
 
     def cross_view(self, batch: PackedBatch) -> CrossView:
-        assert isinstance(batch, CrossBatch)
-        own = take(batch.cross_gates, decoder_shards(self.grid), self.grid)
-        attends, transforms = own[:, :, None, None].unbind(1)
-        return CrossView(Windows(batch.cross_queries, batch.cross_keys, batch.cross_key_index), attends, transforms)
-
-    def continuing(self, prompts: PackedBatch, ends: torch.Tensor, step: PackedBatch) -> CrossBatch:
-        """A new token sees what its prompt's last one saw."""
-        assert isinstance(prompts, CrossBatch)
-        gates = F.pad(prompts.cross_gates[ends], (0, 0, 0, len(step.tokens) - len(ends)))
-        return replace(prompts, **vars(step), cross_gates=gates)
+        windows, cache = None, self.language_model.cache
+        if isinstance(batch, CrossBatch):
+            windows, gates = Windows(batch.cross_queries, batch.cross_keys, batch.cross_key_index), batch.cross_gates
+            if cache:
+                cache.state(self, (2,), torch.bool).copy_(gates[batch.supervised.index])
+        else:  # A generated token sees what its prompt's last one saw.
+            assert cache
+            gates = F.pad(cache.state(self, (2,), torch.bool), (0, 0, 0, len(batch.tokens) - len(cache.active)))
+        return CrossView(windows, *take(gates, decoder_shards(self.grid), self.grid)[:, :, None, None].unbind(1))
 
     def _reads_images(self, batch: PackedBatch) -> bool:
         return len(batch.image_slots) > 0 or self.keeps_step()

@@ -3,13 +3,14 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 
 from vlmkit.data.batch import Segments
+from vlmkit.nn.cache import Cache, KeyStore, Reach
 from vlmkit.nn.elementwise import rms_norm
 from vlmkit.nn.linear import remade_by
 from vlmkit.nn.rotary import Rotation
@@ -36,7 +37,7 @@ class Windows:
 class CrossView:
     """What the text sees of the images, in cross-attention layers."""
 
-    windows: Windows
+    windows: Windows | None  # None where the cache has the keys.
     attends: torch.Tensor  # [this rank's tokens, 1, 1]: whether the attention's output is kept.
     transforms: torch.Tensor  # The same, for the MLP's.
 
@@ -49,6 +50,8 @@ class SequenceContext(PackedSeqParams):
     segments: Segments
     rotation: Rotation | None
     windows: Windows | None = None
+    cache: Cache | None = None  # While generating.
+    chunk: int | None = None  # The tokens in a chunk of attention.
 
 
 @dataclass(kw_only=True)
@@ -66,25 +69,8 @@ class DecoderContext(SequenceContext):
     expert_tokens: dict[int, torch.Tensor] = field(default_factory=dict)  # The same. Of all the ranks that share a row.
 
 
-class LayerCache(Protocol):
-    """Keeps one layer's keys and values, as the kernel gets them, for the tokens that are generated after them."""
-
-    @property
-    def is_filled(self) -> bool: ...
-
-    def fill(self, key: torch.Tensor, value: torch.Tensor, queries: Segments, keys: Segments) -> None: ...
-
-    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor: ...
-
-
 class PackedAttention(torch.nn.Module):
     """Positions apply after the context ranks have traded tokens for heads, so they are never split."""
-
-    cache: LayerCache | None = None  # Set while generating.
-
-    @property
-    def is_decoding(self) -> bool:
-        return self.cache is not None and self.cache.is_filled
 
     def __init__(
         self, spec: Attention, kernel: KernelBuilder, *, config: TransformerConfig, pg_collection: Any, **_: Any
@@ -117,16 +103,21 @@ class PackedAttention(torch.nn.Module):
                 query = (query * context.query_scale).to(query.dtype)
             if self.spec.chunked and context.chunks:
                 segments = context.chunks
-        if self.cache and self.is_decoding:
-            return heads_to_tokens(self.cache.attend(query, key, value), heads, self.context_group)
+        store = KeyStore(context.cache, self, self._reach(context)) if context.cache else None
+        if store and context.cache and context.cache.is_step:
+            store.append(key, value)
+            return heads_to_tokens(store.attend(query), heads, self.context_group)
         key_segments = segments
         if self.spec.windowed and (windows := context.windows):
             segments, key_segments = windows.queries, windows.keys
             key, value = copied_rows(key, windows.key_index), copied_rows(value, windows.key_index)
             query = query.contiguous()  # Or it would keep the first copy of the keys and values.
-        if self.cache:
-            self.cache.fill(key, value, segments, key_segments)
+        if store:
+            store.fill(key, value, segments, key_segments)
         return heads_to_tokens(self.kernel(query, key, value, segments, key_segments), heads, self.context_group)
+
+    def _reach(self, context: SequenceContext) -> Reach:
+        return Reach(chunk=context.chunk if self.spec.chunked else None, fixed=self.spec.windowed)
 
 
 def torch_kernel(config: TransformerConfig, heads: int, kv_heads: int, spec: Attention) -> Kernel:

@@ -14,6 +14,7 @@ from vlmkit.data.batch import PackedBatch
 from vlmkit.nn.attention import CrossView, DecoderContext
 from vlmkit.nn.backend import BuildOptions
 from vlmkit.nn.builders import layer_module
+from vlmkit.nn.cache import Cache
 from vlmkit.nn.layers import DeepStackLayer, LastLayer, block_input
 from vlmkit.nn.loss import Head, OutputLayer
 from vlmkit.nn.rotary import text_rotation
@@ -26,6 +27,7 @@ class LanguageModel(MegatronModule):
     def __init__(self, config: TransformerConfig, shape: Decoder, options: BuildOptions, chunk: int) -> None:
         super().__init__(config)
         self.shape, self.grid = shape, options.grid
+        self.cache: Cache | None = None  # Set for each pass of generation.
         layout, groups = self.grid.layout, self.grid.decoder
         self.is_first, self.is_last = chunk == 0, chunk == len(layout.stage_layers) - 1
         self.layers = layout.layers_of(chunk)
@@ -115,12 +117,15 @@ class LanguageModel(MegatronModule):
         if tuning := self.shape.temperature:
             query_scale = 1 + tuning.scale * torch.log1p((batch.positions[:, :1, None] + 1) // tuning.floor)
         # Sequence parallelism and Transformer Engine's kernels each need certain counts of rows.
-        skips = batch.labels is not None and not self.grid.layout.sp and self.config.transformer_impl == "local"
+        reads_some = batch.labels is not None or (self.cache is not None and not self.cache.is_step)
+        skips = reads_some and not self.grid.layout.sp and self.config.transformer_impl == "local"
         return DecoderContext(
             read_rows=batch.supervised.rows(context_shards(self.grid)) if skips else None,
             segments=batch.samples,
             rotation=text_rotation(self.shape.rotary, self.shape.head_dim, batch.positions),
             chunks=batch.chunks,
+            chunk=self.shape.chunk,
+            cache=self.cache,
             query_scale=query_scale,
             image_rows=batch.image_slots.rows(decoder_shards(self.grid)),
             routed_tokens=take(batch.tokens, own_shard(self.grid), self.grid),

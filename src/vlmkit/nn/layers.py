@@ -160,8 +160,9 @@ class CrossAttentionLayer(RemakingLayer):
         self, hidden: torch.Tensor, *, context: torch.Tensor | None, packed_seq_params: DecoderContext, **_: Any
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """`context` is the image features. A micro-batch that has none skips the layer."""
-        view = packed_seq_params.cross
-        if view is None or (context is None and not self.cross_attention.core_attention.is_decoding):
+        view, cache = packed_seq_params.cross, packed_seq_params.cache
+        has_stored_keys = cache and cache.is_step and self.cross_attention.core_attention in cache
+        if view is None or (context is None and not has_stored_keys):
             return hidden, None
         attended = self.cross_attention(self.pre_cross_attn_layernorm(hidden), context, packed_seq_params)
         hidden = hidden + attended * (self.attention_gate.tanh() * view.attends)

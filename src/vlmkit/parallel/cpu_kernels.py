@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from vlmkit.parallel.gradient_buffers import gradient_buffer
 
@@ -130,7 +131,8 @@ class MultiplyInFp32(TorchDispatchMode):
             return _grouped_product(*args[:3]).bfloat16()
         if func not in _ATTENTION:
             return func(*args, **kwargs or {})
-        results = func(*(arg.float() if isinstance(arg, torch.Tensor) else arg for arg in args), **kwargs or {})
+        args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.float, (args, kwargs or {}))
+        results = func(*args, **kwargs)
         # The forward pass also returns its log-sum-exp, which stays fp32.
         return tuple(result.bfloat16() if result.ndim == 4 else result for result in results)
 
