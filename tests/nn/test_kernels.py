@@ -9,7 +9,7 @@ from tests.support.measuring import CPU, fine_tune, on_grid
 from vlmkit.engine.engine import Engine
 from vlmkit.engine.starting_weights import starting_weights
 from vlmkit.engine.steps import Loss, StepFunctions
-from vlmkit.nn.elementwise import RMSNorm, rms_norm, swiglu
+from vlmkit.nn.elementwise import RMSNorm, activate_gated, gelu_tanh, rms_norm
 from vlmkit.nn.linear import linear
 from vlmkit.nn.rows import copied_rows, summed_rows
 from vlmkit.parallel.accelerator import Cpu, Cuda, accelerator_of
@@ -17,8 +17,12 @@ from vlmkit.parallel.cpu_kernels import BlockedCausalAttention
 from vlmkit.verification.measure import training_data
 
 
-def plain_swiglu(both, weights=1):
-    return F.silu(both[:, :8]) * both[:, 8:] * weights
+def plain_swiglu(both, weights=1, function=F.silu):
+    return function(both[:, :8]) * both[:, 8:] * weights
+
+
+def swiglu(*inputs):
+    return activate_gated(F.silu, *inputs)
 
 
 @pytest.mark.parametrize(
@@ -32,6 +36,7 @@ def plain_swiglu(both, weights=1):
         (lambda x, w: rms_norm(x + 3, w, 1e-2), lambda x, w: F.rms_norm(x + 3, [8], w, 1e-2), [(5, 3, 8), (8,)]),
         (lambda x, w: linear(swiglu(x), w), lambda x, w: F.linear(plain_swiglu(x), w), [(5, 16), (3, 8)]),
         (swiglu, plain_swiglu, [(5, 16), (5, 1)]),
+        (lambda x: activate_gated(gelu_tanh, x), lambda x: plain_swiglu(x, function=gelu_tanh), [(5, 16)]),
     ],
 )
 def test_values_and_gradients(ours, theirs, shapes):

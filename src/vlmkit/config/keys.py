@@ -77,6 +77,9 @@ def check_value(key: str, value: Any) -> None:
     if names_columns(key):
         if not all(isinstance(name, str) for name in (value if isinstance(value, list) else [value])):
             raise InputError(f"{shown} must be a column's name, or a list of them; put quotes around a number")
+    elif "switch" in FIELDS[key].metadata:
+        if value != "auto" and not isinstance(value, bool):
+            raise InputError(f"{shown} must be auto, true or false")
     elif kind is list:
         (item,) = typing.get_args(_options(key)[0])
         if not isinstance(value, list) or not all(_has_kind(entry, item) for entry in value):

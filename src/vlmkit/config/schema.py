@@ -14,6 +14,7 @@ KEYS_OF_KIND = {
 }
 CONFIG_FORMAT = 1
 COLUMNS = {"columns": True}  # A column's name, or a list of them. OmegaConf has no type for that.
+SWITCH = {"switch": True}  # `auto`, true or false. Nor for that.
 
 
 def one_of(default: str | None, *choices: str) -> Any:
@@ -121,6 +122,7 @@ class TrainConfig:
     micro_batch: int = at_least(1, 1)
     precision: str | None = one_of(None, "bf16", "fp32", "fp8")
     recompute: str = one_of("none", "none", "selective", "full")
+    compile: Any = field(default="auto", metadata=SWITCH)
     seed: int = at_least(0, 1234)
     val_every: int = at_least(0, 500)
     max_skipped_updates: int = at_least(0, 3)  # In a row.

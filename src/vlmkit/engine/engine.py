@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from vlmkit.job.job import Job
 from vlmkit.models.vision_language import CrossAttendingModel, VisionLanguageModel
 from vlmkit.nn.backend import BuildOptions, load_backend
 from vlmkit.nn.builders import decoder_config
+from vlmkit.nn.fusion import fusing
 from vlmkit.nn.lora import adapter_parameters, add_adapters
 from vlmkit.nn.loss import Head
 from vlmkit.parallel.gradient_buffers import claim_gradient_buffers
@@ -97,7 +98,9 @@ class Engine:
         self.expert_tokens: dict[int, list[int]] = {}  # Of the last step, by layer and expert, over all ranks.
         self.batches: Sequence[PackedBatch] = []  # The last step's micro-batches, as the objective prepared them.
         self.losses: list[Loss] = []  # Of each, on the last stage.
+        self.fuses = job.config.train.compile is True  # Whoever knows the run's length may settle `auto`.
         self._overlap = False
+        self._known_scale: torch.Tensor | None = None
 
     @functools.cached_property
     def objective(self) -> Objective:
@@ -171,7 +174,9 @@ class Engine:
         def forward(iterator: Iterator[PackedBatch], model: torch.nn.Module) -> tuple[Any, Any]:
             return self.functions.forward_step(model, next(iterator)), scaled
 
-        with self.grid.accelerator.fast_products(parameter_dtype(self.job)):
+        is_plain = not self.job.config.objective and self.functions == StepFunctions()
+        self._known_scale = loss_scale if is_plain else None
+        with self.grid.accelerator.fast_products(parameter_dtype(self.job)), fusing(self.fuses):
             return get_forward_backward_func()(
                 forward_step_func=forward,
                 data_iterator=iterators,
@@ -187,7 +192,7 @@ class Engine:
     def _score(self, chunk: torch.nn.Module, inputs: tuple[PackedBatch], output: Head | torch.Tensor) -> Loss | None:
         if not isinstance(output, Head):
             return None
-        loss = self.objective.score(output, *inputs)
+        loss = self.objective.score(replace(output, known_scale=self._known_scale), *inputs)
         if not (isinstance(loss, Loss) and torch.is_tensor(loss.total) and loss.total.ndim == 0):
             raise InputError(f"{type(self.objective).__name__}.score must return vlmkit.Loss(the sum, as a tensor)")
         return loss

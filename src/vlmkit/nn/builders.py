@@ -19,6 +19,7 @@ from vlmkit.base.errors import InputError
 from vlmkit.nn import layers
 from vlmkit.nn.attention import PackedAttention
 from vlmkit.nn.backend import BuildOptions
+from vlmkit.nn.elementwise import gelu_tanh
 from vlmkit.nn.moe import RowBalancedRouter, ShardedMoELayer
 from vlmkit.specs.layers import Activation, Attention, CrossAttention, Experts, Mlp, Sublayer
 from vlmkit.specs.stack import Decoder, Layer, Stack
@@ -26,7 +27,7 @@ from vlmkit.specs.stack import Decoder, Layer, Stack
 _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
-    "gelu_pytorch_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "gelu_pytorch_tanh": gelu_tanh,
 }
 
 
@@ -83,13 +84,11 @@ def _mlp(spec: Mlp, options: BuildOptions) -> Built:
 
 @build.register
 def _experts(spec: Experts, options: BuildOptions) -> Built:
-    if spec.activation != "silu":
-        raise InputError(f"experts with the activation {spec.activation} are not implemented; only silu is")
     backend = options.backend
     shared = functools.partial(layers.SharedExpert, submodules=MLPSubmodules(backend.column_linear, backend.row_linear))
     module = functools.partial(ShardedMoELayer, submodules=MoESubmodules(backend.experts, shared, RowBalancedRouter))
     settings = {
-        "activation_func": F.silu,
+        "activation_func": _ACTIVATIONS[spec.activation],
         "gated_linear_unit": True,
         "num_moe_experts": spec.count,
         "moe_router_topk": spec.top_k,

@@ -1,5 +1,9 @@
-"""Norms and activations, of which only the input is kept for the backward pass."""
+"""Norms and activations, of which only the input is kept for the backward pass.
 
+Each has a formula to compile, and a form that does best without a compiler.
+"""
+
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,9 +11,13 @@ import torch
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 
+from vlmkit.nn.fusion import fused, is_fusing
 from vlmkit.nn.linear import remade_by
 from vlmkit.parallel.accelerator import accelerator_of
 from vlmkit.parallel.groups import tag
+
+Activation = Callable[[torch.Tensor], torch.Tensor]
+_GELU_CUBIC, _GELU_GAIN = 0.044715, math.sqrt(8 / math.pi)
 
 
 def torch_norm(config: TransformerConfig, hidden_size: int, eps: float) -> torch.nn.Module:
@@ -40,46 +48,82 @@ class ZeroCenteredRMSNorm(RMSNorm):
 
 
 def rms_norm(hidden: torch.Tensor, weight: torch.Tensor | None, eps: Any) -> torch.Tensor:
+    if is_fusing():
+        return _rms_norm(hidden, weight, eps)
     return accelerator_of(hidden.device).rms_norm(hidden, weight, eps)
 
 
-def activate(function: Callable[[torch.Tensor], torch.Tensor], inputs: torch.Tensor) -> torch.Tensor:
-    return remade_by(function(inputs), function, inputs)
+def normalized(hidden: torch.Tensor, weight: torch.Tensor | None, eps: float) -> torch.Tensor:
+    """An RMS norm in fp32, to be part of a formula."""
+    wide = hidden.float()
+    unit = wide * (wide.square().mean(dim=-1, keepdim=True) + eps).rsqrt()
+    return unit if weight is None else unit * weight
 
 
-def activate_gated(function: Callable[[torch.Tensor], torch.Tensor], gate_up: torch.Tensor) -> torch.Tensor:
-    """Return function(gate) x up of the two halves. Only SwiGLU has a backward pass that keeps nothing more."""
-    if function is F.silu:
-        return swiglu(gate_up)
-    gate, up = gate_up.chunk(2, dim=-1)
-    return function(gate) * up
+@fused
+def _rms_norm(hidden: torch.Tensor, weight: torch.Tensor | None, eps: float) -> torch.Tensor:
+    return normalized(hidden, weight, eps).to(hidden.dtype)
 
 
-def swiglu(gate_up: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
-    """Return silu(gate) x up of the two halves, times a weight for each row if there is one."""
-    return remade_by(_SwiGLU.apply(gate_up, weights), _swiglu, gate_up, *([] if weights is None else [weights]))
+def activate(function: Activation, inputs: torch.Tensor) -> torch.Tensor:
+    output = _activated(function, inputs) if is_fusing() else function(inputs)
+    return remade_by(output, lambda kept: _activated(function, kept), inputs)
 
 
-def _swiglu(gate_up: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
-    gate, up = gate_up.chunk(2, dim=-1)
-    inner = F.silu(gate).mul_(up)
-    return inner if weights is None else inner.mul_(weights)
+@fused
+def _activated(function: Activation, inputs: torch.Tensor) -> torch.Tensor:
+    return function(inputs)
 
 
-class _SwiGLU(torch.autograd.Function):
+def gelu_tanh(inputs: torch.Tensor) -> torch.Tensor:
+    if not torch.compiler.is_compiling():
+        return F.gelu(inputs, approximate="tanh")
+    wide = inputs.float()  # The same with a sigmoid, which the CPU computes in half the time of a tanh.
+    return (wide * (wide * (1 + _GELU_CUBIC * wide * wide) * _GELU_GAIN).sigmoid()).to(inputs.dtype)
+
+
+def activate_gated(function: Activation, gate_up: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
+    """Return function(gate) x up of the two halves, times a weight for each row if there is one."""
+
+    def gated(*inputs: torch.Tensor) -> torch.Tensor:
+        return (_gated if is_fusing() else _Gated.apply)(function, inputs[0], inputs[1] if inputs[1:] else None)
+
+    inputs = [gate_up] if weights is None else [gate_up, weights]
+    return remade_by(gated(*inputs), gated, *inputs)
+
+
+@fused
+def _gated(function: Activation, gate_up: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    inner = function(gate) * up
+    return (inner if weights is None else inner * weights).to(gate_up.dtype)
+
+
+aten = torch.ops.aten
+# Each activation's kernels that write into a given tensor, and their options.
+_IN_PLACE: dict[Activation, tuple[Any, Any, dict[str, str]]] = {
+    F.silu: (aten.silu.out, aten.silu_backward.grad_input, {}),
+    F.gelu: (aten.gelu.out, aten.gelu_backward.grad_input, {}),
+    gelu_tanh: (aten.gelu.out, aten.gelu_backward.grad_input, {"approximate": "tanh"}),
+}
+
+
+class _Gated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate_up: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+    def forward(ctx: Any, function: Activation, gate_up: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
         ctx.save_for_backward(gate_up, weights)
-        return _swiglu(gate_up, weights)
+        ctx.function, (gate, up) = function, gate_up.chunk(2, dim=-1)
+        inner = function(gate).mul_(up)
+        return inner if weights is None else inner.mul_(weights)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-        gate_up, weights = ctx.saved_tensors
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, torch.Tensor, torch.Tensor | None]:
+        (gate_up, weights), (forward, backward, options) = ctx.saved_tensors, _IN_PLACE[ctx.function]
         result, of_weights = torch.empty_like(gate_up), None
         (gate, up), (of_gate, of_up) = gate_up.chunk(2, dim=-1), result.chunk(2, dim=-1)
-        torch.ops.aten.silu.out(gate, out=of_up).mul_(gradient)
-        torch.ops.aten.silu_backward.grad_input(torch.mul(gradient, up, out=of_gate), gate, grad_input=of_gate)
+        forward(gate, out=of_up, **options).mul_(gradient)
+        backward(torch.mul(gradient, up, out=of_gate), gate, grad_input=of_gate, **options)
         if weights is not None:
             of_weights = (of_up * up).sum(dim=-1, keepdim=True, dtype=weights.dtype)
             result.mul_(weights)
-        return result, of_weights
+        return None, result, of_weights

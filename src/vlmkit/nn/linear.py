@@ -41,11 +41,6 @@ def remaking(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
 
 
-def product_buffer(weight: torch.Tensor) -> torch.Tensor | None:
-    """Return the buffer that a product may add this weight's gradient into. A bf16 product cannot add into fp32."""
-    return gradient_buffer(weight) if weight.dtype == torch.float32 else None
-
-
 def linear(
     inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, ends: torch.Tensor | None = None
 ) -> torch.Tensor:
@@ -64,7 +59,7 @@ class _Product(torch.autograd.Function):
         ctx: Any, rows: torch.Tensor, weight: torch.Tensor, bias: Any, ends: torch.Tensor | None, remake: Remake | None
     ) -> torch.Tensor:
         ctx.save_for_backward(weight, rows if ctx.needs_input_grad[1] and not remake else None)
-        ctx.ends, ctx.remake, ctx.buffer = ends, ctx.needs_input_grad[1] and remake, product_buffer(weight)
+        ctx.ends, ctx.remake, ctx.buffer = ends, ctx.needs_input_grad[1] and remake, gradient_buffer(weight)
         return _times(rows, weight.mT, ends) if bias is None else torch.addmm(bias, rows, weight.T)
 
     @staticmethod
@@ -88,7 +83,7 @@ def _weight_gradient(
         return accelerator_of(rows.device).grouped_gradient(gradient, rows, ends, buffer)
     if buffer is None:
         return gradient.T @ rows
-    buffer.addmm_(gradient.T, rows)
+    accelerator_of(rows.device).add_product(buffer, gradient.T, rows)
     return None
 
 

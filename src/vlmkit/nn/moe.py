@@ -14,7 +14,7 @@ from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 
 from vlmkit.nn.attention import DecoderContext
-from vlmkit.nn.elementwise import swiglu
+from vlmkit.nn.elementwise import activate_gated
 from vlmkit.nn.linear import linear
 from vlmkit.nn.rows import copied_rows, summed_rows
 from vlmkit.parallel.groups import sum_whole_parameters, tag
@@ -125,12 +125,11 @@ class GroupedExperts(MegatronModule):
         """`tokens` is sorted by expert, with `counts` for each and one routing weight per token."""
         ends = counts.cumsum(0, dtype=torch.int32).to(tokens.device, non_blocking=True)
         weights = weights.unsqueeze(1)
-        if self.config.moe_apply_probs_on_input:
+        if weighs_input := self.config.moe_apply_probs_on_input:
             tokens = (tokens * weights).to(tokens.dtype)
         gate_up = self._project("gate_up", tokens, ends)
-        return self._project(
-            "down", swiglu(gate_up, None if self.config.moe_apply_probs_on_input else weights), ends
-        ), None
+        inner = activate_gated(self.config.activation_func, gate_up, None if weighs_input else weights)
+        return self._project("down", inner, ends), None
 
     def _project(self, matrices: str, tokens: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
         output = linear(tokens, getattr(self, matrices), ends=ends)

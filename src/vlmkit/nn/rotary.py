@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from vlmkit.nn.fusion import compiled, is_fusing
 from vlmkit.parallel.accelerator import accelerator_of
 from vlmkit.specs.stack import Rotary
 
@@ -23,6 +24,8 @@ class Rotation:
         return _Rotate.apply(heads, self)
 
     def turn(self, heads: torch.Tensor, direction: int) -> torch.Tensor:
+        if is_fusing():
+            return _turned(heads, self.cos, self.sin, self.adjacent_pairs, direction)
         if (channels := 2 * self.cos.shape[-1]) < heads.shape[-1]:
             return torch.cat([self.turn(heads[..., :channels], direction), heads[..., channels:]], dim=-1)
         if self.adjacent_pairs and accelerator_of(heads.device).rotates_as_complex:
@@ -34,6 +37,22 @@ class Rotation:
         turned.select(axis, 0).addcmul_(pairs.select(axis, 1), self.sin, value=-direction)
         turned.select(axis, 1).addcmul_(pairs.select(axis, 0), self.sin, value=direction)
         return turned.flatten(-2).to(heads.dtype)
+
+
+def rotated(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, adjacent_pairs: bool) -> torch.Tensor:
+    """The turn in fp32, to be part of a formula."""
+    shape, axis = ((-1, 2), -1) if adjacent_pairs else ((2, -1), -2)
+    wide, channels = heads.float(), 2 * cos.shape[-1]
+    first, second = wide[..., :channels].unflatten(-1, shape).unbind(axis)
+    turned = torch.stack([first * cos - second * sin, second * cos + first * sin], dim=axis).flatten(-2)
+    return torch.cat([turned, wide[..., channels:]], dim=-1) if channels < heads.shape[-1] else turned
+
+
+@compiled
+def _turned(
+    heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, adjacent_pairs: bool, direction: int
+) -> torch.Tensor:
+    return rotated(heads, cos, direction * sin, adjacent_pairs).to(heads.dtype)
 
 
 class _Rotate(torch.autograd.Function):

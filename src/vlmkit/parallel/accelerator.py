@@ -66,6 +66,13 @@ class Accelerator:
         grouped = query.shape[1] > key.shape[1]
         return F.scaled_dot_product_attention(query, key, value, is_causal=causal, enable_gqa=grouped)
 
+    def add_product(self, buffer: Tensor, left: Tensor, right: Tensor) -> None:
+        """`buffer` is fp32."""
+        if left.dtype == buffer.dtype:
+            buffer.addmm_(left, right)
+        else:
+            buffer.add_(left @ right)
+
     def grouped_product(self, rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
         """Each matrix takes its own stretch of the rows."""
         if len(rows) == 0:  # The kernel refuses an empty input, and the other ranks still wait for our backward pass.
@@ -135,6 +142,13 @@ class Cuda(Accelerator):
         dtype = query.dtype if torch.cuda.get_device_capability() >= _AMPERE else torch.float32
         return super()._batched_attention(query.to(dtype), key.to(dtype), value.to(dtype), causal).to(query.dtype)
 
+    def add_product(self, buffer: Tensor, left: Tensor, right: Tensor) -> None:
+        """cuBLAS adds its fp32 sums straight into the buffer, with no bf16 gradient between."""
+        if left.dtype == buffer.dtype or torch.cuda.get_device_capability() < _AMPERE:
+            super().add_product(buffer, left, right)
+        else:
+            torch.addmm(buffer, left, right, out_dtype=buffer.dtype, out=buffer)
+
 
 class Cpu(Accelerator):
     collectives, loss_chunk_entries = "gloo", LOSS_CHUNK_ENTRIES["cpu"]
@@ -161,7 +175,7 @@ class Cpu(Accelerator):
         return super()._batched_attention(query, key, value, causal)
 
     def grouped_gradient(self, gradient: Tensor, rows: Tensor, ends: Tensor, buffer: Tensor | None) -> Tensor | None:
-        if buffer is None:
+        if buffer is None or buffer.dtype != rows.dtype:
             return super().grouped_gradient(gradient, rows, ends, buffer)
         sizes = ends.diff(prepend=ends.new_zeros(1)).tolist()  # The grouped product is such a loop too.
         for matrix, own_gradient, own_rows in zip(buffer, gradient.split(sizes), rows.split(sizes), strict=True):

@@ -113,6 +113,11 @@ class MultiplyInFp32(TorchDispatchMode):
     This converts below autograd, so only the bf16 tensors are saved for the backward pass.
     """
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Fused kernels hold no product. Without this, torch compiles nothing under a mode."""
+        return True
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (
             not args

@@ -234,7 +234,8 @@ class Activations:
         largest = 0.0
         for product in (product for product in use.products if product.trains):
             slices = self.layout.ep * self.layout.etp if product.routes else sizes.tp
-            largest = max(largest, product.matrices * product.inputs * product.outputs / slices)
+            is_in_place = not (self.on_cpu or product.routes or sizes.under_te or sizes.tp > 1)
+            largest = max(largest, 0 if is_in_place else product.matrices * product.inputs * product.outputs / slices)
         return 0 if self._size == 4 and self.on_cpu else largest * self._size
 
     def _embedding(self, use: BlockUse) -> Held:
@@ -250,6 +251,7 @@ class Activations:
         chunk = max(LOSS_CHUNK_ROWS * vocabulary, LOSS_CHUNK_ENTRIES["cpu" if self.on_cpu else "cuda"])
         chunk = min(rows * vocabulary, chunk)
         logits = chunk * (4 + size if size < 4 else 4)
-        of_weight = vocabulary * output.inputs if size < 4 or rows > output.inputs else rows * vocabulary - chunk
+        is_in_place = not self.job.config.objective and (size == 4 or not self.on_cpu)
+        of_weight = 0 if is_in_place else vocabulary * output.inputs
         gradients = (rows * (1 + output.passes) * output.inputs + of_weight * output.trains) * size
         return Held(stream if use.backward else 0, stream + logits + gradients)
