@@ -1,5 +1,6 @@
 """Write a small random Hugging Face vision-language checkpoint, fully offline."""
 
+import re
 import string
 import zlib
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
 FAMILIES = ("qwen3_vl", "qwen3_vl_tied", "qwen3_vl_moe", "llama4", "llama4_maverick", "mllama", "smolvlm")
+FAMILIES += ("qwen3_5", "qwen3_5_moe")
 MAX_POSITIONS = 8192
 Parts = tuple[hf.PreTrainedConfig, hf.ProcessorMixin]
 
@@ -86,8 +88,30 @@ SMOLVLM_TEMPLATE = r"""
 """
 
 
-def chat_template(header: str, end: str, media: dict[str, str], prologue: str = "") -> str:
-    """Build a template from a role header (with a ROLE slot), a turn ending and placeholders."""
+# Only an answer after the last question has a think block. The generation prompt opens one, or holds an empty one.
+QWEN3_5_TURNS = r"""
+{%- macro think(thought) -%}{{ "<think>\n" ~ thought ~ "\n</think>\n\n" }}{%- endmacro -%}
+{%- for turn in messages -%}
+  {%- set text = body(turn.content) | trim -%}
+  {%- if turn.role == "assistant" -%}
+    {%- set thought, _, answer = text.rpartition("</think>") -%}
+    {%- set past = "user" in messages[loop.index:] | map(attribute="role") -%}
+    {%- set text = ("" if past else think(thought.removeprefix("<think>") | trim)) ~ answer.lstrip("\n") -%}
+  {%- endif -%}
+  {{- header(turn.role) ~ text ~ "<|im_end|>\n" -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}{{ header("assistant") ~ ("<think>\n" if enable_thinking else think("")) }}{%- endif -%}
+"""
+QWEN3_5_RANGES = {
+    "A_log": (-4.0, -1.0),  # A slow decay, so that state which leaks into the next sample shows.
+    "dt_bias": (-1.0, 1.0),
+    r"linear_attn\.norm": (0.7, 1.5),
+    r"language_model\..*norm": (-0.3, 0.5),  # These scale by 1 + weight.
+}
+
+
+def chat_template(header: str, end: str, media: dict[str, str], prologue: str = "", turns: str = "") -> str:
+    """Build a template from a role header (with a ROLE slot), a turn ending and placeholders, or its own `turns`."""
     before, after = header.split("ROLE")
     return (
         "{%- set media = " + repr(media) + " -%}\n"
@@ -99,10 +123,11 @@ def chat_template(header: str, end: str, media: dict[str, str], prologue: str = 
         "    {%- endfor -%}\n"
         "  {%- endif -%}\n"
         "{%- endmacro -%}\n" + prologue + "\n"
-        "{%- for turn in messages -%}\n"
-        "  {{- header(turn.role) ~ body(turn.content) ~ " + repr(end) + " -}}\n"
-        "{%- endfor -%}\n"
-        "{%- if add_generation_prompt -%}{{ header('assistant') }}{%- endif -%}\n"
+    ) + (
+        turns
+        or "{%- for turn in messages -%}\n  {{- header(turn.role) ~ body(turn.content) ~ "
+        + repr(end)
+        + " -}}\n{%- endfor -%}\n{%- if add_generation_prompt -%}{{ header('assistant') }}{%- endif -%}\n"
     )
 
 
@@ -208,6 +233,44 @@ def build_qwen3_vl(size: Size, moe: bool, tied: bool) -> Parts:
     )
 
 
+def build_qwen3_5(size: Size, moe: bool) -> Parts:
+    """Qwen3-VL's tower, less DeepStack, and its processor. The dense model is tied."""
+    older, processor = build_qwen3_vl(size, moe=False, tied=False)
+    processor.tokenizer.add_tokens(["<think>", "</think>"])
+    media = {kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")}
+    processor.chat_template = chat_template("<|im_start|>ROLE\n", "", media, turns=QWEN3_5_TURNS)
+    pairs = size.qwen_head_dim // 4  # A quarter of each head turns, on a base so low that even the last pair shows.
+    rope = {
+        "rope_type": "default", "rope_theta": 10.0, "partial_rotary_factor": 0.25,
+        "mrope_section": [(pairs + 2 - axis) // 3 for axis in range(3)], "mrope_interleaved": True,
+    }  # fmt: skip
+    text = text_config(
+        size, head_dim=2 * size.qwen_head_dim, rope_parameters=rope, tie_word_embeddings=not moe,
+        linear_num_key_heads=4, linear_num_value_heads=8,
+        linear_key_head_dim=size.hidden // 8, linear_value_head_dim=3 * size.hidden // 16, mtp_num_hidden_layers=1,
+        **token_ids(processor.tokenizer, eos_token_id="endoftext"),  # As published: it ends no turn.
+    )  # fmt: skip
+    if moe:
+        del text["intermediate_size"]
+        text.update(
+            num_experts=size.experts, num_experts_per_tok=2, moe_intermediate_size=size.expert_ffn,
+            shared_expert_intermediate_size=2 * size.expert_ffn,
+        )  # fmt: skip
+    widths = ("depth", "hidden_size", "intermediate_size", "num_heads", "out_hidden_size", "num_position_embeddings")
+    vision = {name: getattr(older.vision_config, name) for name in widths}
+    ids = {name: value for name, value in vars(older).items() if name.endswith("_token_id")}
+    config_class = hf.Qwen3_5MoeConfig if moe else hf.Qwen3_5Config
+    return config_class(text_config=text, vision_config=vision, tie_word_embeddings=not moe, **ids), processor
+
+
+def add_draft_layer(path: Path) -> None:
+    """Add the `mtp.*` that Qwen3.5 is published with and transformers drops: a layer that attends, and a linear."""
+    tensors, layer = load_file(path), "model.language_model.layers.3."
+    draft = {name.replace(layer, "mtp.layers.0."): each * 0.5 for name, each in tensors.items() if layer in name}
+    draft["mtp.fc.weight"] = draft["mtp.layers.0.self_attn.o_proj.weight"] + 1
+    save_file({name: each.clone() for name, each in (tensors | draft).items()}, path, metadata={"format": "pt"})
+
+
 def build_llama4(size: Size, maverick: bool) -> Parts:
     tokenizer = llama_tokenizer(LLAMA4_TOKENS, size.vocab, "<|eot|>", "<|finetune_right_pad|>")
     text = text_config(
@@ -291,11 +354,13 @@ def build_smolvlm(size: Size) -> Parts:
 
 
 @torch.no_grad()
-def randomize(model: hf.PreTrainedModel, seed: int) -> None:
+def randomize(model: hf.PreTrainedModel, seed: int, ranges: dict[str, tuple[float, float]] | None = None) -> None:
     """Overwrite every parameter, at a scale that keeps activations and attention logits near 1."""
     for name, param in model.named_parameters():
         rng = torch.Generator().manual_seed(zlib.crc32(f"{seed}:{name}".encode()))
-        if param.numel() == 1:  # A tanh gate.
+        if bounds := next((bounds for pattern, bounds in (ranges or {}).items() if re.search(pattern, name)), None):
+            param.uniform_(*bounds, generator=rng)
+        elif param.numel() == 1:  # A tanh gate.
             param.uniform_(0.3, 0.9, generator=rng)
         elif name.endswith(".bias"):
             param.normal_(0.0, 0.1, generator=rng)
@@ -327,18 +392,22 @@ def make_checkpoint(family: str, out_dir: Path, size: str = "tiny", seed: int = 
         config, processor = build_mllama(SIZES[size])
     elif family == "smolvlm":
         config, processor = build_smolvlm(SIZES[size])
+    elif family.startswith("qwen3_5"):
+        config, processor = build_qwen3_5(SIZES[size], moe=family == "qwen3_5_moe")
     elif family.startswith("llama4"):
         config, processor = build_llama4(SIZES[size], maverick=family == "llama4_maverick")
     else:
         config, processor = build_qwen3_vl(SIZES[size], moe=family == "qwen3_vl_moe", tied=family == "qwen3_vl_tied")
     model = hf.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
-    randomize(model, seed)
+    randomize(model, seed, QWEN3_5_RANGES if family.startswith("qwen3_5") else None)
     tokenizer = processor.tokenizer
     tokenizer.model_max_length = MAX_POSITIONS
     tokenizer.chat_template = processor.chat_template
     model.generation_config = hf.GenerationConfig(**control_ids(tokenizer))
     out_dir.mkdir(parents=True, exist_ok=True)
-    model.save_pretrained(out_dir, save_original_format=family != "qwen3_vl_moe")
+    model.save_pretrained(out_dir, save_original_format=not family.endswith("_moe"))
+    if family.startswith("qwen3_5"):
+        add_draft_layer(out_dir / "model.safetensors")
     if family == "qwen3_vl_moe":
         transpose_experts(out_dir / "model.safetensors")
     processor.save_pretrained(out_dir)

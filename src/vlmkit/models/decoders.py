@@ -18,9 +18,19 @@ _CROSS_NAMES = AttentionNames(
 
 
 def read_decoder(
-    text: Settings, names: DecoderNames, stack: Iterable[Layer], hidden: int, vocab: int, eps: float, theta: float
+    text: Settings,
+    names: DecoderNames,
+    stack: Iterable[Layer],
+    hidden: int,
+    vocab: int,
+    eps: float,
+    theta: float,
+    partial: bool = False,
 ) -> Decoder:
-    """What Llama's descendants share, untied. `vocab`, `eps` and `theta` are the defaults of their settings."""
+    """What Llama's descendants share, untied. `vocab`, `eps` and `theta` are the defaults of their settings.
+
+    With `partial`, the caller reads how much of a head the rotary turns.
+    """
     rotary, theta = rotary_settings(text, default_theta=theta)
     return Decoder(
         names=names,
@@ -30,7 +40,7 @@ def read_decoder(
         norm=Norm("RMSNorm", text.number("rms_norm_eps", eps)),
         init_std=text.number("initializer_range", 0.02),
         tied=False,
-        rotary=Rotary(theta, adjacent_pairs=False, scaling=rotary_scaling(rotary)),
+        rotary=Rotary(theta, adjacent_pairs=False, scaling=rotary_scaling(rotary, partial)),
     )
 
 
@@ -83,35 +93,43 @@ def read_qwen3(text: Settings, names: DecoderNames, tied: bool, moe: bool = Fals
 def read_qwen3_vl(text: Settings, names: DecoderNames, tied: bool, moe: bool, deepstack_levels: int) -> Decoder:
     """With a rotary over time, height and width."""
     decoder, (rotary, _) = read_qwen3(text, names, tied, moe, theta=5e5), rotary_settings(text, default_theta=5e5)
-    sections, half = rotary.whole_numbers("mrope_section", [24, 20, 20]), decoder.head_dim // 2
-    if len(sections) != 3 or sum(sections) != half:
-        rotary.refuse("mrope_section", f"must be three numbers that add up to half the head size, {half}")
-    return replace(decoder, rotary=replace(decoder.rotary, sections=tuple(sections)), deepstack_levels=deepstack_levels)
+    sections = read_sections(rotary, [24, 20, 20], decoder.head_dim // 2)
+    return replace(decoder, rotary=replace(decoder.rotary, sections=sections), deepstack_levels=deepstack_levels)
+
+
+def read_sections(rotary: Settings, default: list[int], pairs: int) -> tuple[int, ...]:
+    sections = rotary.whole_numbers("mrope_section", default)
+    if len(sections) != 3 or sum(sections) != pairs:
+        rotary.refuse("mrope_section", f"must be three numbers that add up to half the channels that turn, {pairs}")
+    return tuple(sections)
 
 
 def _read_experts(text: Settings, layers: int) -> dict[int, Experts]:
     """By layer."""
     step, dense = text.size("decoder_sparse_step", 1), text.whole_numbers("mlp_only_layers", [])
-    count, top_k = text.size(text.spelling("num_experts", "num_local_experts"), 60), text.size("num_experts_per_tok", 4)
-    if top_k > count:
-        text.refuse("num_experts_per_tok", f"is more than the {count} experts")
+    experts = read_qwen_experts(text, text.size(text.spelling("num_experts", "num_local_experts"), 60), 4, 1408)
     # Not in transformers' Qwen3-VL: the gated shared expert of Qwen's other MoE models, under the same names.
     shared = "shared_expert_intermediate_size"
-    shared_ffn = text.size(shared) if text.get(shared) else None
-    experts = Experts(
+    if text.get(shared):
+        experts = replace(experts, shared_ffn=text.size(shared), shared_gate=True)
+    return {number: experts for number in range(step - 1, layers, step) if number not in dense}
+
+
+def read_qwen_experts(text: Settings, count: int, top_k: int, ffn: int) -> Experts:
+    """`top_k` and `ffn` are the defaults of their settings."""
+    if (top_k := text.size("num_experts_per_tok", top_k)) > count:
+        text.refuse("num_experts_per_tok", f"is more than the {count} experts")
+    return Experts(
         count=count,
         top_k=top_k,
-        ffn=text.size("moe_intermediate_size", 1408),
+        ffn=text.size("moe_intermediate_size", ffn),
         activation="silu",
         score="softmax",
         scale_input=False,
         router_loss=text.number("router_aux_loss_coef", 0.001),
         published="mlp",
         router="gate",
-        shared_ffn=shared_ffn,
-        shared_gate=shared_ffn is not None,
     )
-    return {number: experts for number in range(step - 1, layers, step) if number not in dense}
 
 
 def read_llama4(text: Settings, names: DecoderNames) -> Decoder:

@@ -13,12 +13,19 @@ from vlmkit.config.schema import ParallelConfig
 from vlmkit.models.architecture import Architecture
 from vlmkit.models.families.llama4 import Llama4Architecture
 from vlmkit.models.families.mllama import MllamaArchitecture
+from vlmkit.models.families.qwen3_5 import Qwen3_5Architecture
 from vlmkit.models.families.qwen3_vl import Qwen3VLArchitecture
 from vlmkit.models.families.smolvlm import SmolVLMArchitecture
 from vlmkit.models.settings import Settings, SmallSizes, check_decoder, check_loading
 
 _ENTRY_POINTS = "vlmkit.families"
-_SHIPPED: list[type[Architecture]] = [Llama4Architecture, MllamaArchitecture, Qwen3VLArchitecture, SmolVLMArchitecture]
+_SHIPPED: list[type[Architecture]] = [
+    Llama4Architecture,
+    MllamaArchitecture,
+    Qwen3VLArchitecture,
+    Qwen3_5Architecture,
+    SmolVLMArchitecture,
+]
 _FAMILIES = {model_type: family for family in _SHIPPED for model_type in family.model_types}  # Registering adds to it.
 
 

@@ -149,13 +149,14 @@ def rotary_settings(parent: Settings, default_theta: float) -> tuple[Settings, f
     return rotary, theta
 
 
-def rotary_scaling(rotary: Settings) -> Scaling | None:
+def rotary_scaling(rotary: Settings, partial: bool = False) -> Scaling | None:
     kind, parent = rotary.get("rope_type") or rotary.get("type", "default"), rotary.parent
     if kind == "default":
         return None
     if kind not in ("llama3", "yarn"):
         rotary.refuse("rope_type", "is not implemented; only default, llama3 and yarn are")
-    (rotary if rotary.has("partial_rotary_factor") else parent).require(partial_rotary_factor=1.0)
+    if not partial:
+        (rotary if rotary.has("partial_rotary_factor") else parent).require(partial_rotary_factor=1.0)
     factor, length_key = rotary.number("factor"), "original_max_position_embeddings"
     if factor < 1:
         rotary.refuse("factor", "must be at least 1")

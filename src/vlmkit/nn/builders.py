@@ -19,8 +19,10 @@ from vlmkit.base.errors import InputError
 from vlmkit.nn import layers
 from vlmkit.nn.attention import PackedAttention
 from vlmkit.nn.backend import BuildOptions
+from vlmkit.nn.delta_net import GatedDeltaNet
 from vlmkit.nn.elementwise import gelu_tanh
 from vlmkit.nn.moe import RowBalancedRouter, ShardedMoELayer
+from vlmkit.specs.delta_net import DeltaNet
 from vlmkit.specs.layers import Activation, Attention, CrossAttention, Experts, Mlp, Sublayer
 from vlmkit.specs.stack import Decoder, Layer, Stack
 
@@ -53,7 +55,8 @@ def _attention(spec: Attention, options: BuildOptions) -> Built:
         q_layernorm=backend.norm if qk_norm else None,
         k_layernorm=backend.norm if qk_norm else None,
     )
-    module, settings = ModuleSpec(SelfAttention, submodules=parts), _heads(spec) | {"qk_layernorm": qk_norm}
+    module = ModuleSpec(layers.GatedAttention if spec.gated else SelfAttention, submodules=parts)
+    settings = _heads(spec) | {"qk_layernorm": qk_norm, "attention_output_gate": spec.gated}
     return Built({"self_attention": module}, settings, ("input_layernorm", "self_attention.linear_qkv"))
 
 
@@ -61,6 +64,12 @@ def _attention(spec: Attention, options: BuildOptions) -> Built:
 def _cross_attention(spec: CrossAttention, options: BuildOptions) -> Built:
     module = ModuleSpec(layers.GroupedCrossAttention, params={"spec": spec, "backend": options.backend})
     return Built({"cross_attention": module}, _heads(spec), ("pre_cross_attn_layernorm", "cross_attention.linear_q"))
+
+
+@build.register
+def _delta_net(spec: DeltaNet, options: BuildOptions) -> Built:
+    module = ModuleSpec(GatedDeltaNet, params={"spec": spec, "backend": options.backend})
+    return Built({"self_attention": module}, {}, ("input_layernorm", "self_attention.in_proj"))
 
 
 def _heads(spec: Attention) -> dict[str, Any]:

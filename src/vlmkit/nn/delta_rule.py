@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vlmkit.data.batch import Segments
-from vlmkit.specs.delta_net import CHUNK
+from vlmkit.specs.costs import SCAN_CHUNK
 
 _EPS = 1e-6  # Under the root of a query's or a key's length.
 
@@ -142,8 +142,8 @@ def _turns(lengths: tuple[int, ...], device: torch.device) -> list[_Turn]:
     places = np.arange(sizes[0])
     rows = np.where(places < sizes[:, None], (stops - sizes)[:, None] + places, sum(lengths))
     grid, samples = (torch.from_numpy(each).to(device, non_blocking=True) for each in (rows, order))
-    counts = [int((sizes > start).sum()) for start in range(0, sizes[0] + CHUNK, CHUNK)]
-    pairs = zip(grid.unsqueeze(1).split(CHUNK, dim=2), itertools.pairwise(counts), strict=True)
+    counts = [int((sizes > start).sum()) for start in range(0, sizes[0] + SCAN_CHUNK, SCAN_CHUNK)]
+    pairs = zip(grid.unsqueeze(1).split(SCAN_CHUNK, dim=2), itertools.pairwise(counts), strict=True)
     return [_Turn(chunk[:count], samples[:count], going_on) for chunk, (count, going_on) in pairs]
 
 

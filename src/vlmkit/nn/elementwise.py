@@ -65,6 +65,26 @@ def _rms_norm(hidden: torch.Tensor, weight: torch.Tensor | None, eps: float) -> 
     return normalized(hidden, weight, eps).to(hidden.dtype)
 
 
+def gated_rms_norm(hidden: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    """Return the norm times silu(gate)."""
+    output = _gated_rms_norm(hidden, gate, weight, eps)
+    return remade_by(output, lambda *kept: _gated_rms_norm(*kept, eps), hidden, gate, weight)
+
+
+@fused
+def _gated_rms_norm(hidden: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    return (normalized(hidden, weight, eps) * F.silu(gate.float())).to(hidden.dtype)
+
+
+def sigmoid_gated(values: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+    return remade_by(_sigmoid_gated(values, gate), _sigmoid_gated, values, gate)
+
+
+@fused
+def _sigmoid_gated(values: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+    return (values * gate.float().sigmoid()).to(values.dtype)
+
+
 def activate(function: Activation, inputs: torch.Tensor) -> torch.Tensor:
     output = _activated(function, inputs) if is_fusing() else function(inputs)
     return remade_by(output, lambda kept: _activated(function, kept), inputs)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.transformer.transformer_block import TransformerBlock
@@ -14,7 +15,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from vlmkit.nn.attention import DecoderContext, PackedAttention
 from vlmkit.nn.backend import Backend, BuildOptions
-from vlmkit.nn.elementwise import activate, activate_gated
+from vlmkit.nn.elementwise import activate, activate_gated, sigmoid_gated
 from vlmkit.nn.linear import remaking
 from vlmkit.parallel.groups import sum_whole_parameters, tag
 from vlmkit.specs.layers import Attention
@@ -112,6 +113,20 @@ class GeluMLP(WholeMLP):
     def rows(self, inputs: torch.Tensor) -> torch.Tensor:
         """[rows, inputs] to [rows, outputs]."""
         return self(inputs.unsqueeze(1))[0].squeeze(1)
+
+
+class GatedAttention(SelfAttention):
+    """Each gate lies beside its query, as published, where Megatron has a group's gates after its queries."""
+
+    def get_query_key_value_tensors(self, hidden: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, ...]:
+        size, groups = self.hidden_size_per_attention_head, self.num_query_groups_per_partition
+        by_group = self.linear_qkv(hidden)[0].unflatten(2, (groups, -1))
+        gated, key, value = by_group.split([by_group.shape[3] - 2 * size, size, size], dim=3)
+        query, gate = gated.unflatten(3, (-1, 2, size)).unbind(4)
+        return self.q_layernorm(query.flatten(2, 3)), self.k_layernorm(key), value, gate.squeeze(1)
+
+    def _apply_output_gate(self, attended: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+        return sigmoid_gated(attended.reshape(gate.shape), gate).view_as(attended)
 
 
 class GroupedCrossAttention(MegatronModule):

@@ -102,6 +102,22 @@ def tokens_to_heads(
     return query, key, value.contiguous()  # The rotary replaces the other two, so their buffer can go.
 
 
+def to_own_heads(parts: list[torch.Tensor], group: dist.ProcessGroup) -> tuple[torch.Tensor, ...]:
+    """The same for tensors that have the same heads, and any sizes."""
+    if group.size() == 1:
+        return tuple(parts)
+    joined = F.pad(torch.cat(parts, dim=2), (0, 0, 0, -parts[0].shape[1] % group.size()))
+    return _exchange([joined], group)[0].split([part.shape[2] for part in parts], dim=2)
+
+
+def own_heads(weights: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    """Of [heads, ...], those that `to_own_heads` leaves on this rank."""
+    if group.size() == 1:
+        return weights
+    padded = torch.cat([weights, weights.new_zeros(-len(weights) % group.size(), *weights.shape[1:])])
+    return padded.chunk(group.size())[group.rank()]
+
+
 def _exchange(parts: list[torch.Tensor], group: dist.ProcessGroup) -> tuple[torch.Tensor, ...]:
     by_rank = [part.unflatten(1, (group.size(), -1)).transpose(0, 1) for part in parts]
     return tensor_parallel.all_to_all(group, torch.cat(by_rank, dim=2).flatten(0, 1)).split(

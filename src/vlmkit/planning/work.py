@@ -15,7 +15,7 @@ from vlmkit.config.schema import Config
 from vlmkit.job.job import Job
 from vlmkit.models.architecture import Architecture
 from vlmkit.planning.blocks import block_uses, skips_unread_rows
-from vlmkit.specs.costs import ImageWork, Work, pairs_within
+from vlmkit.specs.costs import ImageWork, ScanWork, Work, pairs_within
 
 if TYPE_CHECKING:
     import numpy as np
@@ -56,6 +56,7 @@ def assumed_work(config: Config, architecture: Architecture) -> Work:
         chunked_pairs=samples * (length // chunk * _causal_pairs(chunk) + _causal_pairs(length % chunk)),
         image_tokens=tokens * rows.image_share,
         images=ImageWork(*(samples * each for each in images)),
+        scan=ScanWork.of([length], samples),
     )
 
 
@@ -80,6 +81,7 @@ def batch_work(batch: Any, architecture: Architecture) -> Work:
         chunked_pairs=causal_pairs((batch.chunks or batch.samples).lengths),
         image_tokens=len(batch.image_slots),
         images=architecture.tower.batch_work(batch),
+        scan=ScanWork.of(batch.samples.lengths[: batch.sample_count]),
     )
 
 

@@ -1,12 +1,14 @@
 """The terms in which a spec states its work and its memory. The planner fills them in for a job and a layout."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from vlmkit.config.schema import Layout
 from vlmkit.weights.table import MLP_ROLES, Role
+
+SCAN_CHUNK = 64
 
 
 class ImageWork(NamedTuple):
@@ -16,6 +18,23 @@ class ImageWork(NamedTuple):
     tower_keys: float = 0  # Rows that one layer's attention copies, where its windows overlap.
     cross_pairs: float = 0
     cross_keys: float = 0
+
+
+class ScanWork(NamedTuple):
+    """Of a layer that takes each sample `SCAN_CHUNK` tokens at a time, and hands a state from chunk to chunk."""
+
+    scan_pairs: float  # Of two tokens in one chunk, in either order.
+    scan_readers: float  # Tokens after their sample's first chunk.
+    scan_writers: float  # Tokens before its last.
+
+    @classmethod
+    def of(cls, lengths: Iterable[int], times: float = 1) -> Self:
+        pairs = readers = writers = 0
+        for length in lengths:
+            before_last = (length - 1) // SCAN_CHUNK * SCAN_CHUNK
+            pairs += before_last * SCAN_CHUNK + (length - before_last) ** 2
+            readers, writers = readers + max(0, length - SCAN_CHUNK), writers + before_last
+        return cls(times * pairs, times * readers, times * writers)
 
 
 @dataclass(frozen=True)
@@ -28,12 +47,13 @@ class Work:
     chunked_pairs: float  # The same, in a layer that attends within chunks.
     image_tokens: float
     images: ImageWork
+    scan: ScanWork
 
     def count(self, name: str, skips: bool = False) -> float:
         """`read` is the rows of the last layer's MLP, which may skip those that the loss does not read."""
         if name == "read":
             return self.supervised if skips else self.tokens
-        return getattr(self.images if name in ImageWork._fields else self, name)
+        return getattr(next((part for part in (self.images, self.scan) if name in part._fields), self), name)
 
 
 def pairs_within(rows: int, queries: Sequence[int], keys: Sequence[int]) -> int:

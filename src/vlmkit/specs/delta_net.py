@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from vlmkit.specs.costs import Flops, Held, Product, TensorSizes
+from vlmkit.specs.costs import SCAN_CHUNK, Flops, Held, Product, TensorSizes
 from vlmkit.specs.layers import Mixer, Stream, linear
 from vlmkit.weights.table import Interleaved, Weight
 
-CHUNK = 64  # The tokens that the delta rule takes at a time.
 _KEY, _PUBLISHED = "self_attention", "linear_attn"
 
 
@@ -43,7 +42,9 @@ class DeltaNet(Mixer):
         packing = Interleaved(self.heads, self.projected)
         yield from stream.norm.weights(f"{_KEY}.in_proj.layer_norm_", "input_layernorm", stream.width, order=-2)
         yield from linear(f"{_KEY}.in_proj", names, shape, "qkv", stream.std, packing=packing)
-        taps = self._own("taps", "conv1d.weight", (self.heads * sum(self.convolved), self.taps), 0, (3 * self.taps) ** -0.5)
+        taps = self._own(
+            "taps", "conv1d.weight", (self.heads * sum(self.convolved), self.taps), 0, (3 * self.taps) ** -0.5
+        )
         yield replace(taps, packing=Interleaved(self.heads, (self.convolved,), published_row=(1, self.taps)))
         yield self._own("log_rate", "A_log", (self.value_heads,), 0.0, 0.5)
         yield self._own("step_bias", "dt_bias", (self.value_heads,), -4.6, 1.0)
@@ -59,11 +60,12 @@ class DeltaNet(Mixer):
         yield "key heads in each delta net", self.heads
 
     def flops(self, products: Sequence[Product]) -> Iterator[Flops]:
-        """A token meets the keys and the corrections of its chunk twice each, and the state three times."""
+        """Those of nn/delta_rule.py, whose backward pass makes the scores and the corrections again."""
         yield from super().flops(products)
-        within = 2 * CHUNK * (self.heads * self.key_dim + self.value_heads * self.value_dim)
-        forward = 2 * (within + 3 * self.value_heads * self.key_dim * self.value_dim)
-        yield Flops("tokens", forward, 2 * forward if products[-1].passes else 0)
+        keys, values, passes = 2 * self.heads * self.key_dim, 2 * self.value_heads * self.value_dim, products[-1].passes
+        yield Flops("scan_pairs", 2 * keys + 2 * values, passes * (6 * keys + 5 * values))
+        yield Flops("scan_readers", 2 * values * self.key_dim, passes * 5 * values * self.key_dim)
+        yield Flops("scan_writers", values * self.key_dim, passes * 2 * values * self.key_dim)
 
     def held(self, products: Sequence[Product], sizes: TensorSizes) -> Held:
         first, output = products
@@ -73,7 +75,9 @@ class DeltaNet(Mixer):
         if first.passes:  # The norm's input.
             saved += sizes.stream
         if output.passes:  # For each chunk, the state before it and a triangular inverse, in fp32.
-            of_chunks = sizes.shard("tokens", self.value_heads * (self.key_dim * self.value_dim / CHUNK + CHUNK))
+            of_chunks = sizes.shard(
+                "tokens", self.value_heads * (self.key_dim * self.value_dim / SCAN_CHUNK + SCAN_CHUNK)
+            )
             saved += projected + convolved + values + of_chunks * 4 / sizes.entry
             saved += convolved if sizes.layout.cp > 1 else 0  # As it arrived from the other ranks.
         return Held(saved, projected + convolved + 2 * values)

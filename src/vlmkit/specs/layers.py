@@ -123,6 +123,7 @@ class Attention(Mixer):
     windowed: bool = False  # Whether each segment of queries has keys of its own, which are copied.
     qk_norm: Literal["learned", "weightless"] | None = None  # A weightless one applies only after a rotary.
     bias: bool = False
+    gated: bool = False  # Whether each query has a gate beside it, whose sigmoid scales the head's output.
 
     @property
     def width(self) -> int:
@@ -137,8 +138,9 @@ class Attention(Mixer):
 
     def weights(self, stream: Stream) -> Iterator[Weight]:
         key, names = "self_attention.linear_qkv", self.names
-        shape = ((self.heads + 2 * self.kv_heads) * self.head_dim, stream.width)
-        packing = Qkv(self.kv_heads, self.heads // self.kv_heads)
+        queries = self.heads * (1 + self.gated)
+        shape = ((queries + 2 * self.kv_heads) * self.head_dim, stream.width)
+        packing = Qkv(self.kv_heads, queries // self.kv_heads)
         yield from stream.norm.weights(f"{key}.layer_norm_", names.norm, stream.width, order=-2)
         yield from linear(key, names.qkv, shape, "qkv", stream.std, bias=self.bias, packing=packing)
         yield from self._norms_and_output("self_attention", stream, order=-1)  # Megatron makes its output layer first.
@@ -174,7 +176,7 @@ class Attention(Mixer):
         """Its inputs and its output, and what the rotary and the QK norms before it keep."""
         if self.windowed:
             return 2 * queries + 2 * sizes.shard("tower_keys", self.width)
-        keys = (projected - queries) / 2
+        keys = (projected - queries * (1 + self.gated)) / 2
         of_norms = {None: 0, "learned": queries, "weightless": queries + keys}[self.qk_norm]
         return projected + 2 * queries + keys + of_norms
 

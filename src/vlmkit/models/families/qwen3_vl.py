@@ -9,7 +9,7 @@ from vlmkit.models.decoders import qwen3_width, read_qwen3_vl
 from vlmkit.models.projectors import Mergers
 from vlmkit.models.prompts.formats import QWEN3_VL
 from vlmkit.models.settings import Settings, SmallSizes
-from vlmkit.models.towers.qwen3_vl import read_qwen3_vl_tower
+from vlmkit.models.towers.qwen3_vl import read_qwen3_vl_tower, small_qwen3_vl_tower
 from vlmkit.specs.stack import DecoderNames
 
 _MOE = "qwen3_vl_moe"
@@ -25,7 +25,7 @@ class Qwen3VLArchitecture(Architecture):
         text, vision = settings.section("text_config"), settings.section("vision_config")
         tower, names = read_qwen3_vl_tower(vision, "model.visual"), DecoderNames("model.language_model")
         levels = len(tower.deepstack_layers)
-        decoder = read_qwen3_vl(text, names, _is_tied(settings, text), settings.get("model_type") == _MOE, levels)
+        decoder = read_qwen3_vl(text, names, is_tied(settings, text), settings.get("model_type") == _MOE, levels)
         if levels > decoder.layers:
             vision.refuse("deepstack_visual_indexes", f"has more entries than the {decoder.layers} decoder layers")
         vision.require(out_hidden_size=decoder.hidden)
@@ -53,13 +53,7 @@ class Qwen3VLArchitecture(Architecture):
             text |= {"num_experts_per_tok": min(experts.top_k, 2), "moe_intermediate_size": width}
             if experts.shared_ffn:
                 text["shared_expert_intermediate_size"] = sizes.ffn
-        vision = {
-            "hidden_size": 8 * sizes.tower_heads,
-            tower.spelling("num_heads", "num_attention_heads"): sizes.tower_heads,
-            "intermediate_size": 24 * sizes.tower_heads,
-            "out_hidden_size": text["hidden_size"],
-            "num_position_embeddings": 36,
-        }
+        vision = small_qwen3_vl_tower(tower, sizes, text["hidden_size"])
         return merged(self.shallow_settings(sizes, config), {"text_config": text, "vision_config": vision})
 
     @classmethod
@@ -76,7 +70,7 @@ class Qwen3VLArchitecture(Architecture):
         return config | {"text_config": text}
 
 
-def _is_tied(settings: Settings, text: Settings) -> bool:
+def is_tied(settings: Settings, text: Settings) -> bool:
     """transformers heeds only the outer setting: its MoE text config says true whatever the model does."""
     if settings.has("tie_word_embeddings") or settings.has("transformers_version"):
         return settings.flag("tie_word_embeddings", False)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from vlmkit.config.schema import DataConfig
-from vlmkit.models.settings import Settings, rotary_settings, tower_width
+from vlmkit.models.settings import Settings, SmallSizes, rotary_settings, tower_width
 from vlmkit.models.towers.tower import Tower, read_encoder
 from vlmkit.specs.layers import Attention, AttentionNames, Mlp, MlpNames
 from vlmkit.specs.stack import Block, Layer, Rotary
@@ -41,7 +41,7 @@ class Qwen3VLTower(Tower):
         return min(patches, data.max_pixels / self.patch**2) if data.max_pixels else patches
 
 
-def read_qwen3_vl_tower(vision: Settings, published: str) -> Qwen3VLTower:
+def read_qwen3_vl_tower(vision: Settings, published: str, deepstack: bool = True) -> Qwen3VLTower:
     vision.require(hidden_act="gelu_pytorch_tanh", in_channels=3, is_causal=False)
     rotary, theta = rotary_settings(vision, default_theta=1e4)
     if rotary.get("rope_type") != "default":  # Which a tower takes as axial.
@@ -49,7 +49,7 @@ def read_qwen3_vl_tower(vision: Settings, published: str) -> Qwen3VLTower:
     heads = vision.size(vision.spelling("num_heads", "num_attention_heads"), 16)
     hidden, layers = tower_width(vision, heads, 1152), vision.size(vision.spelling("depth", "num_hidden_layers"), 27)
     vision.require(head_dim=hidden // heads)
-    taps = vision.whole_numbers("deepstack_visual_indexes", [8, 16, 24])
+    taps = vision.whole_numbers("deepstack_visual_indexes", [8, 16, 24]) if deepstack else []
     if taps != sorted(set(taps)) or any(tap >= layers for tap in taps):
         vision.refuse("deepstack_visual_indexes", f"must rise and stay below the depth, {layers}")
     positions = vision.size("num_position_embeddings", 2304)
@@ -68,3 +68,13 @@ def read_qwen3_vl_tower(vision: Settings, published: str) -> Qwen3VLTower:
         position_grid=math.isqrt(positions),
         deepstack_layers=tuple(taps),
     )
+
+
+def small_qwen3_vl_tower(vision: Settings, sizes: SmallSizes, decoder_width: int) -> dict[str, int]:
+    return {
+        "hidden_size": 8 * sizes.tower_heads,
+        vision.spelling("num_heads", "num_attention_heads"): sizes.tower_heads,
+        "intermediate_size": 24 * sizes.tower_heads,
+        "out_hidden_size": decoder_width,
+        "num_position_embeddings": 36,
+    }

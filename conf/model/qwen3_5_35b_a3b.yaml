@@ -1,0 +1,27 @@
+pretrained: Qwen/Qwen3.5-35B-A3B
+architecture:
+  _name_or_path: Qwen/Qwen3.5-35B-A3B
+  model_type: qwen3_5_moe
+  tie_word_embeddings: false
+  text_config:
+    vocab_size: 248320
+    num_hidden_layers: 40
+    full_attention_interval: 4
+    hidden_size: 2048
+    num_attention_heads: 16
+    num_key_value_heads: 2
+    head_dim: 256
+    linear_num_key_heads: 16
+    linear_num_value_heads: 32
+    num_experts: 256
+    num_experts_per_tok: 8
+    moe_intermediate_size: 512
+    shared_expert_intermediate_size: 512
+    max_position_embeddings: 262144
+    rope_parameters:
+      {rope_type: default, rope_theta: 10000000.0, partial_rotary_factor: 0.25, mrope_section: [11, 11, 10]}
+  vision_config:
+    depth: 27
+    hidden_size: 1152
+    intermediate_size: 4304
+    out_hidden_size: 2048
