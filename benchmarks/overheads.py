@@ -25,7 +25,7 @@ from benchmarks.speed.chats import write_chats
 from benchmarks.speed.run_transformers import Collator, load_model
 from benchmarks.speed.run_vlmkit import words
 from benchmarks.speed.trial import Trial
-from benchmarks.speed.work import CPU, trial_of
+from benchmarks.speed.work import MODELS, SMALL, trial_of
 from tests.support.commands import make_job
 from tests.support.measuring import on_grid
 from tests.support.ranks import run_alone
@@ -58,12 +58,12 @@ def with_engine[T](keys: list[str], measure: Callable[[Engine, list[Any]], T]) -
 
 
 def _trial(folder: Path, model: str) -> Trial:
-    return run_alone(lambda: trial_of(CPU, folder, model, "full"))  # This process forks, so it must not compute.
+    return run_alone(lambda: trial_of(model, SMALL, folder, 4))  # This process forks, so it must not compute.
 
 
 def activations(folder: Path) -> None:
     """Four copies of one sample, so that the peer has no padding."""
-    for model in CPU.models:
+    for model in (name for name, work in MODELS.items() if work == SMALL):
         trial, copies = _trial(folder, model), folder / "copies.jsonl"
         line = Path(trial.data).read_text().splitlines(keepends=True)[2]
         copies.write_text(4 * line)
@@ -82,7 +82,7 @@ def activations(folder: Path) -> None:
 
 def rows(folder: Path) -> None:
     """The same samples, in ten rows and in one."""
-    data = write_chats(folder / "rows", 36, 1, CPU.median_characters, CPU.longest_side)
+    data = write_chats(folder / "rows", 36, 1, SMALL.median_characters, SMALL.longest_side)
     keys = [*words(replace(_trial(folder, "qwen3_vl"), data=str(data), per_step=16)), "data.pack=true"]
     keys += ["train.steps=null", "train.epochs=1"]
 
@@ -103,7 +103,7 @@ def rows(folder: Path) -> None:
 
 def loop(folder: Path) -> None:
     """Six steps, with a save in the background after the fourth."""
-    trial, work, ends = replace(_trial(folder, "qwen3_vl"), batch=4, steps=5), [0.0], []
+    trial, work, ends = replace(_trial(folder, "qwen3_vl"), batch=4, steps=6), [0.0], []
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)

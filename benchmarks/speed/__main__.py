@@ -1,8 +1,8 @@
-"""python -m benchmarks.speed [--models NAME ...] [--modes MODE ...] [--repeats N] [--swift PYTHON]"""
+"""python -m benchmarks.speed --help"""
 
 import argparse
 import contextlib
-import importlib.util
+import json
 import math
 import os
 import sys
@@ -16,97 +16,84 @@ import torch
 
 from benchmarks.speed import table
 from benchmarks.speed.contenders import Contender
-from benchmarks.speed.trial import WARM_UP_STEPS, Trial
-from benchmarks.speed.work import CPU, GPU, MODES, Work, trial_of
+from benchmarks.speed.race import FEWEST_PAIRS, Race, Rules
+from benchmarks.speed.settings import KEYS, best_trial
+from benchmarks.speed.work import MODELS, MODES, Work, trial_of
 
-_LOG = Path("build/bench.log")
+_MODULES = {"vlmkit": "run_vlmkit", "transformers": "run_transformers", "ms-swift": "run_swift"}
 
 
-def matmul_rate(on_gpu: bool) -> float:
+def matmul_rate(on_gpu: bool, by_cpu_time: bool) -> float:
     """FLOP/s of a large square product, in the run's precision."""
     side, options = (8192, {"device": "cuda", "dtype": torch.bfloat16}) if on_gpu else (2048, {})
-    left, right, product = (torch.randn(side, side, **options) for _ in range(3))
-    seconds = []
-    for _ in range(9):
-        start = time.perf_counter()
-        torch.mm(left, right, out=product)[0, 0].item()
-        seconds.append(time.perf_counter() - start)
+    square, clock = torch.rand(side, side, **options), time.process_time if by_cpu_time else time.perf_counter
+    other, product, seconds = square.clone(), square.clone(), []
+    for _ in range(5):
+        start = clock()
+        torch.mm(square, other, out=product)[0, 0].item()
+        seconds.append(clock() - start)
     return 2 * side**3 / median(seconds)
 
 
-def best_setting(contender: Contender, trial: Trial, attentions: list[str], tolerance: float) -> dict[str, int | str]:
-    """Double the batch for as long as that is faster, then try the other attention settings."""
-    if contender.name == "vlmkit" and not trial.on_gpu:  # A step is about one row, as packing would make it.
-        return {"batch": trial.per_step}
-    losses = []
-
-    def seconds(setting: dict[str, int | str]) -> float:
-        result = contender.run(replace(trial, steps=WARM_UP_STEPS + 1, **setting))
-        losses.append(result.first_loss)
-        changed = not math.isclose(result.first_loss, losses[0], rel_tol=tolerance)  # As padded images do in mllama.
-        fault = result.error or (changed and "changes the loss")
-        taken = math.inf if fault else table.timed_seconds(result)
-        print(f"  {contender.name} {setting}: {fault or f'{taken:.2f} s'}", file=sys.stderr)
-        return taken
-
-    best: dict[str, int | str] = {"batch": 1, "attention": "sdpa"}
-    least = seconds(best)
-    while (
-        int(best["batch"]) < trial.per_step
-        and (taken := seconds(larger := best | {"batch": 2 * best["batch"]})) < least
-    ):
-        best, least = larger, taken
-    for other in (best | {"attention": attention} for attention in attentions):
-        if (taken := seconds(other)) < least:
-            best, least = other, taken
-    return best
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("make bench", description="vlmkit and its peers in turn, on the same work.")
+    usual = [name for name, work in MODELS.items() if work.on_gpu == torch.cuda.is_available()]
+    add = parser.add_argument
+    add("--models", nargs="+", choices=MODELS, default=usual)
+    add("--modes", nargs="+", choices=MODES, help="in place of each model's own")
+    add("--pairs", type=int, default=15, help="the most for a row (%(default)s)")
+    add("--minutes", type=float, default=math.inf, help=f"for all rows, though each takes {FEWEST_PAIRS} pairs")
+    add("--search", nargs="*", choices=KEYS, help="find these of the peers' settings again, or all")
+    add("--cpu-time", action="store_true", help="compare CPU seconds on one thread, as a busy machine allows")
+    add("--swift", metavar="PYTHON", type=Path, help="the interpreter of an environment with ms-swift")
+    add("--out", type=Path, default=Path("build/bench.jsonl"), help="for the full rows (%(default)s)")
+    options = parser.parse_args()
+    if options.pairs < 1:
+        parser.error("--pairs must be 1 or more")
+    options.search = KEYS if options.search == [] else options.search or ()
+    return options
 
 
-def measure(work: Work, model: str, contenders: list[Contender], folder: Path, options: argparse.Namespace) -> None:
-    flash = ["flash_attention_2"] * (work.on_gpu and importlib.util.find_spec("flash_attn") is not None)
-    settings = []
-    for mode in options.modes:
-        trial = trial_of(work, folder, model, mode)
-        if not settings or work.on_gpu:  # There, memory bounds the batch, and each mode leaves another amount.
-            settings = [
-                best_setting(each, trial, ["eager", *flash] * (each.name != "vlmkit"), work.loss_tolerance)
-                for each in contenders
-            ]
-        entries = [
-            table.Entry(each.name, replace(trial, **own)) for each, own in zip(contenders, settings, strict=True)
-        ]
-        rates = []
-        for _ in range(options.repeats):
-            for contender, entry in zip(contenders, entries, strict=True):
-                rates.append(matmul_rate(work.on_gpu))
-                entry.results.append(contender.run(entry.trial))
-        print(f"  matmul rate: {median(rates) / 1e9:,.0f} GFLOP/s", file=sys.stderr)
-        print("\n".join(table.rows(model, entries, median(rates), work.loss_tolerance)), flush=True)
+def measure(
+    model: str, work: Work, contenders: list[Contender], folder: Path, options: argparse.Namespace, deadline: float
+) -> Race:
+    trial = trial_of(model, work, folder, options.pairs)
+    rules = Rules(options.pairs, work.loss_tolerance, options.cpu_time, deadline)
+    # On a GPU, memory bounds the batch, and each mode leaves another amount.
+    row = f"{torch.cuda.get_device_name()}, {model}, {work.mode}" if work.on_gpu else f"CPU, {model}"
+    entries = [(each, best_trial(each, trial, row, options.search, rules)) for each in contenders]
+    return Race(rules).run(entries, lambda: matmul_rate(work.on_gpu, options.cpu_time))
 
 
 def main() -> None:
-    work = GPU if torch.cuda.is_available() else CPU
-    parser = argparse.ArgumentParser("make bench", description="vlmkit and its peers in turn, on the same work.")
-    parser.add_argument("--models", nargs="+", choices=CPU.models + GPU.models, default=work.models)
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--swift", metavar="PYTHON", help="the interpreter of an environment with ms-swift")
-    options = parser.parse_args()
-    _LOG.parent.mkdir(exist_ok=True)
-    _LOG.write_text("")
-    programs = [("vlmkit", "run_vlmkit", sys.executable), ("transformers", "run_transformers", sys.executable)]
-    programs += [("ms-swift", "run_swift", str(Path(options.swift).absolute()))] if options.swift else []
-    where = f"{torch.cuda.get_device_name()}, bf16" if work.on_gpu else f"{torch.get_num_threads()} CPU cores, fp32"
-    print(f"{where}. The trainers' own output is in {_LOG}.\n\n{table.HEADER}", flush=True)
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
-        os.environ.update(
-            {name: f"{folder}/{name}" for name in ("VLMKIT_CACHE", "MODELSCOPE_CACHE", "HF_DATASETS_CACHE")}
-        )
-        contenders = [Contender(*program, _LOG) for program in programs]
-        for contender in contenders:
+    options = parse_options()
+    end, log = time.monotonic() + 60 * options.minutes, options.out.with_suffix(".log")
+    if options.cpu_time:
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+    pythons = dict.fromkeys(_MODULES, sys.executable) | {"ms-swift": options.swift and str(options.swift.absolute())}
+    rows = [
+        (model, replace(MODELS[model], mode=mode), ["vlmkit", *filter(pythons.get, MODELS[model].peers)])
+        for model in options.models
+        for mode in options.modes or [MODELS[model].mode]
+    ]
+    _, *peers = names = list(dict.fromkeys(name for *_, trainers in rows for name in trainers))
+    log.parent.mkdir(parents=True, exist_ok=True)
+    log.write_text("")
+    where = f"{torch.cuda.get_device_name()}, bf16" if rows[0][1].on_gpu else f"{torch.get_num_threads()} threads, fp32"
+    print(f"{where}. The full rows go to {options.out}, and the trainers' own output to {log}.\n")
+    print(table.header(peers), flush=True)
+    with tempfile.TemporaryDirectory() as folder, options.out.open("w") as out, contextlib.ExitStack() as running:
+        os.environ.update({name: f"{folder}/{name}" for name in ("MODELSCOPE_CACHE", "HF_DATASETS_CACHE")})
+        contenders = {name: Contender(name, f"benchmarks.speed.{_MODULES[name]}", pythons[name], log) for name in names}
+        for contender in contenders.values():
             running.callback(contender.stop)
-        for model in options.models:
-            measure(work, model, contenders, Path(folder), options)
+        for place, (model, work, trainers) in enumerate(rows):
+            share = len(trainers) / sum(len(each) for *_, each in rows[place:])
+            deadline = share * end + (1 - share) * time.monotonic()
+            race = measure(model, work, [contenders[name] for name in trainers], Path(folder), options, deadline)
+            print(*map(json.dumps, table.full_rows(model, race)), sep="\n", file=out, flush=True)
+            print(table.short_row(model, race, peers), flush=True)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from benchmarks.speed import trial as settings
 from benchmarks.speed.trainer_peers import Clock, training_arguments
-from benchmarks.speed.trial import Recorder, Trial, serve
+from benchmarks.speed.trial import Trial, Turns, serve
 
 # Its names for the model and the template, by model_type.
 _KINDS = {
@@ -58,18 +58,18 @@ def _resize_as_the_processor(model: Path) -> None:
 class _Clock(Clock):
     def on_train_begin(self, *details: Any, model: Any, **more: Any) -> None:
         """Llama 4's image processor returns bf16, which ms-swift hands to an fp32 model as it is."""
-        super().on_train_begin(*details, model=model, **more)
         for name, module in model.named_modules():
             if name.endswith("patch_embedding"):
                 module.register_forward_pre_hook(lambda layer, pixels: pixels[0].to(next(layer.parameters()).dtype))
+        super().on_train_begin(*details, model=model, **more)
 
 
-def train(trial: Trial, recorder: Recorder) -> None:
+def train(trial: Trial, turns: Turns) -> None:
     model_type, template = _KINDS[json.loads((Path(trial.model) / "config.json").read_text())["model_type"]]
     _match_the_processor(Path(trial.model), template)
     if model_type == "qwen3_vl_moe":
         _resize_as_the_processor(Path(trial.model))
-    callbacks_map["clock"] = lambda *_: _Clock(recorder)
+    callbacks_map["clock"] = lambda *_: _Clock(trial, turns)
     tuning = {"tuner_type": "full", "freeze_parameters": trial.frozen}
     if trial.mode == "LoRA":
         tuning = {"tuner_type": "lora", "target_modules": [*trial.targets.values()], "lora_dropout": 0.0}

@@ -12,7 +12,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from benchmarks.speed import trial as settings
 from benchmarks.speed.trainer_peers import Clock, training_arguments
-from benchmarks.speed.trial import Recorder, Trial, serve
+from benchmarks.speed.trial import Trial, Turns, serve
 
 
 class Collator:
@@ -61,13 +61,14 @@ def _step_mean(outputs: Any, labels: torch.Tensor, num_items_in_batch: int) -> t
     return ForCausalLMLoss(outputs.logits, labels, outputs.logits.shape[-1], num_items_in_batch)
 
 
-def train(trial: Trial, recorder: Recorder) -> None:
+def train(trial: Trial, turns: Turns) -> None:
     arguments = TrainingArguments(
         **training_arguments(trial), train_sampling_strategy="sequential", remove_unused_columns=False
     )
     samples = [json.loads(line) for line in Path(trial.data).read_text().splitlines()]
     model, collator = load_model(trial), Collator(trial.model)
-    Trainer(model, arguments, collator, samples, compute_loss_func=_step_mean, callbacks=[Clock(recorder)]).train()
+    loss = _step_mean if trial.compile == "nothing" else torch.compile(_step_mean, dynamic=True)
+    Trainer(model, arguments, collator, samples, compute_loss_func=loss, callbacks=[Clock(trial, turns)]).train()
 
 
 if __name__ == "__main__":

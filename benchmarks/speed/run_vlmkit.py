@@ -1,5 +1,6 @@
 """vlmkit, through its public API."""
 
+import os
 from typing import Any
 
 from lightning.pytorch import Callback
@@ -7,7 +8,7 @@ from lightning.pytorch import Callback
 import vlmkit
 import vlmkit.training.run
 from benchmarks.speed import trial as settings
-from benchmarks.speed.trial import Recorder, Trial, serve
+from benchmarks.speed.trial import Trial, Turns, serve
 
 
 def words(trial: Trial) -> list[str]:
@@ -22,9 +23,10 @@ def words(trial: Trial) -> list[str]:
         "data.pack": False,
         "data.shuffle": False,
         "data.workers": trial.workers,
-        "train.steps": trial.steps + 1,
+        "train.steps": trial.steps,
         "train.global_batch": trial.per_step,
         "train.micro_batch": trial.batch,
+        "train.compile": trial.compile != "nothing",
         "optim.lr": settings.LEARNING_RATE,
         "optim.schedule": "constant",
         "optim.warmup": 0,
@@ -39,15 +41,17 @@ def words(trial: Trial) -> list[str]:
     return [f"{key}={value}" for key, value in keys.items()]
 
 
-def train(trial: Trial, recorder: Recorder) -> None:
+def train(trial: Trial, turns: Turns) -> None:
     class Clock(Callback):
-        def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-            metrics, result = outputs["metrics"], recorder.result
-            result.trainable = module.job.trainable_parameters
-            result.tokens.append(metrics["tokens"])
-            result.flops.append(metrics["tflops"] * 1e12 * metrics["step_seconds"])
-            recorder.step_ended(metrics["loss"])
+        def on_train_start(self, *_: Any) -> None:
+            turns.ready()
 
+        def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+            metrics = outputs["metrics"]
+            flops = metrics["tflops"] * 1e12 * metrics["step_seconds"]
+            turns.step_ended(metrics["loss"], module.job.trainable_parameters, metrics["tokens"], flops)
+
+    os.environ["VLMKIT_CACHE"] = f"{trial.out}/cache"  # So that it starts empty.
     vlmkit.train(vlmkit.compose(*words(trial)), callbacks=[Clock()])
 
 

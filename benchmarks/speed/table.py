@@ -1,66 +1,58 @@
-"""The benchmark's results, as Markdown."""
+"""The benchmark's results: a short table in Markdown, and every step as JSON."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import asdict
 from statistics import median
+from typing import Any
 
-from benchmarks.speed.trial import WARM_UP_STEPS, Result, Trial
-
-HEADER = (
-    "| Model | Tuning | Trainer (batch, attention) | Tokens/s (range) | Of matmul rate | Peak GiB | First step, s "
-    "| Loss differs | vlmkit's lead |\n|---|---|---|---|---|---|---|---|---|"
-)
+from benchmarks.speed.contenders import Run
+from benchmarks.speed.race import Race
+from benchmarks.speed.settings import KEYS
 
 
-@dataclass
-class Entry:
-    """One contender's repeats of one trial."""
-
-    name: str
-    trial: Trial
-    results: list[Result] = field(default_factory=list)
-
-    @property
-    def seconds(self) -> list[float]:
-        return [timed_seconds(result) for result in self.results]
+def header(peers: list[str]) -> str:
+    names = ["Model", "Tuning", "Tokens/s", "Of matmul rate", *(f"Lead over {peer}" for peer in peers), "Pairs"]
+    return f"{_line(names)}\n|---|---|{'--:|' * (len(names) - 2)}"
 
 
-def timed_seconds(result: Result) -> float:
-    return result.step_ends[-1] - result.step_ends[WARM_UP_STEPS - 1]
+def short_row(model: str, race: Race, peers: list[str]) -> str:
+    ours, runs = race.runs[0], {run.name: run for run in race.runs}
+    cells = [model, ours.trial.mode + f", {ours.trial.epochs} epochs" * (ours.trial.epochs > 1)]
+    if ours.void:
+        return _line([*cells, f"void: {ours.void}"])
+    tokens, share = _rates(race, ours)
+    cells += [f"{tokens:,.0f}", f"{share:.0%}" if share else ""]
+    cells += [_lead(race, runs[peer]) if peer in runs else "" for peer in peers]
+    return _line([*cells, str(len(race.seconds(ours)))])
 
 
-def loss_difference(result: Result, ours: Result) -> float:
-    return abs(result.first_loss / ours.first_loss - 1)
+def full_rows(model: str, race: Race) -> list[dict[str, Any]]:
+    """One for each trainer. Its steps begin with those that warm up."""
+    rows = []
+    for run in race.runs:
+        row = {"model": model, "mode": run.trial.mode, "trainer": run.name, "void": run.void}
+        row |= {key: getattr(run.trial, key) for key in KEYS}
+        if not run.void:
+            row["tokens_per_second"], row["of_matmul_rate"] = _rates(race, run)
+            row["lead"] = {key: value for key, value in race.lead_over(run)._asdict().items() if 0 < value < math.inf}
+        rows.append(row | {"matmul_rates": race.matmul_rates, "steps": list(map(asdict, run.steps))})
+    return rows
 
 
-def why_void(result: Result, ours: Result, tolerance: float) -> str | None:
-    if result.error or ours.error:
-        return result.error or "vlmkit has no result to compare with"
-    if result.trainable != ours.trainable:
-        return f"trains {result.trainable:,} parameters, not {ours.trainable:,}"
-    if not loss_difference(result, ours) <= tolerance:
-        return f"its first loss is {result.first_loss:.5f}, not {ours.first_loss:.5f}"
-    return None
+def _rates(race: Race, run: Run) -> tuple[float, float | None]:
+    """vlmkit's count of real tokens and useful FLOPs serves for all. With a cache, FLOPs are not the same for all."""
+    tokens, flops = (race.totals(race.runs[0], figure) for figure in ("tokens", "flops"))
+    pairs = list(zip(race.seconds(run), tokens, flops, race.matmul_rates, strict=True))
+    share = median(work / seconds / rate for seconds, _, work, rate in pairs)
+    return median(count / seconds for seconds, count, _, _ in pairs), share if run.trial.epochs == 1 else None
 
 
-def rows(model: str, entries: list[Entry], matmul_rate: float, tolerance: float) -> list[str]:
-    """The first entry is vlmkit's, whose count of real tokens and useful FLOPs serves for all."""
-    ours, lines = entries[0].results[0], []
-    tokens, flops = sum(ours.tokens[WARM_UP_STEPS:]), sum(ours.flops[WARM_UP_STEPS:])
-    for entry in entries:
-        trial, results = entry.trial, entry.results
-        is_ours = entry is entries[0]
-        cells = [model, trial.mode, f"{entry.name} ({trial.batch}{f', {trial.attention}' * (not is_ours)})"]
-        if void := next(filter(None, (why_void(result, ours, tolerance) for result in results)), None):
-            cells.append(f"void: {' '.join(void.split())}")
-        else:
-            seconds = entry.seconds
-            cells += [
-                f"{tokens / median(seconds):,.0f} ({tokens / max(seconds):,.0f}-{tokens / min(seconds):,.0f})",
-                f"{flops / median(seconds) / matmul_rate:.0%}",
-                f"{max(result.peak_bytes for result in results) / 2**30:.1f}",
-                f"{median(result.step_ends[0] for result in results):.0f}",
-                "" if is_ours else f"{loss_difference(results[0], ours):.0e}",
-                "" if is_ours else f"{median(seconds) / median(entries[0].seconds):.2f}x",
-            ]
-        lines.append(f"| {' | '.join(cells)} |")
-    return lines
+def _lead(race: Race, run: Run) -> str:
+    if run.void:
+        return f"void: {run.void}"
+    ratio, low, high = race.lead_over(run)
+    return f"{ratio:.2f}" + f" ({low:.2f}-{high:.2f})" * math.isfinite(high)
+
+
+def _line(cells: list[str]) -> str:
+    return f"| {' | '.join(cells)} |"

@@ -2,16 +2,17 @@
 
 from typing import Any
 
+import torch
 from transformers import TrainerCallback
 
 from benchmarks.speed import trial as settings
-from benchmarks.speed.trial import Recorder, Trial
+from benchmarks.speed.trial import Trial, Turns
 
 
 def training_arguments(trial: Trial) -> dict[str, Any]:
     return {
         "output_dir": trial.out,
-        "max_steps": trial.steps + 1,
+        "max_steps": trial.steps,
         "per_device_train_batch_size": trial.batch,
         "gradient_accumulation_steps": trial.per_step // trial.batch,
         "optim": "adamw_torch_fused",
@@ -24,6 +25,7 @@ def training_arguments(trial: Trial) -> dict[str, Any]:
         "bf16": trial.on_gpu,
         "use_cpu": not trial.on_gpu,
         "gradient_checkpointing": False,
+        "torch_compile": trial.compile == "model",
         "dataloader_num_workers": trial.workers,
         "dataloader_pin_memory": trial.on_gpu,
         "logging_steps": 1,
@@ -33,11 +35,18 @@ def training_arguments(trial: Trial) -> dict[str, Any]:
 
 
 class Clock(TrainerCallback):
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, trial: Trial, turns: Turns) -> None:
+        self._trial, self._turns = trial, turns
 
     def on_train_begin(self, *_: Any, model: Any, **__: Any) -> None:
-        self._recorder.result.trainable = sum(each.numel() for each in model.parameters() if each.requires_grad)
+        self._trainable = sum(each.numel() for each in model.parameters() if each.requires_grad)
+        torch._dynamo.config.recompile_limit = 64  # All kinds of layer share one wrapper, and would use up the 8.
+        if self._trial.compile == "layers":
+            for layer in (
+                each for stack in model.modules() if isinstance(stack, torch.nn.ModuleList) for each in stack
+            ):
+                layer.compile(dynamic=True)
+        self._turns.ready()
 
     def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
-        self._recorder.step_ended(float(logs["loss"]))
+        self._turns.step_ended(float(logs["loss"]), self._trainable)

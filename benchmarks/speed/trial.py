@@ -1,19 +1,19 @@
-"""What the driver asks of a contender, and what it gets back. A peer's environment has none of vlmkit's packages."""
+"""What the driver asks of a trainer, and what it gets back. A peer's environment has none of vlmkit's packages."""
 
-import json
 import os
 import resource
+import signal
+import socket
 import sys
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from typing import NoReturn
 
 LEARNING_RATE, BETAS, WEIGHT_DECAY, CLIP = 1e-5, (0.9, 0.95), 0.1, 1.0
 LORA_RANK, LORA_ALPHA = 16, 32
-WARM_UP_STEPS = 2  # The second finds that Adam's state has taken the first's memory, and faults in more.
 
 
 @dataclass(frozen=True)
@@ -26,62 +26,73 @@ class Trial:
     targets: dict[str, str]  # The modules that take adapters: transformers' name by the published one.
     on_gpu: bool
     seq_length: int
-    steps: int
+    steps: int  # At most
     per_step: int  # Samples
+    epochs: int = 1  # The steps in a row that have the same samples. Only with several does vlmkit cache features.
     batch: int = 1  # Samples in one forward pass.
     attention: str = "sdpa"
+    compile: str = "nothing"  # Or "layers", or "model".
 
     @property
     def workers(self) -> int:
         return 4 * self.on_gpu
 
 
-@dataclass
-class Result:
-    trainable: int = 0
-    first_loss: float = 0.0
-    step_ends: list[float] = field(default_factory=list)  # Seconds from the interpreter's start.
-    tokens: list[int] = field(default_factory=list)  # Of each step. These two are vlmkit's to count.
-    flops: list[float] = field(default_factory=list)
-    peak_bytes: int = 0
-    error: str | None = None
+@dataclass(frozen=True)
+class Step:
+    seconds: float
+    cpu_seconds: float
+    peak_bytes: int
+    loss: float
+    trainable: int
+    tokens: int = 0  # These two are vlmkit's to count.
+    flops: float = 0.0
 
 
-class Recorder:
-    def __init__(self, trial: Trial, import_seconds: float) -> None:
-        self.trial, self.result, self._start = trial, Result(), time.perf_counter() - import_seconds
+class Turns:
+    """The trainer's side. A turn runs from the end of one step to the end of the next, so it has the data loading."""
 
-    def step_ended(self, loss: float) -> None:
-        """Ends the process after the last step, as saving is no part of the measurement."""
-        self.result.first_loss = self.result.first_loss or loss
-        self.result.step_ends.append(time.perf_counter() - self._start)
-        if len(self.result.step_ends) == self.trial.steps:
-            self.finish()
+    def __init__(self, driver: Connection) -> None:
+        self._driver = driver
 
-    def finish(self, error: str | None = None) -> NoReturn:
-        import torch
+    def ready(self) -> None:
+        self._report(None)
 
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-        self.result.error = error
-        self.result.peak_bytes = torch.cuda.max_memory_allocated() if self.trial.on_gpu else resident
-        (Path(self.trial.out) / "result.json").write_text(json.dumps(asdict(self.result)))
+    def step_ended(self, loss: float, trainable: int, tokens: int = 0, flops: float = 0.0) -> None:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+            peak = torch.cuda.max_memory_allocated()
+        seconds, cpu_seconds = time.perf_counter() - self._began, time.process_time() - self._cpu_began
+        self._report(Step(seconds, cpu_seconds, peak, loss, trainable, tokens, flops))
+
+    def _report(self, step: Step | None) -> None:
+        self._driver.send(step)
+        self._driver.recv()
+        self._began, self._cpu_began = time.perf_counter(), time.process_time()
+
+
+def serve(train: Callable[[Trial, Turns], None]) -> None:
+    """Stdin is a socket, which brings a connection for each trial. On CPU each gets a fork, which spares imports."""
+    requests = socket.socket(fileno=sys.stdin.fileno())
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So that they leave no zombies.
+    while descriptors := socket.recv_fds(requests, 1, 1)[1]:
+        with Connection(descriptors[0]) as driver:
+            trial = driver.recv()
+            if trial.on_gpu or not os.fork():
+                _run(train, trial, driver)
+
+
+def _run(train: Callable[[Trial, Turns], None], trial: Trial, driver: Connection) -> NoReturn:
+    """In a process group of its own, which the driver stops, continues and ends with all its workers."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.setpgid(0, 0)
+    try:
+        driver.send(os.getpid())
+        train(trial, Turns(driver))
+        driver.send("ended early")
+    except Exception as error:
+        traceback.print_exc()
+        driver.send(f"{type(error).__name__}: {' '.join(str(error).split())[:100]}")
+    finally:
         os._exit(0)
-
-
-def serve(train: Callable[[Trial, Recorder], None]) -> None:
-    """Take one trial from each line of stdin. On CPU each gets a fork, so that imports are paid for once."""
-    import_seconds = time.time() - float(sys.argv[1])
-    with os.fdopen(int(sys.argv[2]), "w", buffering=1) as replies:
-        print("ready", file=replies)
-        for line in sys.stdin:
-            trial = Trial(**json.loads(line))
-            if trial.on_gpu or not (child := os.fork()):
-                recorder = Recorder(trial, import_seconds)
-                try:
-                    train(trial, recorder)
-                    recorder.finish("ended early")
-                except Exception as error:
-                    traceback.print_exc()
-                    recorder.finish(f"{type(error).__name__}: {str(error)[:100]}")
-            os.waitpid(child, 0)
-            print("done", file=replies)

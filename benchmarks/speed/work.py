@@ -1,10 +1,14 @@
-"""The checkpoints and data that every contender trains on."""
+"""The checkpoints and data that every trainer trains on."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from huggingface_hub import snapshot_download
+
 from benchmarks.speed.chats import write_chats
-from benchmarks.speed.trial import WARM_UP_STEPS, Trial
+from benchmarks.speed.race import WARM_UP_STEPS
+from benchmarks.speed.trial import Trial
 from tests.support.checkpoints import make_checkpoint
 from vlmkit.base.files import read_json
 from vlmkit.models.family import read_architecture
@@ -17,35 +21,75 @@ MODES = ("full", "frozen tower", "LoRA")
 
 @dataclass(frozen=True)
 class Work:
-    on_gpu: bool
-    models: tuple[str, ...]  # Kinds of `small` checkpoint, or recipes at their real shapes.
-    seq_length: int
-    per_step: int
-    timed_steps: int
-    median_characters: int
-    longest_side: int
-    loss_tolerance: float  # Relative, on the first step.
+    peers: tuple[str, ...] = ("transformers",)
+    mode: str = "full"
+    published: str | None = None  # A hub id. Without one, weights are random, which cost what trained ones do.
+    on_gpu: bool = False
+    seq_length: int = 2048
+    per_step: int = 8
+    epochs: int = 1
+    median_characters: int = 110
+    longest_side: int = 640
+    loss_tolerance: float = 1e-4
 
 
-CPU = Work(False, ("qwen3_vl", "qwen3_vl_moe", "llama4", "mllama"), 2048, 8, 2, 110, 640, 1e-4)
-GPU = Work(True, ("qwen3_vl_2b", "qwen3_vl_8b", "llama4_omni_8b"), 8192, 32, 4, 600, 1024, 1e-2)
+SMALL = Work(peers=("transformers", "ms-swift"))
+REAL_SHAPE = replace(
+    SMALL, on_gpu=True, seq_length=8192, per_step=32, median_characters=600, longest_side=1024, loss_tolerance=1e-2
+)
+# Its tokenizer takes a word for a token, where the others take a byte.
+SMOLVLM = Work(
+    mode="LoRA", published="HuggingFaceTB/SmolVLM-256M-Instruct", per_step=2, epochs=3, median_characters=500
+)
+
+# By the kind of `small` checkpoint or, for a GPU, by the recipe.
+MODELS = {
+    "qwen3_vl": SMALL,
+    "qwen3_vl_moe": SMALL,
+    "llama4": SMALL,
+    "mllama": SMALL,
+    "smolvlm_256m": SMOLVLM,
+    "qwen3_vl_2b": REAL_SHAPE,
+    "qwen3_vl_8b": REAL_SHAPE,
+    "llama4_omni_8b": REAL_SHAPE,
+}
 
 
-def model_folder(folder: Path, name: str) -> Path:
-    """Random weights, which cost what trained ones do."""
-    if not (model := folder / name).exists():
-        if name in CPU.models:
-            make_checkpoint(name, model, "small")
-        else:
-            write_model(settle([f"recipe={name}", "model.pretrained=null", "parallel=single"]), model)
-    return model
+def _write_model(name: str, work: Work, model: Path) -> None:
+    if work.published:
+        _link_with_one_tile(work.published, model)
+    elif work.on_gpu:
+        write_model(settle([f"recipe={name}", "model.pretrained=null", "parallel=single"]), model)
+    else:
+        make_checkpoint(name, model, "small")
 
 
-def trial_of(work: Work, folder: Path, name: str, mode: str) -> Trial:
+def _link_with_one_tile(hub_id: str, model: Path) -> None:
+    """SmolVLM's processor would enlarge each image to 13 or 17 tiles, of 200 GFLOP each."""
+    source = Path(snapshot_download(hub_id, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+    images = read_json(source / "preprocessor_config.json")
+    model.mkdir()
+    (model / "preprocessor_config.json").write_text(json.dumps(images | {"size": images["max_image_size"]}))
+    for file in source.iterdir():
+        if not (model / file.name).exists():
+            (model / file.name).symlink_to(file.resolve())
+
+
+def _write_steps(work: Work, folder: Path, pairs: int) -> tuple[Path, int]:
+    """Each pair has new samples, which it goes over once in each epoch. Some loaders read one step ahead."""
+    repeats = [1] * WARM_UP_STEPS + [work.epochs] * pairs + [1]
+    data = write_chats(folder, len(repeats) * work.per_step, work.per_step, work.median_characters, work.longest_side)
+    lines = data.read_text().splitlines(keepends=True)
+    steps = ("".join(lines[start : start + work.per_step]) for start in range(0, len(lines), work.per_step))
+    data.write_text("".join(step * times for step, times in zip(steps, repeats, strict=True)))
+    return data, sum(repeats)
+
+
+def trial_of(name: str, work: Work, folder: Path, pairs: int) -> Trial:
     """LoRA goes on the decoder's linears but for routed experts, where peft would build each whole update."""
-    model, data, steps = model_folder(folder, name), folder / "data" / "chats.jsonl", WARM_UP_STEPS + work.timed_steps
-    if not data.exists():
-        write_chats(data.parent, (steps + 1) * work.per_step, work.per_step, work.median_characters, work.longest_side)
+    if not (model := folder / name).exists():
+        _write_model(name, work, model)
+    data, steps = _write_steps(work, folder / "data", pairs)
     architecture = read_architecture(read_json(model / "config.json"))
     weights, as_loaded = architecture.weights.values(), architecture.transformers_name
     tower = [as_loaded(name) for weight in weights if weight.part == "vision" for name in weight.published]
@@ -55,12 +99,13 @@ def trial_of(work: Work, folder: Path, name: str, mode: str) -> Trial:
     return Trial(
         model=str(model),
         data=str(data),
-        out=str(folder / "trial"),
-        mode=mode,
-        frozen=tower if mode == "frozen tower" else [],
+        out=str(folder),
+        mode=work.mode,
+        frozen=tower if work.mode == "frozen tower" else [],
         targets={module: as_loaded(module) for module in linears},
         on_gpu=work.on_gpu,
         seq_length=work.seq_length,
         steps=steps,
         per_step=work.per_step,
+        epochs=work.epochs,
     )
