@@ -14,15 +14,25 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.checkpoints import make_checkpoint  # noqa: E402
 from vlmkit.verification.fixture import write_chats  # noqa: E402
 
+# What a run imports only once it is under way, which is a third of a short one's time.
+LATE_IMPORTS = (
+    "vlmkit.training.run",
+    "megatron.core.models.gpt.experimental_attention_variant_module_specs",
+    "megatron.core.models.mimo.optimizer",
+    "transformers.models.auto.processing_auto",
+    "s3fs",  # Lightning asks whether the log's folder is in an object store.
+)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def cheap_forks():
     """Do once what each forked rank would do again, and keep its collector from copying this process's pages."""
     PIL.Image.init()
-    importlib.import_module("transformers.models.auto.processing_auto")
     for family in ("llama4", "qwen3_vl", "mllama", "smolvlm"):
         importlib.import_module(f"vlmkit.models.prompts.{family}")
     importlib.import_module("vlmkit.models.towers.encoders")
+    for name in LATE_IMPORTS:
+        importlib.import_module(name)
     gc.freeze()
     # Ranks outnumber cores, and gloo's threads spin on a lock whenever they preempt its holder.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -9,6 +9,7 @@ from transformers import AutoProcessor
 from tests.support.checkpoints import FAMILIES
 from tests.support.commands import metrics, train_on_ranks, vlmkit
 from tests.support.exports import export, json_in, tensors_in, their_chats, their_inputs, their_loss, their_model, tiny
+from tests.support.marks import rarely
 from tests.support.measuring import fine_tune
 from tests.support.runs import assert_same_tensors, saved_tensors, short_run
 from tests.support.samples import chat, noise_image, write_jsonl
@@ -16,10 +17,6 @@ from vlmkit.engine.steps import StepFunctions
 
 STILL = ("train.steps=1", "optim.lr=0", "optim.min_lr=0", "optim.weight_decay=0")
 NORM = "language_model.decoder.final_layernorm.weight", "model.language_model.norm.weight"
-
-
-def rarely(*values):
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 @pytest.mark.parametrize("kind", FAMILIES)

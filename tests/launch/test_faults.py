@@ -112,7 +112,7 @@ def test_the_same_command_after_each_kill_ends_as_the_unbroken_run(data, tmp_pat
                 assert outcome.status == 1 and outcome.err.count("error: ") == 1, outcome
                 assert way == "joined" or name == "torchrun" or f"error: {name} was " in outcome.err
 
-    with started(way, words) as commands:
+    with started(way if kills > 2 else "joined", words) as commands:  # The short form spares a third launch.
         for command in commands:
             outcome = command.finish()
             assert (outcome.status, outcome.err) == (0, "") and not command.descendants()

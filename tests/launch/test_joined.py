@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from tests.support.commands import vlmkit
-from tests.support.runs import as_rank, assert_follows, free_port, lines_of, short_run
+from tests.support.runs import as_rank, assert_follows, free_port, lines_of, short_run, write_samples
 from vlmkit.base.process import heartbeat
 from vlmkit.engine.engine import Engine
 
@@ -29,7 +29,7 @@ def joined(*words, at_step_2=None, words_of_rank_1=()):
 
 
 def test_train_and_eval_join_the_ranks_and_only_the_first_speaks(data, one_rank):
-    words = short_run(data, "run", "train.steps=3", f"data.val={data}")
+    words = short_run(data, "run", "train.steps=3", f"data.val={write_samples(Path('val'), 5)}")
     first, second = joined("train", *words)
     assert (first.status, second.status, second.out + second.err) == (0, 0, "") and "2 CPU ranks" in first.out
     assert_follows(lines_of("run"), one_rank(3))

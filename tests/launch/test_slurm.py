@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.commands import train_on_ranks, vlmkit
+from tests.support.marks import rarely
 from tests.support.runs import (
     HOSTILE,
     Started,
@@ -34,12 +35,14 @@ def status(run, *more):
     return json.loads(vlmkit("jobs", "status", run, "--json", *more).out)
 
 
-def test_a_signalled_job_of_two_nodes_requeues_and_ends_as_the_unbroken_local_run(slurm, tmp_path, one_rank):
+@pytest.mark.parametrize("devices", [1, rarely(2)])
+def test_a_signalled_job_of_two_nodes_requeues_and_ends_as_the_unbroken_local_run(slurm, tmp_path, one_rank, devices):
     data, run = write_samples(tmp_path / f"data {HOSTILE}"), tmp_path / f"run {HOSTILE}"
     keys = ("parallel.tp=2", "train.steps=30", "checkpoint.every=0")
-    expected = train_on_ranks(*short_run(data, "whole", *keys, "launcher.devices=4"))
+    expected = train_on_ranks(*short_run(data, "whole", *keys, f"launcher.devices={2 * devices}"))
     Path("site.yaml").write_text("defaults: [slurm, _self_]\nnodes: 2\ndevices: 2\npartition: main\nretries: 0\n")
-    keys += ("launcher=./site.yaml", "launcher.nodes=2", "launcher.devices=2", f"launcher.env.NOTE={HOSTILE}")
+    keys += ("launcher=./site.yaml", "launcher.nodes=2", f"launcher.devices={devices}")
+    keys += (f"launcher.env.NOTE={HOSTILE}",)
     words = ["train", *short_run(data, run, *keys, "launcher.wait=true")]
     vlmkit(*words).refused("launcher.job_dir")
 
@@ -48,8 +51,8 @@ def test_a_signalled_job_of_two_nodes_requeues_and_ends_as_the_unbroken_local_ru
         number = json.loads((run / "logs/job.json").read_text())["slurm"]["id"]
         notes = [each.get("NOTE") for each in waiting.descendants().values() if "SLURM_STEP_ID" in each]
         slurm("scancel", "--signal=USR1", number)  # As --signal does before the time limit.
-        assert notes == [HOSTILE] * 4
-        assert "gres:gpu:2" in slurm("scontrol", "show", "job", number)
+        assert notes == [HOSTILE] * 2 * devices
+        assert f"gres:gpu:{devices}" in slurm("scontrol", "show", "job", number)
         vlmkit(*words, "launcher=local", "parallel.tp=1", "launcher.nodes=1", "launcher.wait=false").refused(
             "jobs cancel"
         )
@@ -106,10 +109,11 @@ def test_a_cancelled_job_saves_and_does_not_requeue(slurm, data, way):
     assert running["job_id"] not in slurm("squeue", "--noheader", "--format=%i").split()
 
 
-def test_verify_runs_on_two_nodes(slurm):
-    keys = ("launcher=slurm", "launcher.nodes=2", "launcher.accelerator=cpu", "parallel.tp=2")
+def test_verify_runs_on_two_nodes_of_two_ranks(slurm):
+    keys = ("launcher=slurm", "launcher.nodes=2", "launcher.devices=2", "launcher.accelerator=cpu")
+    keys += ("parallel.tp=2", "parallel.cp=2")
     result = vlmkit("verify", "recipe=demo", *keys, "--json").json()
-    assert result["passed"] and "tp=2" in result["layout"]
+    assert result["passed"] and {"tp=2", "cp=2"} <= set(result["layout"].split())
 
 
 @pytest.mark.exhaustive

@@ -7,6 +7,7 @@ import math
 import pytest
 
 from tests.support.commands import make_job
+from tests.support.marks import rarely
 from tests.support.measuring import DENSE, KINDS, MOE, assert_equal, fine_tune, measured
 from tests.support.samples import chat, noise_image, write_jsonl
 
@@ -33,10 +34,10 @@ def layout_words(axes):
 
 
 def cases():
-    """`make test` takes each axis on two families and every other pair on one, in rotation."""
+    """`make test` takes each axis and every other pair on one family, in rotation."""
     for turn, axes in enumerate([*((axis,) for axis in AXES), *PAIRS, EIGHT_RANKS]):
         kinds = MOE if {"ep", "etp"} & set(axes) else KINDS
-        usual = {kinds[(turn + step * 2) % len(kinds)] for step in range(turn % 2 if len(axes) == 2 else 2)}
+        usual = {kinds[turn % len(kinds)]} if len(axes) != 2 or turn % 2 else set()
         for kind in kinds:
             marks = [] if kind in usual else [pytest.mark.exhaustive]
             yield pytest.param(kind, axes, id=f"{kind}-{'+'.join(axes)}", marks=marks)
@@ -109,7 +110,7 @@ def test_frozen_parts_change_no_other_gradient(kind, freeze, words, checkpoint, 
     )
 
 
-@pytest.mark.parametrize("kind", ["qwen3_vl_moe", "llama4", "mllama"])
+@pytest.mark.parametrize("kind", ["qwen3_vl_moe", rarely("llama4"), "mllama"])
 @pytest.mark.parametrize("words", ["launcher.devices=2", "launcher.devices=4 parallel.pp=2 parallel.ep=2"])
 def test_one_rank_with_only_text_beside_one_with_images(kind, words, checkpoint, tmp_path):
     samples = [chat("Hello.", "Hi."), chat("<image>What?", "Noise.", images=[noise_image(tmp_path / "a.png", 60, 90)])]
@@ -120,7 +121,7 @@ def test_one_rank_with_only_text_beside_one_with_images(kind, words, checkpoint,
     )
 
 
-@pytest.mark.parametrize("kind", ["qwen3_vl", "llama4", "mllama"])
+@pytest.mark.parametrize("kind", ["qwen3_vl", rarely("llama4"), "mllama"])
 def test_one_large_image_and_context_shards_without_labels(kind, checkpoint, tmp_path):
     sample = chat("<image>", "A.", images=[noise_image(tmp_path / "a.png", 350, 290)])
     data = write_jsonl(tmp_path / "one.jsonl", [sample])
@@ -133,7 +134,7 @@ def test_a_row_length_of_1234_needs_no_multiple(checkpoint, chats):
     assert_like_one_rank(common, "parallel.tp=2", "parallel.cp=2")
 
 
-@pytest.mark.parametrize("recipe", ["llama4_omni_8b", "qwen3_vl_2b", "qwen3_vl_30b_a3b"])
+@pytest.mark.parametrize("recipe", ["llama4_omni_8b", rarely("qwen3_vl_2b"), rarely("qwen3_vl_30b_a3b")])
 def test_fresh_weights_are_the_same_under_every_layout(recipe, chats):
     common = (
         f"recipe={recipe}",

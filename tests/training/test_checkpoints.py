@@ -129,7 +129,7 @@ def test_a_damaged_newest_checkpoint_is_reported_and_the_one_before_used(data, w
 def test_damage_is_found_in_any_ranks_share_and_by_eval_and_never_means_a_fresh_start(data, whole, capfd):
     shutil.copytree(whole, "run")
     flip_a_bit(Path("run/checkpoints/step_6/__0_0.distcp"))
-    words = short_run(data, "run", *KEYS, f"data.val={data}")
+    words = short_run(data, "run", *KEYS, f"data.val={data}", "eval.generate=false")
     assert vlmkit("eval", *words, "--json").json()["weights"].endswith("step_4")
     vlmkit("train", *words, "model.pretrained=run", "run.dir=new").refused("step_6 is damaged")
     shutil.copytree("run", "shared")

@@ -132,6 +132,7 @@ def test_a_failure_in_validation_loses_no_training_and_a_rerun_deletes_no_checkp
             raise MemoryError
 
     words = short_run(data, "run", "train.steps=3", "checkpoint.every=1", "checkpoint.keep=3", f"data.val={data}")
+    words.append("eval.generate=false")
     with pytest.raises(pytest.fail.Exception, match="MemoryError"):
         train_on_ranks(*words, callbacks=[FailsToValidate()])
     assert saved_steps("run") == [1, 2, 3]

@@ -14,6 +14,7 @@ from megatron.energon import TaskEncoder
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support.commands import make_job, metrics, step_metrics, train_on_ranks, vlmkit
+from tests.support.marks import rarely
 from tests.support.measuring import fine_tune, on_grid
 from tests.support.samples import chat, write_jsonl
 from vlmkit.config import files
@@ -81,7 +82,7 @@ def test_steps_follow_transformers_under_torchs_adamw_with_clipping_and_part_rat
     assert column(train_on_ranks(*words), "loss", "grad_norm", "lr") == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("kind", ["qwen3_vl_moe", "llama4"])
+@pytest.mark.parametrize("kind", ["qwen3_vl_moe", rarely("llama4")])
 def test_two_ranks_and_micro_batch_4_give_one_ranks_metrics(kind, checkpoint, chats):
     words = (*fine_tune(checkpoint(kind), chats), f"data.val={chats}", "train.val_every=2", "train.global_batch=4")
     keys = ("loss", "grad_norm", "aux_loss", "samples", "tokens", "supervised_tokens")

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support.commands import make_job, rank_console, vlmkit
+from tests.support.marks import rarely
 from tests.support.ranks import run_ranks
 from vlmkit.engine import engine
 from vlmkit.job.job import Task
@@ -31,7 +32,7 @@ def test_a_layout_passes_through_the_real_launcher():
     [
         "recipe=llama4_maverick parallel.tp=2 parallel.etp=2 parallel.ep=2 freeze=vision",
         "recipe=qwen3_vl_30b_a3b parallel.ep=2 parallel.cp=2 parallel.pp=2 model.capacity_factor=1",
-        "recipe=mllama_11b parallel.cp=2",
+        rarely("recipe=mllama_11b parallel.cp=2"),
     ],
 )
 def test_other_families_pass_in_fp32_and_bf16(words):
