@@ -81,7 +81,9 @@ def test_a_step_stays_on_the_device_within_its_kernels_limits_and_waits_only_to_
     assert heads == {(text_head, True), (tower_head, False), *to_images}
     assert calls["_varlen_attn_backward"] >= 2 and calls["_fused_adamw_"]
     assert bool(calls["_grouped_mm"]) == bool(expert_layers)
+    assert calls["addmm.dtype_out"], "bf16 weight gradients are added in place"
     passes = 1 if job.config.train.recompute == "none" else 2
+    passes *= job.layout.ep * job.layout.etp > 1  # Only an exchange needs the counts on the host.
     in_schedule = Counter(file for file, is_in_schedule in waits if is_in_schedule)
     assert in_schedule == Counter({"token_dispatcher.py": expert_layers * passes})
     assert len(waits) - in_schedule.total() <= 3, waits  # For the loss, the experts' loads and the gradient's norm.

@@ -49,7 +49,7 @@ class FakeGpu(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.fake = FakeTensorMode(allow_non_fake_inputs=True)
-        self.calls = Counter()  # By operator.
+        self.calls = Counter()  # By operator, and by overload.
         self.attention_heads = set()  # Of flash attention: each head size, and whether it was causal.
         self.waits = []  # Where each came from, and whether that was within Megatron's schedule.
         self.routed_rows = 0
@@ -68,7 +68,7 @@ class FakeGpu(TorchDispatchMode):
             return _collective(func, args)
         if not any(on_gpu) and (target is None or target.type != "cuda"):
             return func(*args, **kwargs)
-        self.calls[func.overloadpacket.__name__] += 1
+        self.calls.update((func.overloadpacket.__name__, func.__name__))
         if func is aten._local_scalar_dense.default:
             self.wait()
             return 1.0 if args[0].is_floating_point() else 1

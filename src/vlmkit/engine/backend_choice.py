@@ -37,7 +37,8 @@ def attention_kernels() -> str:
     from vlmkit.parallel.accelerator import Cuda
 
     has_flash = Cuda.has_flash_attention(torch.bfloat16, _USUAL_HEADS["head_size"])
-    own = "torch's flash attention" if has_flash else "torch's memory-efficient kernel, in fp32"
+    flash = "FlashAttention 3" if Cuda.has_flash_attention_3() else "torch's flash attention"
+    own = flash if has_flash else "torch's memory-efficient kernel, in fp32"
     if transformer_engine_fault():
         return own
     from vlmkit.nn.transformer_engine import packed_kernel_name

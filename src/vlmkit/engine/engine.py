@@ -43,6 +43,7 @@ def build_chunks(job: Job, grid: Grid, fill: Fill | None) -> list[VisionLanguage
         router_loss=config.model.router_loss,
         capacity_factor=config.model.capacity_factor,
         pad_to_capacity=config.model.pad_to_capacity,
+        overlap=config.parallel.overlap,
     )
     megatron_config = decoder_config(job.architecture.decoder, options)
     model_class = CrossAttendingModel if job.architecture.decoder.cross_layers else VisionLanguageModel
@@ -98,7 +99,7 @@ class Engine:
         self.expert_tokens: dict[int, list[int]] = {}  # Of the last step, by layer and expert, over all ranks.
         self.batches: Sequence[PackedBatch] = []  # The last step's micro-batches, as the objective prepared them.
         self.losses: list[Loss] = []  # Of each, on the last stage.
-        self.fuses = job.config.train.compile is True  # Whoever knows the run's length may settle `auto`.
+        self.fuses = False  # Whether the coming steps take compiled kernels.
         self._overlap = False
         self._known_scale: torch.Tensor | None = None
 

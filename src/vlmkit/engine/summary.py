@@ -1,22 +1,18 @@
 """The few lines that a run prints before its first step."""
 
-import itertools
 from operator import attrgetter
 from pathlib import Path
 
 from vlmkit.base.text import shown
-from vlmkit.data.order import Cursor
 from vlmkit.engine.chat_data import ChatData
-from vlmkit.engine.inputs import training_plan, warning_of_few_steps
-from vlmkit.engine.throughput import expected_seconds
+from vlmkit.engine.inputs import warning_of_few_steps
+from vlmkit.engine.throughput import expected_seconds, step_flops
 from vlmkit.job.job import Job
 from vlmkit.job.sources import PARTS, named_parts, part_sources
 from vlmkit.planning.search import as_words
-from vlmkit.planning.work import sample_costs
 from vlmkit.resolve.parts import TOKENIZER_NOTE
 
 _MANY_IMAGE_TOKENS = 1024  # In a sample.
-_STEPS_TO_JUDGE_BY = 20
 _TELLING_CHOICES = ("freeze.", "optim.", "train.", "data.seq_length")
 
 
@@ -99,12 +95,7 @@ def _chosen(job: Job) -> list[tuple[str, str]]:
 
 
 def _time(job: Job, data: ChatData, steps_left: int) -> str:
-    corpus = data.train_corpus
-    assert corpus
-    costs, plan = sample_costs(job, corpus.lengths, corpus.image_tokens()), training_plan(job.config, corpus, None)
-    first_steps = itertools.islice(plan.steps(Cursor(), job.config.train.global_batch), _STEPS_TO_JUDGE_BY)
-    step_flops = sum(costs[row].sum() for rows, _ in first_steps for row in rows) / _STEPS_TO_JUDGE_BY
-    minutes = expected_seconds(job, step_flops * steps_left) / 60
+    minutes = expected_seconds(job, step_flops(data) * steps_left) / 60
     if minutes < 1.5:
         return "a minute or so of training"
     length = f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:,.0f} hours"

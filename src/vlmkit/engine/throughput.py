@@ -1,5 +1,6 @@
 """A step's TFLOP/s on each device, and their share of the device's peak."""
 
+import itertools
 import time
 from collections.abc import Sequence
 
@@ -7,15 +8,18 @@ import torch
 import torch.distributed as dist
 
 from vlmkit.data.batch import PackedBatch
-from vlmkit.engine.inputs import parameter_dtype
+from vlmkit.data.order import Cursor
+from vlmkit.engine.chat_data import ChatData
+from vlmkit.engine.inputs import parameter_dtype, training_plan
 from vlmkit.job.job import Job
 from vlmkit.parallel.accelerator import accelerator_of
 from vlmkit.parallel.groups import Grid, local_device
 from vlmkit.planning.devices import known_gpu
-from vlmkit.planning.work import FlopCount
+from vlmkit.planning.work import FlopCount, sample_costs
 
 _LONG_ENOUGH = 0.003  # Seconds, for one product to show the device's rate.
 _USUAL_MFU = {"cpu": 0.75, "cuda": 0.3}  # Measured on CPU, and assumed for GPUs.
+_STEPS_TO_JUDGE_BY = 20
 _SIDES = (256, 512, 1024, 2048, 4096, 8192)
 
 
@@ -34,6 +38,15 @@ class Throughput:
             flops = total.item()
         rate = flops / seconds / layout.world
         return {"tflops": rate / 1e12, "mfu": rate / self._peak}
+
+
+def step_flops(data: ChatData) -> float:
+    """Return the mean of a run's first steps."""
+    job, corpus = data.job, data.train_corpus
+    assert corpus
+    costs, plan = sample_costs(job, corpus.lengths, corpus.image_tokens()), training_plan(job.config, corpus, None)
+    first_steps = itertools.islice(plan.steps(Cursor(), job.config.train.global_batch), _STEPS_TO_JUDGE_BY)
+    return sum(costs[row].sum() for rows, _ in first_steps for row in rows) / _STEPS_TO_JUDGE_BY
 
 
 def expected_seconds(job: Job, flops: float) -> float:

@@ -2,16 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.attention import SelfAttention
 
 from vlmkit.data.batch import Segments
 from vlmkit.nn.cache import Cache, KeyStore, Reach
-from vlmkit.nn.elementwise import rms_norm
+from vlmkit.nn.elementwise import RMSNorm, rms_norm
+from vlmkit.nn.fusion import is_fusing
 from vlmkit.nn.linear import remade_by
 from vlmkit.nn.rotary import Rotation
 from vlmkit.nn.rows import copied_rows
@@ -118,6 +120,23 @@ class PackedAttention(torch.nn.Module):
 
     def _reach(self, context: SequenceContext) -> Reach:
         return Reach(chunk=context.chunk if self.spec.chunked else None, fixed=self.spec.windowed)
+
+
+class FusingSelfAttention(SelfAttention):
+    """Where kernels are fused, a QK norm reads its heads where the product left them, and rotates them too."""
+
+    def forward(self, hidden: torch.Tensor, *, packed_seq_params: SequenceContext, **options: Any) -> Any:
+        context, core = packed_seq_params, self.core_attention
+        rotation = context.rotation if core.spec.rotary and core.context_group.size() == 1 else None
+        has_whole_groups = self.config.num_query_groups >= self.tp_group.size()
+        if not (is_fusing() and rotation and isinstance(self.q_layernorm, RMSNorm) and has_whole_groups):
+            return super().forward(hidden, packed_seq_params=context, **options)
+        projected, groups = self.linear_qkv(hidden)[0], self.num_query_groups_per_partition
+        heads = projected.view(len(projected), groups, -1, core.spec.head_dim)
+        query, key, value = heads.split([heads.shape[2] - 2, 1, 1], dim=2)
+        query, key = self.q_layernorm(query, rotation), self.k_layernorm(key, rotation)
+        attended = core(query, key, value.squeeze(2), packed_seq_params=replace(context, rotation=None))
+        return self.linear_proj(attended.reshape(len(projected), 1, -1))
 
 
 def torch_kernel(config: TransformerConfig, heads: int, kv_heads: int, spec: Attention) -> Kernel:

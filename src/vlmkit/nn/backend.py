@@ -35,6 +35,7 @@ class BuildOptions:
     router_loss: float | None = None  # None takes the architecture's.
     capacity_factor: float | None = None
     pad_to_capacity: bool = False
+    overlap: bool = False
 
 
 def load_backend(name: str, for_adapters: bool = False) -> Backend:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.attention import SelfAttentionSubmodules
 from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe.moe_layer import MoESubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
@@ -17,7 +17,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayerSubmodul
 
 from vlmkit.base.errors import InputError
 from vlmkit.nn import layers
-from vlmkit.nn.attention import PackedAttention
+from vlmkit.nn.attention import FusingSelfAttention, PackedAttention
 from vlmkit.nn.backend import BuildOptions
 from vlmkit.nn.delta_net import GatedDeltaNet
 from vlmkit.nn.elementwise import gelu_tanh
@@ -55,7 +55,7 @@ def _attention(spec: Attention, options: BuildOptions) -> Built:
         q_layernorm=backend.norm if qk_norm else None,
         k_layernorm=backend.norm if qk_norm else None,
     )
-    module = ModuleSpec(layers.GatedAttention if spec.gated else SelfAttention, submodules=parts)
+    module = ModuleSpec(layers.GatedAttention if spec.gated else FusingSelfAttention, submodules=parts)
     settings = _heads(spec) | {"qk_layernorm": qk_norm, "attention_output_gate": spec.gated}
     return Built({"self_attention": module}, settings, ("input_layernorm", "self_attention.linear_qkv"))
 
@@ -118,7 +118,7 @@ def _experts(spec: Experts, options: BuildOptions) -> Built:
 
 
 def layer_module(
-    layer: Layer, options: BuildOptions, module: type[layers.RemakingLayer] = layers.RemakingLayer
+    layer: Layer, options: BuildOptions, module: type[layers.RemakingLayer] = layers.PlainLayer
 ) -> ModuleSpec:
     gated = ModuleSpec(layers.GatedResidual, params={"dtype": options.dtype})
     residual = gated if layer.gates else get_bias_dropout_add
@@ -194,6 +194,7 @@ def decoder_config(decoder: Decoder, options: BuildOptions) -> TransformerConfig
         virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
         variable_seq_lengths=True,
         batch_p2p_comm=False,
+        overlap_p2p_comm=options.overlap and layout.vpp > 1,  # Only the interleaved schedule has it.
         moe_token_dispatcher_type="alltoall",
         calculate_per_token_loss=True,  # So that Megatron adds gradients up and scales nothing.
         **settings,

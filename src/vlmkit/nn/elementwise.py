@@ -13,6 +13,7 @@ from megatron.core.transformer import TransformerConfig
 
 from vlmkit.nn.fusion import fused, is_fusing
 from vlmkit.nn.linear import remade_by
+from vlmkit.nn.rotary import Rotation, rotated
 from vlmkit.parallel.accelerator import accelerator_of
 from vlmkit.parallel.groups import tag
 
@@ -35,16 +36,29 @@ class LayerNorm(torch.nn.LayerNorm):
 
 
 class RMSNorm(torch.nn.RMSNorm):
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        return remade_by(self._normalize(hidden), self._normalize, hidden)
+    returns_residual = False  # Beside its output, as Megatron's layer allows. One kernel then adds both gradients.
+
+    def gains(self) -> torch.Tensor:
+        return self.weight
+
+    def forward(self, hidden: torch.Tensor, rotation: Rotation | None = None) -> Any:
+        """With a rotation, `hidden` is [tokens, groups, heads of a group, head size], and one kernel does both."""
+        if rotation:
+            return _normed_heads(hidden, self.gains(), self.eps, rotation.cos, rotation.sin, rotation.adjacent_pairs)
+        if self.returns_residual and is_fusing() and hidden.requires_grad:
+            normed, residual = _rms_norm_and_input(hidden, self.gains(), self.eps)
+        else:
+            normed, residual = self._normalize(hidden), hidden
+        remade_by(normed, self._normalize, hidden)
+        return (normed, residual) if self.returns_residual else normed
 
     def _normalize(self, hidden: torch.Tensor) -> torch.Tensor:
-        return rms_norm(hidden, self.weight, self.eps)
+        return rms_norm(hidden, self.gains(), self.eps)
 
 
 class ZeroCenteredRMSNorm(RMSNorm):
-    def _normalize(self, hidden: torch.Tensor) -> torch.Tensor:
-        return rms_norm(hidden, 1 + self.weight.float(), self.eps)  # The sum would lose most of a bf16 weight's digits.
+    def gains(self) -> torch.Tensor:
+        return 1 + self.weight.float()  # The sum would lose most of a bf16 weight's digits.
 
 
 def rms_norm(hidden: torch.Tensor, weight: torch.Tensor | None, eps: Any) -> torch.Tensor:
@@ -83,6 +97,19 @@ def sigmoid_gated(values: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
 @fused
 def _sigmoid_gated(values: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
     return (values * gate.float().sigmoid()).to(values.dtype)
+
+
+@fused
+def _rms_norm_and_input(hidden: torch.Tensor, weight: torch.Tensor, eps: float) -> tuple[torch.Tensor, torch.Tensor]:
+    return normalized(hidden, weight, eps).to(hidden.dtype), hidden
+
+
+@fused
+def _normed_heads(
+    heads: torch.Tensor, weight: torch.Tensor, eps: float, cos: torch.Tensor, sin: torch.Tensor, adjacent_pairs: bool
+) -> torch.Tensor:
+    turned = rotated(normalized(heads, weight, eps), cos.unsqueeze(1), sin.unsqueeze(1), adjacent_pairs)
+    return turned.flatten(1, 2).to(heads.dtype)
 
 
 def activate(function: Activation, inputs: torch.Tensor) -> torch.Tensor:

@@ -6,12 +6,12 @@ may change without compiling again.
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from vlmkit.base.errors import RunError
 from vlmkit.base.process import changed
 
 _VARIANTS = 256  # Of one formula, by its widths and types. torch stops at 8.
@@ -33,7 +33,7 @@ def compiler_fault(device: torch.device) -> str | None:
         with fusing(True):
             _trial(torch.ones(2, 2, device=device))
     except Exception as error:  # Each of torch, Triton and the compiler has its own.
-        return _lack(str(error))
+        return _lack(str(error.__cause__ or error))
     return None
 
 
@@ -76,8 +76,11 @@ def _of_any_length(argument: Any) -> Any:
 @contextlib.contextmanager
 def _compiling() -> Iterator[None]:
     limits = torch._dynamo.config.patch(recompile_limit=_VARIANTS, accumulated_recompile_limit=_VARIANTS)
-    with limits, torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        yield
+    try:
+        with limits, torch.no_grad():
+            yield
+    except torch._dynamo.exc.TorchDynamoException as error:
+        raise RunError(f"{_lack(str(error))}; train.compile=false trains without fused kernels") from error
 
 
 @compiled

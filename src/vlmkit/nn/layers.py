@@ -15,7 +15,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from vlmkit.nn.attention import DecoderContext, PackedAttention
 from vlmkit.nn.backend import Backend, BuildOptions
-from vlmkit.nn.elementwise import activate, activate_gated, sigmoid_gated
+from vlmkit.nn.elementwise import RMSNorm, activate, activate_gated, sigmoid_gated
 from vlmkit.nn.linear import remaking
 from vlmkit.parallel.groups import sum_whole_parameters, tag
 from vlmkit.specs.layers import Attention
@@ -29,7 +29,18 @@ class RemakingLayer(TransformerLayer):
             return super()._run_mlp(hidden, *details, **options)
 
 
-class DeepStackLayer(RemakingLayer):
+class PlainLayer(RemakingLayer):
+    """Keeps Megatron's forward pass, which can take the residual from a norm."""
+
+    def __init__(self, *details: Any, **options: Any) -> None:
+        super().__init__(*details, **options)
+        for name in ("input_layernorm", "pre_mlp_layernorm"):
+            if isinstance(norm := getattr(self, name), RMSNorm):
+                norm.returns_residual = True
+                setattr(self, f"_{name}_returns_residual", True)
+
+
+class DeepStackLayer(PlainLayer):
     """Adds the first level of image features in `context` to its output, and passes on the other levels.
 
     They travel as `context` because Megatron's recompute keeps the gradient of that argument.
@@ -43,7 +54,7 @@ class DeepStackLayer(RemakingLayer):
         return hidden_states, levels[:, 1:] if levels.shape[1] > 1 else None
 
 
-class LastLayer(RemakingLayer):
+class LastLayer(PlainLayer):
     """Its MLP passes over the rows that the loss does not read."""
 
     def _run_mlp(self, hidden: torch.Tensor, *details: Any, **options: Any) -> tuple[torch.Tensor, None]:

@@ -15,6 +15,7 @@ from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispa
 
 from vlmkit.nn.attention import DecoderContext
 from vlmkit.nn.elementwise import activate_gated
+from vlmkit.nn.fusion import fused
 from vlmkit.nn.linear import linear
 from vlmkit.nn.rows import copied_rows, summed_rows
 from vlmkit.parallel.groups import sum_whole_parameters, tag
@@ -69,6 +70,20 @@ class RowBalancedRouter(TopKRouter):
 class OrderedDispatcher(MoEAlltoAllTokenDispatcher):
     """Adds up a token's experts, and the gradients of its copies, in fp32 and in the experts' order."""
 
+    @property
+    def is_local(self) -> bool:
+        """With every expert here, the rows are in order after one copy, and the host need not know their counts."""
+        return self.ep_size * self.tp_size == 1 and self.config.moe_expert_capacity_factor is None
+
+    def dispatch_postprocess(self, rows: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return (rows, self.tokens_per_expert, weights) if self.is_local else super().dispatch_postprocess(rows, weights)
+
+    def combine_preprocess(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows if self.is_local else super().combine_preprocess(rows)
+
+    def _maybe_dtoh_and_synchronize(self, point: str, counts: torch.Tensor) -> torch.Tensor:
+        return counts if self.is_local else super()._maybe_dtoh_and_synchronize(point, counts)
+
     def dispatch_preprocess(
         self, hidden_states: torch.Tensor, routing_map: torch.Tensor, probs: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -108,6 +123,11 @@ class ShardedMoELayer(MoELayer):
         ), None
 
 
+@fused
+def _weighed(rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    return (rows * weights).to(rows.dtype)
+
+
 class GroupedExperts(MegatronModule):
     def __init__(self, count: int, config: TransformerConfig, *, pg_collection: Any, name: str | None = None) -> None:
         super().__init__(config)
@@ -126,7 +146,7 @@ class GroupedExperts(MegatronModule):
         ends = counts.cumsum(0, dtype=torch.int32).to(tokens.device, non_blocking=True)
         weights = weights.unsqueeze(1)
         if weighs_input := self.config.moe_apply_probs_on_input:
-            tokens = (tokens * weights).to(tokens.dtype)
+            tokens = _weighed(tokens, weights)
         gate_up = self._project("gate_up", tokens, ends)
         inner = activate_gated(self.config.activation_func, gate_up, None if weighs_input else weights)
         return self._project("down", inner, ends), None

@@ -1,6 +1,7 @@
 """All that differs between the CPU and a GPU. `launcher.accelerator` chooses one, and layers ask it for kernels."""
 
 import contextlib
+import importlib.util
 import inspect
 import itertools
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import attention
 from torch.nn.attention import varlen
 
 from vlmkit.base.hardware import LOSS_CHUNK_ENTRIES
@@ -112,7 +114,22 @@ class Cuda(Accelerator):
 
     @contextlib.contextmanager
     def selected(self, device: torch.device) -> Iterator[None]:
-        with torch.cuda.device(device), torch.random.fork_rng(range(torch.cuda.device_count())):  # A seed reaches all.
+        devices = range(torch.cuda.device_count())  # A seed reaches all.
+        with torch.cuda.device(device), torch.random.fork_rng(devices), self._newest_flash_attention():
+            yield
+
+    @staticmethod
+    def has_flash_attention_3() -> bool:
+        """It is for Hopper alone, where it is the faster, and comes in a package of its own."""
+        return torch.cuda.get_device_capability()[0] == 9 and bool(importlib.util.find_spec("flash_attn_interface"))
+
+    @contextlib.contextmanager
+    def _newest_flash_attention(self) -> Iterator[None]:
+        """torch then sends `varlen_attn` to it. A choice that the user's script has made stands."""
+        with contextlib.ExitStack() as undo:
+            if self.has_flash_attention_3() and not attention.current_flash_attention_impl():
+                attention.activate_flash_attention_impl("FA3")
+                undo.callback(attention.restore_flash_attention_impl)
             yield
 
     @staticmethod

@@ -56,7 +56,7 @@ def _of_machine(job: Job) -> Iterator[tuple[str, str]]:
     config, layout = job.config, job.layout
     if layout.tp == 1 and config.parallel.sp:
         yield "parallel.sp", "it works within tensor parallelism; set parallel.tp"
-    if layout.dp * layout.cp == 1 and config.parallel.overlap:
+    if layout.dp * layout.cp * layout.vpp == 1 and config.parallel.overlap:
         yield "parallel.overlap", "no ranks exchange gradients"
     for name in ("options", "dir", "python"):  # With a host, the command has gone there and runs without one.
         if config.launcher.kind == "local":

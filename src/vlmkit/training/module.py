@@ -28,6 +28,7 @@ class VisionLanguageModule(LightningModule):
     engine: Engine
     optimizer: ShardedAdamW
     examiner: Examiner
+    fuses = False
 
     def __init__(self, job: Job, data: ChatDataModule, fill: Fill | None, functions: StepFunctions) -> None:
         super().__init__()
@@ -42,6 +43,7 @@ class VisionLanguageModule(LightningModule):
     def configure_model(self) -> None:
         self.to(self.grid.device)  # It is still empty. This is where Lightning makes what a callback logs.
         self.engine = Engine(self.job, self.grid, self.fill, self.functions)
+        self.engine.fuses = self.fuses
         for number, chunk in enumerate(self.engine.chunks):
             self.add_module(f"chunk_{number}", chunk)
         if self.data.val_corpus:

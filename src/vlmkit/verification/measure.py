@@ -9,11 +9,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from vlmkit.base.errors import InputError
 from vlmkit.engine.chat_data import ChatData
 from vlmkit.engine.engine import Engine
 from vlmkit.engine.starting_weights import starting_weights
 from vlmkit.engine.steps import StepFunctions
 from vlmkit.job.job import Job
+from vlmkit.nn.fusion import compiler_fault
 from vlmkit.nn.lora import adapter_parameters
 from vlmkit.nn.moe import RowBalancedRouter
 from vlmkit.parallel.groups import Grid
@@ -45,6 +47,9 @@ def measure(job: Job, grid: Grid, steps: int, pin_routing: bool = False) -> Meas
     engine = Engine(
         job, grid, starting_weights(job), StepFunctions(model_transform=_pin_routing if pin_routing else None)
     )
+    engine.fuses = job.config.train.compile is True
+    if engine.fuses and (fault := compiler_fault(grid.device)):
+        raise InputError(f"train.compile=true cannot be verified, as {fault}")
     fill_fresh(adapter_parameters(engine.chunks), moved_adapters(job), job.config.train.seed)
     optimizer = engine.prepare_training()
     optimizer.scale_rates(1.0)
