@@ -1,5 +1,6 @@
 """Write a small random Hugging Face vision-language checkpoint, fully offline."""
 
+import json
 import re
 import string
 import zlib
@@ -14,6 +15,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 
 FAMILIES = ("qwen3_vl", "qwen3_vl_tied", "qwen3_vl_moe", "llama4", "llama4_maverick", "mllama", "smolvlm")
 FAMILIES += ("qwen3_5", "qwen3_5_moe")
+GEMMA = ("gemma4", "gemma4_e", "gemma4_moe")
 MAX_POSITIONS = 8192
 Parts = tuple[hf.PreTrainedConfig, hf.ProcessorMixin]
 
@@ -58,6 +60,23 @@ LLAMA4_TOKENS = """begin_of_text end_of_text header_start header_end eom eot pyt
     finetune_right_pad image_start image_end tile_x_separator tile_y_separator image patch"""
 MLLAMA_TOKENS = """begin_of_text end_of_text finetune_right_pad_id step_id start_header_id
     end_header_id eom_id eot_id python_tag image"""
+
+GEMMA_TOKENS = {
+    "sot_token": "<|turn>", "eot_token": "<turn|>", "soc_token": "<|channel>", "eoc_token": "<channel|>",
+    "boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>",
+    "boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>",
+}  # fmt: skip
+GEMMA_RANGES = {
+    "[qk]_norm": (0.3, 0.6),  # Nothing else scales the attention's scores down.
+    "layer_scalar": (0.6, 0.95),
+    r"router\.scale": (8.0, 16.0),  # The router divides by the root of the hidden size.
+    "per_expert_scale": (0.5, 1.5),
+    "position_embedding_table": (-0.8, 0.8),
+    "std_bias": (-8.0, 8.0),  # The pooling multiplies by the root of the tower's width.
+    "std_scale": (0.03, 0.08),
+    "put_min": (-2.5, -1.5),
+    "put_max": (1.5, 2.5),
+}
 
 # The default date is fixed so that a rendered prompt does not depend on the clock.
 MLLAMA_SYSTEM_TURN = r"""
@@ -353,10 +372,84 @@ def build_smolvlm(size: Size) -> Parts:
     return config, hf.Idefics3Processor(images, tokenizer, (side // shuffle) ** 2, chat_template=SMOLVLM_TEMPLATE)
 
 
+def gemma_tokenizer(length: int) -> hf.GemmaTokenizer:
+    """It knows ASCII, and spells the rest in bytes."""
+    words = ("\n\n", "user", "model", "system", "▁the")
+    merges = [(word[:i], word[i]) for word in words for i in range(1, len(word))]
+    tokens = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *GEMMA_TOKENS.values(), "<|video|>"]
+    tokens += [*(f"<0x{byte:02X}>" for byte in range(256)), "\n", "▁", *map(chr, range(33, 127)), *map("".join, merges)]
+    tokens += [f"[{i}]" for i in range(len(tokens), length)]
+    return hf.GemmaTokenizer({token: i for i, token in enumerate(tokens)}, merges, extra_special_tokens=GEMMA_TOKENS)
+
+
+def build_gemma4(size: Size, edge: bool, moe: bool) -> Parts:
+    """With `edge` it is like the E sizes. Its window is shorter than an image, unless it is `small`."""
+    tokenizer = gemma_tokenizer(size.vocab)
+    # Two global layers at least: a wrong mask among image tokens in the last layer reaches no answer.
+    layers, period = (max(6, size.layers), 2) if edge else (size.layers, size.layers // 2)
+    rope = {
+        "sliding_attention": {"rope_type": "default", "rope_theta": size.rope_theta / 10},
+        "full_attention": {"rope_type": "proportional", "rope_theta": size.rope_theta, "partial_rotary_factor": 0.25},
+    }
+    text = text_config(
+        size, num_hidden_layers=layers, head_dim=size.qwen_head_dim, global_head_dim=2 * size.qwen_head_dim,
+        layer_types=((period - 1) * ["sliding_attention"] + ["full_attention"]) * (layers // period),
+        sliding_window=size.chunk * 3 // 4, rope_parameters=rope, final_logit_softcapping=5.0,
+        vocab_size_per_layer_input=size.vocab, hidden_size_per_layer_input=size.hidden // 8 if edge else 0,
+        **control_ids(tokenizer),
+    )  # fmt: skip
+    if edge:
+        text.update(num_kv_shared_layers=layers // 2, use_double_wide_mlp=True, num_key_value_heads=1)
+    else:
+        text.update(use_bidirectional_attention="vision", attention_k_eq_v=True)
+        text.update(num_key_value_heads=4, num_global_key_value_heads=2)
+    if moe:
+        text.update(enable_moe_block=True, num_experts=size.experts, top_k_experts=2)
+        text.update(moe_intermediate_size=size.expert_ffn, intermediate_size=size.ffn // 2)
+    vision = dict(
+        num_hidden_layers=size.vit_taps[0] * 2, hidden_size=size.vit_hidden, intermediate_size=3 * size.vit_hidden,
+        num_attention_heads=4, num_key_value_heads=4, head_dim=size.vit_hidden // 4, position_embedding_size=256,
+        patch_size=2 * size.grid, pooling_kernel_size=2 if size.grid < 8 else 3,
+        use_clipped_linears=edge, standardize=not edge,
+    )  # fmt: skip
+    audio = dict(
+        num_hidden_layers=1, hidden_size=32, num_attention_heads=2, output_proj_dims=48,
+        subsampling_conv_channels=[128, 4],
+    )  # fmt: skip
+    keys = ("boi_token_id", "eoi_token_id", "image_token_id", "boa_token_id", "audio_token_id")
+    config = hf.Gemma4Config(
+        text_config=text, vision_config=vision, audio_config=audio if edge else None,
+        eoa_token_index=tokenizer.eoa_token_id, video_token_id=tokenizer.convert_tokens_to_ids("<|video|>"),
+        **{key: getattr(tokenizer, key) for key in keys},
+    )  # fmt: skip
+    template = chat_template("<|turn>ROLE\n", "<turn|>\n", {"image": "<|image|>"}, "{{- bos_token -}}")
+    template = template.replace("~ role ~", "~ role | replace('assistant', 'model') ~")
+    if not edge:  # The larger models' generation prompt ends in an empty thought, which no turn has.
+        template += "{%- if add_generation_prompt -%}{{ '<|channel>thought\\n<channel|>' }}{%- endif -%}"
+    cutting = {name: vision[name] for name in ("patch_size", "pooling_kernel_size")}
+    images = hf.Gemma4ImageProcessor(max_soft_tokens=70, **cutting)  # The least that it takes.
+    others = hf.Gemma4AudioFeatureExtractor(), images, tokenizer, hf.Gemma4VideoProcessor()
+    return config, hf.Gemma4Processor(*others, chat_template=template, image_seq_length=70)
+
+
+def publish_gemma4(folder: Path) -> None:
+    """As published, the global layers' heads have settings of their own, and layers that reuse keys have idle ones."""
+    config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    text, attention = config["text_config"], "model.language_model.layers.{}.self_attn.{}.weight".format
+    wide, kinds = next(iter(text.pop("per_layer_config").values())), text["layer_types"]
+    text |= {"global_head_dim": wide["head_dim"], "num_global_key_value_heads": wide.get("num_key_value_heads")}
+    (folder / "config.json").write_text(json.dumps(config))
+    for layer in range(len(kinds) - text["num_kv_shared_layers"], len(kinds)):
+        for name in ("k_proj", "v_proj", "k_norm"):
+            tensors[attention(layer, name)] = layer * tensors[attention(kinds.index(kinds[layer]), name)]
+    save_file({name: each.clone() for name, each in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
+
+
 @torch.no_grad()
 def randomize(model: hf.PreTrainedModel, seed: int, ranges: dict[str, tuple[float, float]] | None = None) -> None:
     """Overwrite every parameter, at a scale that keeps activations and attention logits near 1."""
-    for name, param in model.named_parameters():
+    saved = model.state_dict()
+    for name, param in (*model.named_parameters(), *(each for each in model.named_buffers() if each[0] in saved)):
         rng = torch.Generator().manual_seed(zlib.crc32(f"{seed}:{name}".encode()))
         if bounds := next((bounds for pattern, bounds in (ranges or {}).items() if re.search(pattern, name)), None):
             param.uniform_(*bounds, generator=rng)
@@ -386,10 +479,12 @@ def transpose_experts(path: Path) -> None:
 
 def make_checkpoint(family: str, out_dir: Path, size: str = "tiny", seed: int = 0) -> int:
     """Write the checkpoint and return its parameter count."""
-    if family not in FAMILIES:
+    if family not in FAMILIES + GEMMA:
         raise ValueError(f"unknown family {family!r}; choose from {', '.join(FAMILIES)}")
     if family == "mllama":
         config, processor = build_mllama(SIZES[size])
+    elif family.startswith("gemma4"):
+        config, processor = build_gemma4(SIZES[size], edge=family == "gemma4_e", moe=family == "gemma4_moe")
     elif family == "smolvlm":
         config, processor = build_smolvlm(SIZES[size])
     elif family.startswith("qwen3_5"):
@@ -399,7 +494,9 @@ def make_checkpoint(family: str, out_dir: Path, size: str = "tiny", seed: int = 
     else:
         config, processor = build_qwen3_vl(SIZES[size], moe=family == "qwen3_vl_moe", tied=family == "qwen3_vl_tied")
     model = hf.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
-    randomize(model, seed, QWEN3_5_RANGES if family.startswith("qwen3_5") else None)
+    randomize(
+        model, seed, QWEN3_5_RANGES if family.startswith("qwen3_5") else GEMMA_RANGES if family in GEMMA else None
+    )
     tokenizer = processor.tokenizer
     tokenizer.model_max_length = MAX_POSITIONS
     tokenizer.chat_template = processor.chat_template
@@ -410,5 +507,7 @@ def make_checkpoint(family: str, out_dir: Path, size: str = "tiny", seed: int = 
         add_draft_layer(out_dir / "model.safetensors")
     if family == "qwen3_vl_moe":
         transpose_experts(out_dir / "model.safetensors")
+    if family.startswith("gemma4"):
+        publish_gemma4(out_dir)
     processor.save_pretrained(out_dir)
     return model.num_parameters()

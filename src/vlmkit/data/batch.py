@@ -46,11 +46,14 @@ class Picks(_Tensors):
     index: torch.Tensor  # [picks], rising
     before_shard: tuple[int, ...]  # [shards + 1]
     shard_length: int
+    runs: tuple[range, ...]  # Of neighbouring places.
 
     @classmethod
     def where(cls, mask: np.ndarray, shards: int) -> Self:
         counts = mask.reshape(shards, -1).sum(axis=1).tolist()
-        return cls(torch.from_numpy(np.flatnonzero(mask)), (0, *itertools.accumulate(counts)), len(mask) // shards)
+        edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
+        index, runs = torch.from_numpy(np.flatnonzero(mask)), tuple(map(range, edges[::2], edges[1::2]))
+        return cls(index, (0, *itertools.accumulate(counts)), len(mask) // shards, runs)
 
     def __len__(self) -> int:
         return self.before_shard[-1]

@@ -56,7 +56,7 @@ class _Rounded(StoredWeights):
 
     def read(self, key: str) -> torch.Tensor:
         tensor, name = self._weights.read(key), self._table[key].name
-        if _is_finite(rounded := tensor.to(self._dtype)):
+        if _is_finite(rounded := tensor.to(self._dtype)) or self._table[key].buffer:  # A bound may be infinite.
             return rounded
         if _is_finite(tensor):
             raise InputError(f"{name} has values too large for {self._dtype}; use --dtype bf16 or fp32")

@@ -30,6 +30,7 @@ class Architecture(ABC):
     prompt_format: ClassVar[PromptFormat]
     # Globs over published tensors that the model has no place for. An export copies them from the decoder's source.
     carried_globs: ClassVar[tuple[str, ...]] = ()
+    in_transformers_4: ClassVar[bool] = True  # Whether an export is spelled so that 4.57 reads it too.
 
     tower: Tower
     projector: Projector
@@ -115,7 +116,7 @@ class Architecture(ABC):
 
     @property
     def parameters(self) -> int:
-        return sum(weight.size for weight in self.weights.values())
+        return sum(weight.size for weight in self.weights.values() if not weight.buffer)
 
 
 class TextModels(ABC):

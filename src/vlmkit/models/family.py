@@ -11,6 +11,7 @@ from vlmkit.base.errors import InputError, alternatives
 from vlmkit.config.keys import merged
 from vlmkit.config.schema import ParallelConfig
 from vlmkit.models.architecture import Architecture
+from vlmkit.models.families.gemma4 import Gemma4Architecture
 from vlmkit.models.families.llama4 import Llama4Architecture
 from vlmkit.models.families.mllama import MllamaArchitecture
 from vlmkit.models.families.qwen3_5 import Qwen3_5Architecture
@@ -20,6 +21,7 @@ from vlmkit.models.settings import Settings, SmallSizes, check_decoder, check_lo
 
 _ENTRY_POINTS = "vlmkit.families"
 _SHIPPED: list[type[Architecture]] = [
+    Gemma4Architecture,
     Llama4Architecture,
     MllamaArchitecture,
     Qwen3VLArchitecture,

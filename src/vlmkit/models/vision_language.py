@@ -83,9 +83,11 @@ class VisionLanguageModel(MegatronModule):
 
     def message_shape(self, batch: PackedBatch, chunk: int) -> Shape:
         """A pipeline message is the hidden states, then the features that `chunk` and later ones take."""
-        rows, levels = self.features_from(self.grid.layout.layers_of(chunk).start, batch)
+        layout = self.grid.layout
+        rows, levels = self.features_from(layout.layers_of(chunk).start, batch)
         tokens = batch.image_slots.shard_length * len(decoder_shards(self.grid))
-        return tokens + rows * levels, 1, self.language_model.shape.hidden
+        shape = self.language_model.shape
+        return tokens + rows * levels, 1, shape.hidden + shape.carried_width(layout.layers_of(chunk).start, layout)
 
     def _pack(self, hidden: torch.Tensor, features: torch.Tensor | None, batch: PackedBatch) -> torch.Tensor:
         _, levels = self.features_from(self.language_model.layers.stop, batch)

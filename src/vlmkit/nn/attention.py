@@ -18,6 +18,7 @@ from vlmkit.nn.linear import remade_by
 from vlmkit.nn.rotary import Rotation
 from vlmkit.nn.rows import copied_rows
 from vlmkit.parallel.accelerator import accelerator_of
+from vlmkit.parallel.band import Band
 from vlmkit.parallel.sequence import exchanged_heads, heads_to_tokens, tokens_to_heads
 from vlmkit.specs.layers import Attention
 
@@ -44,6 +45,14 @@ class CrossView:
     transforms: torch.Tensor  # The same, for the MLP's.
 
 
+@dataclass(frozen=True)
+class Sight:
+    """How one kind of layer sees a row, in a decoder whose layers differ in that."""
+
+    rotation: Rotation  # For this context rank's queries.
+    band: Band
+
+
 @dataclass(kw_only=True)
 class SequenceContext(PackedSeqParams):
     """Megatron hands this to each attention and router. These fields cover the whole sequence, on every rank."""
@@ -54,6 +63,7 @@ class SequenceContext(PackedSeqParams):
     windows: Windows | None = None
     cache: Cache | None = None  # While generating.
     chunk: int | None = None  # The tokens in a chunk of attention.
+    sights: dict[Attention, Sight] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)
@@ -105,7 +115,7 @@ class PackedAttention(torch.nn.Module):
                 query = (query * context.query_scale).to(query.dtype)
             if self.spec.chunked and context.chunks:
                 segments = context.chunks
-        store = KeyStore(context.cache, self, self._reach(context)) if context.cache else None
+        store = KeyStore(context.cache, self.spec.key_owner or self, self._reach(context)) if context.cache else None
         if store and context.cache and context.cache.is_step:
             store.append(key, value)
             return heads_to_tokens(store.attend(query), heads, self.context_group)
@@ -116,10 +126,14 @@ class PackedAttention(torch.nn.Module):
             query = query.contiguous()  # Or it would keep the first copy of the keys and values.
         if store:
             store.fill(key, value, segments, key_segments)
+        if (sight := context.sights.get(self.spec)) and not sight.band.is_plain:
+            return heads_to_tokens(_attend_in_band(query, key, value, sight.band), heads, self.context_group)
         return heads_to_tokens(self.kernel(query, key, value, segments, key_segments), heads, self.context_group)
 
     def _reach(self, context: SequenceContext) -> Reach:
-        return Reach(chunk=context.chunk if self.spec.chunked else None, fixed=self.spec.windowed)
+        return Reach(
+            chunk=context.chunk if self.spec.chunked else None, window=self.spec.window, fixed=self.spec.windowed
+        )
 
 
 class FusingSelfAttention(SelfAttention):
@@ -148,3 +162,10 @@ def attend(
 ) -> torch.Tensor:
     outputs = accelerator_of(query.device).attention(query, key, value, queries, keys, causal)
     return remade_by(torch.cat(outputs), lambda *parts: torch.cat(parts), *outputs) if len(outputs) > 1 else outputs[0]
+
+
+def _attend_in_band(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, band: Band) -> torch.Tensor:
+    """By torch's kernels under either backend."""
+    if not band.stretches:  # Other ranks still wait for every gradient.
+        return query + key[:0].sum() + value[:0].sum()
+    return accelerator_of(query.device).banded_attention(query, key, value, band)

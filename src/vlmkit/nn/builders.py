@@ -1,6 +1,7 @@
 """One builder for each kind of spec, which says what Megatron is to make of it, and each stack's config."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 
 from vlmkit.base.errors import InputError
-from vlmkit.nn import layers
+from vlmkit.nn import layers, sandwich
 from vlmkit.nn.attention import FusingSelfAttention, PackedAttention
 from vlmkit.nn.backend import BuildOptions
 from vlmkit.nn.delta_net import GatedDeltaNet
@@ -24,6 +25,7 @@ from vlmkit.nn.elementwise import gelu_tanh
 from vlmkit.nn.moe import RowBalancedRouter, ShardedMoELayer
 from vlmkit.specs.delta_net import DeltaNet
 from vlmkit.specs.layers import Activation, Attention, CrossAttention, Experts, Mlp, Sublayer
+from vlmkit.specs.sandwich import ClippedMlp, ExpertsBesideMlp, NormedAttention, SandwichLayer
 from vlmkit.specs.stack import Decoder, Layer, Stack
 
 _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -72,6 +74,16 @@ def _delta_net(spec: DeltaNet, options: BuildOptions) -> Built:
     return Built({"self_attention": module}, {}, ("input_layernorm", "self_attention.in_proj"))
 
 
+@build.register
+def _normed_attention(spec: NormedAttention, options: BuildOptions) -> Built:
+    """The module takes its heads from the spec, so a stack's layers may differ in them."""
+    module = ModuleSpec(sandwich.NormedSelfAttention, params={"spec": spec, "options": options})
+    settings = {"num_attention_heads": spec.heads, "add_bias_linear": False}
+    if spec.clipped:  # The bounds lie between the norm and the linears.
+        return Built({"input_layernorm": options.backend.norm, "self_attention": module}, settings)
+    return Built({"self_attention": module}, settings, ("input_layernorm", "self_attention.linear_qkv"))
+
+
 def _heads(spec: Attention) -> dict[str, Any]:
     heads = {"num_attention_heads": spec.heads, "num_query_groups": spec.kv_heads, "kv_channels": spec.head_dim}
     return heads | {"add_bias_linear": spec.bias}
@@ -89,6 +101,12 @@ def _mlp(spec: Mlp, options: BuildOptions) -> Built:
         return layers.WholeMLP.as_mlp_submodule(linears, own, **details)
 
     return Built({"mlp": module}, {}, ("pre_mlp_layernorm", "mlp.linear_fc1"))
+
+
+@build.register
+def _clipped_mlp(spec: ClippedMlp, options: BuildOptions) -> Built:
+    module = functools.partial(sandwich.ClippedMLP, spec.ffn, _ACTIVATIONS[spec.activation], options)
+    return Built({"pre_mlp_layernorm": options.backend.norm, "mlp": module}, {})
 
 
 @build.register
@@ -117,6 +135,13 @@ def _experts(spec: Experts, options: BuildOptions) -> Built:
     return Built({"pre_mlp_layernorm": backend.norm, "mlp": module}, settings)
 
 
+@build.register
+def _experts_beside_mlp(spec: ExpertsBesideMlp, options: BuildOptions) -> Built:
+    plain = _experts(spec, options)
+    parts = dataclasses.replace(plain.submodules["mlp"].keywords["submodules"], router=sandwich.ScaledRouter)
+    return Built({"mlp": functools.partial(sandwich.NormedMoELayer, options, submodules=parts)}, plain.settings)
+
+
 def layer_module(
     layer: Layer, options: BuildOptions, module: type[layers.RemakingLayer] = layers.PlainLayer
 ) -> ModuleSpec:
@@ -131,6 +156,10 @@ def layer_module(
             if not options.backend.norm_and_column_linear:
                 submodules[norm] = options.backend.norm
     parts = TransformerLayerSubmodules(**submodules, sharded_state_dict_keys_map=keys)
+    if isinstance(layer, SandwichLayer):
+        gating = layer.inputs and _ACTIVATIONS[layer.inputs.activation]
+        own = {"spec": layer, "options": options, "gating": gating, "skips": module is layers.LastLayer}
+        return ModuleSpec(sandwich.SandwichedLayer, own, parts)
     return ModuleSpec(layers.CrossAttentionLayer if layer.reads_images else module, submodules=parts)
 
 

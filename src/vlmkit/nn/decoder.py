@@ -18,8 +18,10 @@ from vlmkit.nn.cache import Cache
 from vlmkit.nn.layers import DeepStackLayer, LastLayer, block_input
 from vlmkit.nn.loss import Head, OutputLayer
 from vlmkit.nn.rotary import text_rotation
+from vlmkit.nn.sandwich import PerLayerInputs, sights_of
 from vlmkit.parallel.groups import tag
 from vlmkit.parallel.sequence import context_shards, decoder_shards, own_shard, select_for_output_layer, take
+from vlmkit.specs.sandwich import SandwichDecoder
 from vlmkit.specs.stack import Decoder
 
 
@@ -38,6 +40,9 @@ class LanguageModel(MegatronModule):
             _mark_padding(table.weight, shape.vocab, groups.tp.rank())
             if layout.tp == 1:
                 table.forward = functools.partial(self.grid.accelerator.look_up, table=table.weight)
+        self.layer_inputs = None
+        if self.is_first and isinstance(shape, SandwichDecoder) and shape.layer_inputs:
+            self.layer_inputs = PerLayerInputs(config, shape.layer_inputs, options)
         specs = [_decoder_layer(shape, options, layer) for layer in self.layers]
         self.decoder = TransformerBlock(
             config,
@@ -75,13 +80,18 @@ class LanguageModel(MegatronModule):
 
     def embed(self, batch: PackedBatch) -> torch.Tensor:
         """Return [this rank's tokens, 1, hidden]."""
-        return self.embedding(take(batch.tokens, context_shards(self.grid), self.grid).unsqueeze(0), position_ids=None)
+        ids = take(batch.tokens, context_shards(self.grid), self.grid).unsqueeze(0)
+        embedded, scale = self.embedding(ids, position_ids=None), self.shape.embedding_scale
+        # The published models were trained with the scale rounded to their precision.
+        return embedded if scale == 1 else embedded * torch.tensor(scale, dtype=embedded.dtype, device="cpu").item()
 
     def forward(
         self, hidden: torch.Tensor, features: torch.Tensor | None, batch: PackedBatch, cross: CrossView | None
     ) -> torch.Tensor:
         """`features` is [this rank's image features, levels, hidden], for DeepStack or cross-attention layers."""
         context = self._context(batch, cross)
+        if self.layer_inputs:
+            hidden = torch.cat([hidden, self.layer_inputs(hidden, batch)], dim=2)
         hidden = self.decoder(block_input(hidden, self.decoder), None, context=features, packed_seq_params=context)
         self.router_loss_sum = sum(context.router_losses.values(), self.router_loss_sum)
         for number, tokens in context.expert_tokens.items():  # Megatron counts layers from 1.
@@ -110,15 +120,15 @@ class LanguageModel(MegatronModule):
     def output(self, hidden: torch.Tensor, rows: torch.Tensor, labels: torch.Tensor | None) -> Any:
         selected = select_for_output_layer(hidden.squeeze(1), rows, self.grid)
         weight = self.tied_weight() if self.shape.tied else None
-        return self.output_layer(selected, labels, weight, self.shape.output_vocab)
+        return self.output_layer(selected, labels, weight, self.shape.output_vocab, self.shape.logit_cap)
 
     def _context(self, batch: PackedBatch, cross: CrossView | None = None) -> DecoderContext:
         query_scale = None
         if tuning := self.shape.temperature:
             query_scale = 1 + tuning.scale * torch.log1p((batch.positions[:, :1, None] + 1) // tuning.floor)
-        # Sequence parallelism and Transformer Engine's kernels each need certain counts of rows.
+        # Transformer Engine's kernels need certain counts of rows.
         reads_some = batch.labels is not None or (self.cache is not None and not self.cache.is_step)
-        skips = reads_some and not self.grid.layout.sp and self.config.transformer_impl == "local"
+        skips = reads_some and self.shape.can_skip_rows(self.grid.layout) and self.config.transformer_impl == "local"
         return DecoderContext(
             read_rows=batch.supervised.rows(context_shards(self.grid)) if skips else None,
             segments=batch.samples,
@@ -127,6 +137,7 @@ class LanguageModel(MegatronModule):
             chunk=self.shape.chunk,
             cache=self.cache,
             query_scale=query_scale,
+            sights=sights_of(self.shape, batch, self.grid, skips) if isinstance(self.shape, SandwichDecoder) else {},
             image_rows=batch.image_slots.rows(decoder_shards(self.grid)),
             routed_tokens=take(batch.tokens, own_shard(self.grid), self.grid),
             routed_row_ids=take(batch.row_ids, own_shard(self.grid), self.grid),

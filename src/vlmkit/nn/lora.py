@@ -102,16 +102,20 @@ class LinearLora(_Lora):
         self.group = group
         self.slices = group.size() if group else 1
         self.splits_tokens = self.slices > 1 and owner.sequence_parallel
+        self.same_inputs = self.slices > 1 and not (self.splits_tokens or splits_inputs(self.base))
+        has_own_rows = self.splits_tokens
+        if not group and self.base.part == "language":  # Each tensor rank applies all of it to its stream.
+            has_own_rows = vars(weight)["sequence_parallel"]
+            self.same_inputs = not has_own_rows
         for adapter in adapters:
             for matrix, axis in ((adapter.a, 1), (adapter.b, 0)):
                 parameter = self._hold(matrix, weight, {axis: group} if matrix.split else {})
-                if self.splits_tokens and not matrix.split:
+                if has_own_rows and not matrix.split:
                     tag(parameter, sum_gradients_across_tp_domain=True)
 
     def forward(self, inputs: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
         a, b = self._joined(list(self._matrices()), self.slices)
-        same_inputs = self.slices > 1 and not (self.splits_tokens or splits_inputs(self.base))
-        narrow = linear(self._dropped(inputs, 0 if same_inputs else dist.get_rank()), a) * self.scale
+        narrow = linear(self._dropped(inputs, 0 if self.same_inputs else dist.get_rank()), a) * self.scale
         if self.slices > 1:
             narrow = self._exchange()(narrow, group=self.group)
         return torch.addmm(output.flatten(0, -2), narrow.flatten(0, -2), b.T).view_as(output)

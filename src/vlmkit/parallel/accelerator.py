@@ -16,7 +16,8 @@ from torch.nn.attention import varlen
 
 from vlmkit.base.hardware import LOSS_CHUNK_ENTRIES
 from vlmkit.data.batch import Segments
-from vlmkit.parallel import cpu, cpu_kernels
+from vlmkit.parallel import band_kernels, cpu, cpu_kernels
+from vlmkit.parallel.band import Band
 from vlmkit.parallel.gradient_buffers import gradient_buffer
 
 _VARLEN_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
@@ -63,6 +64,10 @@ class Accelerator:
             q, k, v = (part.unflatten(0, (run[0], -1)).transpose(1, 2) for part in parts)
             outputs.append(self._batched_attention(q, k, v, causal).transpose(1, 2).flatten(0, 1))
         return outputs
+
+    def banded_attention(self, query: Tensor, key: Tensor, value: Tensor, band: Band) -> Tensor:
+        """Takes the band's queries, of which there are some, and the keys and values of all rows."""
+        raise NotImplementedError
 
     def _batched_attention(self, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
         grouped = query.shape[1] > key.shape[1]
@@ -155,6 +160,15 @@ class Cuda(Accelerator):
         output: Any = varlen.varlen_attn(query.contiguous(), key.contiguous(), value.contiguous(), *bounds, **options)
         return [output]
 
+    def banded_attention(self, query: Tensor, key: Tensor, value: Tensor, band: Band) -> Tensor:
+        flash, groups = self.has_flash_attention(query.dtype, query.shape[-1]), query.shape[1] // key.shape[1]
+        if groups > 1 and not (flash and _VARLEN_TAKES_GROUPS):
+            key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+        if flash:
+            return band_kernels.with_flash(query, key, value, band)
+        dtype = query.dtype if torch.cuda.get_device_capability() >= _AMPERE else torch.float32
+        return band_kernels.with_sdpa(query.to(dtype), key.to(dtype), value.to(dtype), band).to(query.dtype)
+
     def _batched_attention(self, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
         dtype = query.dtype if torch.cuda.get_device_capability() >= _AMPERE else torch.float32
         return super()._batched_attention(query.to(dtype), key.to(dtype), value.to(dtype), causal).to(query.dtype)
@@ -185,6 +199,9 @@ class Cpu(Accelerator):
 
     def keep_freed_memory(self) -> None:
         self._undo.enter_context(cpu.keeping_freed_memory())
+
+    def banded_attention(self, query: Tensor, key: Tensor, value: Tensor, band: Band) -> Tensor:
+        return band_kernels.TiledOnCpu.apply(query, key, value, band)
 
     def _batched_attention(self, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
         if causal and query.shape[2] in cpu_kernels.WORTHWHILE_LENGTHS:

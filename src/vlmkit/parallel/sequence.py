@@ -33,6 +33,12 @@ def context_shards(grid: Grid) -> range:
     return range(first, first + grid.layout.tp)
 
 
+def tower_shards(grid: Grid) -> range:
+    """The shards that the tower's tensor ranks gather for a product."""
+    first = grid.tower.cp.rank() * grid.layout.encoder_tp
+    return range(first, first + grid.layout.encoder_tp)
+
+
 def decoder_shards(grid: Grid) -> range:
     """The shards whose hidden states this rank holds between decoder layers."""
     return own_shard(grid) if grid.layout.sp else context_shards(grid)

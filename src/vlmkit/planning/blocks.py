@@ -42,7 +42,7 @@ class BlockUse:
     def flops(self) -> Iterator[Flops]:
         if not self.layer:
             return (product.flops for product in self.products)
-        return (each for sublayer, own in self.layer.with_products(self.products) for each in sublayer.flops(own))
+        return self.layer.flops(self.products)
 
 
 def holder_of(weight: Weight) -> Holder:
@@ -70,8 +70,8 @@ def _is_te_installed() -> bool:
 
 
 def skips_unread_rows(job: Job, layout: Layout) -> bool:
-    """Whether a dense last layer's MLP takes only the supervised rows."""
-    return not layout.sp and planned_backend(job) == "torch"
+    """Whether the products that no later row depends on, such as the last MLP's, take only the supervised rows."""
+    return job.architecture.decoder.can_skip_rows(layout) and planned_backend(job) == "torch"
 
 
 def adapter_matrices(job: Job) -> dict[str, list[Weight]]:
@@ -101,9 +101,9 @@ class _Walk:
         yield self._use(Block("projector", tuple(between)))
 
         embedding, *layers, head = blocks[-decoder.layers - 2 :]
-        self.features_flow, self.flows = self.flows and images, False
+        self.features_flow = self.flows and images
+        self.flows = self.features_flow and not decoder.cross_layers
         yield self._use(embedding)
-        self.flows |= self.features_flow and not decoder.cross_layers
         for block in layers:
             flowed, use = self.flows, self._use(block)
             if block.layer and block.layer.reads_images and not images:

@@ -208,7 +208,13 @@ class Activations:
     def message(self) -> float:
         """What goes from one pipeline chunk to the next."""
         features = self.work.images.features if self.job.architecture.decoder.cross_layers else 0
-        return self._decoder.stream * (1 + features / self.work.tokens)
+        return self._decoder.stream * (1 + features / self.work.tokens) + self._carried()
+
+    def _carried(self) -> float:
+        """The most that travels beside the stream."""
+        decoder = self.job.architecture.decoder
+        width = max(decoder.carried_width(layer, self.layout) for layer in (0, decoder.layers - 1))
+        return self._decoder.stream * width / decoder.hidden
 
     def inputs(self) -> float:
         """A micro-batch's pixels and rotary tables, which each rank holds whole."""
@@ -218,6 +224,7 @@ class Activations:
 
     def _layer(self, use: BlockUse, layer: Layer, sizes: TensorSizes) -> Held:
         mixer, mlp = (sublayer.held(products, sizes) for sublayer, products in layer.with_products(use.products))
+        mixer = mixer._replace(saved=mixer.saved + layer.kept_between(use.products, sizes))
         stream, working = sizes.stream, max(mixer.working - mlp.saved, mlp.working) + self._weight_gradient(use, sizes)
         if not use.backward:
             return Held(0, 2 * stream + max(mixer.working, mlp.working))
@@ -240,9 +247,12 @@ class Activations:
 
     def _embedding(self, use: BlockUse) -> Held:
         """On a GPU, or split, its gradient is made whole before it is added into the buffer."""
-        decoder = self.job.architecture.decoder
-        is_made = any(each.trains for each in use.entries) and not (self.on_cpu and self.layout.tp == 1)
-        return Held(0, decoder.vocab * decoder.hidden / self.layout.tp * self._size if is_made else 0)
+        job = self.job
+        weights = next(block.weights for block in job.architecture.blocks if block.place == "embedding")
+        table = max((each.size for each in weights if each.split and is_trained(job, each.key)), default=0)
+        made = 0 if self.on_cpu and self.layout.tp == 1 else table / self.layout.tp * self._size
+        # What is carried is kept as it is first made, and again each time that shared keys join it.
+        return Held((2 + use.backward) * self._carried(), made + 3 * self._carried())
 
     def _head(self, use: BlockUse) -> Held:
         (output,), size, layout, stream = use.products, self._size, self.layout, self._decoder.stream
@@ -251,6 +261,7 @@ class Activations:
         chunk = max(LOSS_CHUNK_ROWS * vocabulary, LOSS_CHUNK_ENTRIES["cpu" if self.on_cpu else "cuda"])
         chunk = min(rows * vocabulary, chunk)
         logits = chunk * (4 + size if size < 4 else 4)
+        logits += 4 * chunk if self.job.architecture.decoder.logit_cap else 0  # The cap's slope.
         is_in_place = not self.job.config.objective and (size == 4 or not self.on_cpu)
         of_weight = 0 if is_in_place else vocabulary * output.inputs
         gradients = (rows * (1 + output.passes) * output.inputs + of_weight * output.trains) * size

@@ -4,7 +4,10 @@ Those are of the matrix products, attention's among them, that a step cannot do 
 causal attention, gradients that nothing needs and recompute do not count.
 """
 
+import bisect
 import functools
+import itertools
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -15,7 +18,8 @@ from vlmkit.config.schema import Config
 from vlmkit.job.job import Job
 from vlmkit.models.architecture import Architecture
 from vlmkit.planning.blocks import block_uses, skips_unread_rows
-from vlmkit.specs.costs import ImageWork, ScanWork, Work, pairs_within
+from vlmkit.specs.costs import ImageWork, ScanWork, Work
+from vlmkit.specs.stack import Decoder
 
 if TYPE_CHECKING:
     import numpy as np
@@ -47,13 +51,17 @@ def assumed_rows(config: Config, architecture: Architecture) -> Rows:
 def assumed_work(config: Config, architecture: Architecture) -> Work:
     rows = assumed_rows(config, architecture)
     tokens, length = rows.row_tokens * config.train.micro_batch, rows.sample_tokens
-    samples, chunk = tokens / length, architecture.decoder.chunk or length
-    images = architecture.tower.sample_work(length, length * rows.image_share, config.data)
+    samples, decoder, tower = tokens / length, architecture.decoder, architecture.tower
+    images = tower.sample_work(length, length * rows.image_share, config.data)
+    answer = length * (1 - rows.supervised_share)  # Where it starts.
+    ahead = max(0, images.tower_pairs / tower.patches_per_token**2 - images.features) / 2 * _sees_ahead(decoder)
     return Work(
         tokens=tokens,
         supervised=tokens * rows.supervised_share,
-        causal_pairs=samples * _causal_pairs(length),
-        chunked_pairs=samples * (length // chunk * _causal_pairs(chunk) + _causal_pairs(length % chunk)),
+        causal_pairs=samples * decoder.pairs(0, length, local=False),
+        local_pairs=samples * (decoder.pairs(0, length, local=True) + ahead),
+        read_causal_pairs=samples * decoder.pairs(answer, length, local=False),
+        read_local_pairs=samples * decoder.pairs(answer, length, local=True),
         image_tokens=tokens * rows.image_share,
         images=ImageWork(*(samples * each for each in images)),
         scan=ScanWork.of([length], samples),
@@ -69,24 +77,30 @@ def heaviest_work(config: Config, architecture: Architecture) -> Work | None:
 
 def batch_work(batch: Any, architecture: Architecture) -> Work:
     """Takes a PackedBatch, and reads none of its tensors."""
-    tokens = batch.token_count
+    tokens, decoder = batch.token_count, architecture.decoder
+    starts = [0, *itertools.accumulate(batch.samples.lengths)]
+    samples = [range(start, stop) for start, stop in itertools.pairwise(starts) if stop <= tokens]
+    ahead = sum(math.comb(len(image), 2) for image in batch.image_slots.runs) * _sees_ahead(decoder)
 
-    def causal_pairs(lengths: tuple[int, ...]) -> float:
-        return (pairs_within(tokens, lengths, lengths) + tokens) / 2
+    def pairs(runs: Iterable[range], local: bool) -> float:
+        places = ((run, starts[bisect.bisect(starts, run.start) - 1]) for run in runs)
+        return sum(decoder.pairs(run.start - start, run.stop - start, local) for run, start in places)
 
     return Work(
         tokens=tokens,
         supervised=len(batch.supervised),
-        causal_pairs=causal_pairs(batch.samples.lengths),
-        chunked_pairs=causal_pairs((batch.chunks or batch.samples).lengths),
+        causal_pairs=pairs(samples, local=False),
+        local_pairs=pairs(samples, local=True) + ahead,
+        read_causal_pairs=pairs(batch.supervised.runs, local=False),
+        read_local_pairs=pairs(batch.supervised.runs, local=True),
         image_tokens=len(batch.image_slots),
         images=architecture.tower.batch_work(batch),
         scan=ScanWork.of(batch.samples.lengths[: batch.sample_count]),
     )
 
 
-def _causal_pairs(length: int) -> float:
-    return length * (length + 1) / 2
+def _sees_ahead(decoder: Decoder) -> bool:
+    return any(attention.two_way_images for attention in decoder.attentions)
 
 
 class FlopCount:
@@ -106,7 +120,7 @@ class FlopCount:
     def of_sample(self, tokens: Any, patches: Any, tower_pairs: Any) -> Any:
         """A sample's rough cost, to share out rows by. It takes numbers, or arrays of them."""
         rates, tower = self._rates(True), self._architecture.tower
-        pairs = (rates["causal_pairs"] + rates["chunked_pairs"]) / 2 * tokens * tokens
+        pairs = (rates["causal_pairs"] + rates["local_pairs"]) / 2 * tokens * tokens
         per_patch = rates["patches"] + rates["features"] / tower.merge**2
         return 1.0 * rates["tokens"] * tokens + pairs + per_patch * patches + 1.0 * rates["tower_pairs"] * tower_pairs
 

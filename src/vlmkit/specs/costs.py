@@ -44,15 +44,18 @@ class Work:
     tokens: float
     supervised: float
     causal_pairs: float  # Of a query and a key, in one layer.
-    chunked_pairs: float  # The same, in a layer that attends within chunks.
+    local_pairs: float  # The same, in a layer that attends within chunks or a window.
+    read_causal_pairs: float  # Those of the two whose query is supervised.
+    read_local_pairs: float
     image_tokens: float
     images: ImageWork
     scan: ScanWork
 
     def count(self, name: str, skips: bool = False) -> float:
-        """`read` is the rows of the last layer's MLP, which may skip those that the loss does not read."""
+        """`read` is the rows of a product that may skip those that the loss does not read."""
         if name == "read":
             return self.supervised if skips else self.tokens
+        name = name if skips else name.removeprefix("read_")
         return getattr(next((part for part in (self.images, self.scan) if name in part._fields), self), name)
 
 

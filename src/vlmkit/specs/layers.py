@@ -1,7 +1,7 @@
 """What each kind of sublayer states about itself: its weights, how they split, its FLOPs and what it keeps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -124,6 +124,13 @@ class Attention(Mixer):
     qk_norm: Literal["learned", "weightless"] | None = None  # A weightless one applies only after a rotary.
     bias: bool = False
     gated: bool = False  # Whether each query has a gate beside it, whose sigmoid scales the head's output.
+    window: int | None = None  # How many tokens it sees back, with the query's own.
+    two_way_images: bool = False  # Whether the tokens of one image all see each other, within the window.
+
+    @property
+    def key_owner(self) -> Hashable | None:
+        """Alike for the layers that attend to the same keys and values."""
+        return None
 
     @property
     def width(self) -> int:
@@ -134,7 +141,7 @@ class Attention(Mixer):
         """The count of `Work` that has its pairs of a query and a key."""
         if not self.causal:
             return "tower_pairs"
-        return "chunked_pairs" if self.chunked else "causal_pairs"
+        return "local_pairs" if self.chunked or self.window else "causal_pairs"
 
     def weights(self, stream: Stream) -> Iterator[Weight]:
         key, names = "self_attention.linear_qkv", self.names
@@ -288,21 +295,26 @@ class Experts(Sublayer):
         return Mlp(self.shared_ffn, self.activation, True, names) if self.shared_ffn else None
 
     def weights(self, stream: Stream) -> Iterator[Weight]:
-        width, at, packing = stream.width, self.published, StackedExperts(self.transposed)
+        width, at = stream.width, self.published
         yield from stream.norm.weights("pre_mlp_layernorm.", "post_attention_layernorm", width)
         yield from linear("mlp.router", [f"{at}.{self.router}"], (self.count, width), "router", stream.std, split=False)
-        matrices: tuple[tuple[Role, str, tuple[int, ...], float], ...] = (
-            ("fc1", "gate_up_proj", (self.count, 2 * self.ffn, width), stream.std),
-            ("fc2", "down_proj", (self.count, width, self.ffn), stream.output_std),
-        )
-        for role, name, shape, std in matrices:
-            stacked = Weight(f"mlp.experts.experts.linear_{role}.weight", (f"{at}.experts.{name}",), shape, std=std)
-            yield replace(stacked, packing=packing, split="expert", role=role, routes=self.top_k, module=at)
+        yield from self.stacks(f"{at}.experts", stream)
         if shared := self.shared:  # Its module holds its gate first.
             yield from (replace(weight, order=1) for weight in shared.linears("mlp.shared_experts", stream))
         if self.shared_gate:
             names = (f"{at}.shared_expert_gate.weight",)
             yield Weight("mlp.shared_experts.gate_weight", names, (1, width), std=stream.std)
+
+    def stacks(self, at: str, stream: Stream) -> Iterator[Weight]:
+        """`at` is their published module."""
+        width, packing = stream.width, StackedExperts(self.transposed)
+        matrices: tuple[tuple[Role, str, tuple[int, ...], float], ...] = (
+            ("fc1", "gate_up_proj", (self.count, 2 * self.ffn, width), stream.std),
+            ("fc2", "down_proj", (self.count, width, self.ffn), stream.output_std),
+        )
+        for role, name, shape, std in matrices:
+            stacked = Weight(f"mlp.experts.experts.linear_{role}.weight", (f"{at}.{name}",), shape, std=std)
+            yield replace(stacked, packing=packing, split="expert", role=role, routes=self.top_k, module=at)
 
     def split_sizes(self) -> Iterator[tuple[str, int]]:
         """The routed ones are split by `ep` and `etp`, which must divide `count` and `ffn`."""

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from vlmkit.specs.costs import Product
+from vlmkit.config.schema import Layout
+from vlmkit.specs.costs import Flops, Product, TensorSizes
 from vlmkit.specs.layers import Attention, CrossAttention, Experts, Mixer, Mlp, Norm, Stream, Sublayer, under
 from vlmkit.weights.table import EMBEDDING_KEY, MLP_ROLES, OUTPUT_KEY, Weight
 
@@ -51,6 +52,13 @@ class Layer:
         """The mixer and then the MLP, each with its own of the layer's products."""
         yield self.mixer, [product for product in products if not product.in_mlp]
         yield self.mlp, [product for product in products if product.in_mlp]
+
+    def flops(self, products: Sequence[Product]) -> Iterator[Flops]:
+        return (each for sublayer, own in self.with_products(products) for each in sublayer.flops(own))
+
+    def kept_between(self, products: Sequence[Product], sizes: TensorSizes) -> float:
+        """The bytes that it keeps for the backward pass beyond what its sublayers do."""
+        return 0
 
 
 class Block(NamedTuple):
@@ -123,6 +131,8 @@ class Decoder(Stack):
     chunk: int | None = None  # The tokens within which a chunked attention stays.
     deepstack_levels: int = 0  # The first this many layers each have image features added to their output.
     input_only_tokens: int = 0  # The last this many of `vocab` have an embedding but no logit.
+    embedding_scale: float = 1.0  # Of the text's embeddings, and not of image features.
+    logit_cap: float | None = None  # A logit x becomes cap * tanh(x / cap).
 
     @property
     def output_vocab(self) -> int:
@@ -146,6 +156,34 @@ class Decoder(Stack):
     def cross_layers(self) -> list[int]:
         return [number for number, layer in enumerate(self.stack) if layer.reads_images]
 
+    def pairs(self, start: float, stop: float, local: bool) -> float:
+        """Of a query at these places of a sample and a key up to it, in a plain layer or one of chunks or a window."""
+        window = max(attention.window or 0 for attention in self.attentions) if local else 0
+
+        def before(length: float) -> float:
+            reach = (local and self.chunk) or window or math.inf
+            if length <= reach:
+                return length * (length + 1) / 2
+            return (
+                before(reach) + (length - reach) * reach
+                if window
+                else length // reach * before(reach) + before(length % reach)
+            )
+
+        return before(stop) - before(start)
+
+    def carried_width(self, layer: int, layout: Layout) -> int:
+        """The channels that a rank's stream has beyond `hidden`, where it enters a pipeline chunk at this layer."""
+        return 0
+
+    def can_skip_rows(self, layout: Layout) -> bool:
+        """Sequence parallelism needs equal counts of rows."""
+        return not layout.sp
+
+    def rows_of(self, weight: Weight, number: int) -> str | None:
+        """The count of `Work` that a weight of this layer multiplies."""
+        return "read" if weight.role in MLP_ROLES and self.skips_unread_rows(number) else weight.rows
+
     def skips_unread_rows(self, number: int) -> bool:
         """Whether this layer's MLP may pass over the rows that the loss does not read. A router's loss reads all."""
         is_plain = number not in self.expert_layers and number not in self.cross_layers
@@ -157,7 +195,7 @@ class Decoder(Stack):
         yield Block("embedding", (replace(table, std=std, aliases=output if self.tied else ()),))
         for number, (layer, weights) in enumerate(zip(self.stack, self.layer_weights(), strict=True)):
             if self.skips_unread_rows(number):
-                weights = tuple(replace(each, rows="read") if each.role in MLP_ROLES else each for each in weights)
+                weights = tuple(replace(each, rows=self.rows_of(each, number)) for each in weights)
             weights = under(f"{_KEY}.layers.{number}", f"{model}.layers.{number}", weights, "language", number)
             yield Block("decoder", weights, layer)
         head = under(_KEY, model, self.norm.weights("final_layernorm.", "norm", self.hidden), "language", -1)

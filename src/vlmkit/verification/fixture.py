@@ -60,7 +60,7 @@ def write_model(job: Job, folder: Path) -> None:
     tokens = architecture.prompt_format.token_settings
     ids = {key: processor.tokenizer.convert_tokens_to_ids(token) for key, token in tokens.items()}
     config: dict[str, Any] = {**(job.config.model.architecture or {}), **ids}
-    config["text_config"] = config["text_config"] | {"pad_token_id": None}  # The real one is past the small vocabulary.
+    config["text_config"] = config["text_config"] | {"pad_token_id": processor.tokenizer.pad_token_id}
     (folder / "config.json").write_text(json.dumps(config))
 
 

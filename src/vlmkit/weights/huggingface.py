@@ -39,7 +39,7 @@ def from_published(weight: Weight, tensors: Sequence[torch.Tensor]) -> torch.Ten
 def to_published(weight: Weight, tensor: torch.Tensor) -> list[torch.Tensor]:
     match weight.packing:
         case Plain(published_shape=shape):
-            return [tensor.reshape(shape or weight.shape)]
+            return [tensor.reshape(weight.shape if shape is None else shape)]
         case GateUp():
             return list(tensor.chunk(2))
         case Qkv(groups=groups, queries_per_group=queries):

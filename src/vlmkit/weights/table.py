@@ -11,12 +11,14 @@ from typing import Literal
 
 Part = Literal["language", "vision", "projector"]
 # What a matrix product is for. `projector` is a projector that is one linear.
-Role = Literal["qkv", "q", "kv", "proj", "fc1", "fc2", "router", "projector", "patch_embedding", "output"]
+Role = Literal[
+    "qkv", "q", "kv", "proj", "fc1", "fc2", "router", "layer_input", "projector", "patch_embedding", "output"
+]
 MLP_ROLES = ("router", "fc1", "fc2")
 INPUT_SPLIT_ROLES = ("proj", "fc2")  # Tensor ranks divide the inputs of these, and the outputs of the others.
 EMBEDDING_KEY = "language_model.embedding.word_embeddings.weight"
 OUTPUT_KEY = "language_model.output_layer.weight"
-_ADAPTED_ROLES = ("qkv", "q", "kv", "proj", "fc1", "fc2", "projector")
+_ADAPTED_ROLES = ("qkv", "q", "kv", "proj", "fc1", "fc2", "layer_input", "projector")
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class Weight:
     layer: int | None = None  # A decoder layer; -1 follows the last one, and None precedes the first.
     std: float = 0.0  # Fresh values are normal with this spread around `mean`.
     mean: float = 0.0
+    buffer: bool = False  # Saved with the parameters, but not counted among them, and never trained.
     aliases: tuple[str, ...] = ()  # Published names that may hold a copy, as a tied output layer does.
     role: Role | None = None  # Of the matrix of a product.
     rows: str | None = None  # The count of `Work` that it multiplies, where that is not its block's.

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from vlmkit.models.towers.gemma4 import Gemma4Tower
 from vlmkit.models.towers.llama4 import Llama4Tower
 from vlmkit.models.towers.mllama import MllamaTower
 from vlmkit.models.towers.qwen3_vl import Qwen3VLTower
@@ -20,6 +21,12 @@ _NO_VIDEO = {"data.video_*": "this model takes no video"}
 
 SMOLVLM = PromptFormat(
     "vlmkit.models.prompts.smolvlm:SmolVLMTaskEncoder", SiglipTower, {"image_token_id": "<image>"}, _NO_VIDEO
+)
+GEMMA4 = PromptFormat(
+    "vlmkit.models.prompts.gemma4:Gemma4TaskEncoder",
+    Gemma4Tower,
+    {"image_token_id": "<|image|>", "boi_token_id": "<|image>", "eoi_token_id": "<image|>"},
+    {"data.video_*": "vlmkit gives this model no video"},
 )
 LLAMA4 = PromptFormat(
     "vlmkit.models.prompts.llama4:Llama4TaskEncoder",

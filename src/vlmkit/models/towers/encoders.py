@@ -1,10 +1,13 @@
 """The towers' modules, each built from its description beside this file."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from megatron.core.transformer import MegatronModule, TransformerConfig
 
 from vlmkit.data.batch import CrossBatch, PackedBatch
+from vlmkit.models.towers.gemma4 import Gemma4Tower
 from vlmkit.models.towers.llama4 import Llama4Tower
 from vlmkit.models.towers.mllama import MllamaTower
 from vlmkit.models.towers.qwen3_vl import Qwen3VLTower
@@ -12,9 +15,12 @@ from vlmkit.models.towers.siglip import SiglipTower
 from vlmkit.nn.attention import Windows
 from vlmkit.nn.backend import BuildOptions
 from vlmkit.nn.builders import tower_config
+from vlmkit.nn.elementwise import rms_norm
 from vlmkit.nn.layers import GeluMLP
+from vlmkit.nn.rotary import Rotation
+from vlmkit.nn.sandwich import unscaling
 from vlmkit.nn.tower import PatchEncoder, encode
-from vlmkit.parallel.sequence import gather_shards
+from vlmkit.parallel.sequence import gather_shards, take, tower_shards
 
 
 class SiglipEncoder(PatchEncoder):
@@ -99,6 +105,39 @@ class Llama4Encoder(PatchEncoder):
         sources = F.pad(sources, (0, 0, 0, -features % shards if features else shards))
         patches = gather_shards(hidden, self.options.grid).index_select(0, self.shard(sources).flatten())
         return patches.view(-1, merge**2 * hidden.shape[1])
+
+
+class _RotationByAxis(Rotation):
+    """Each axis has one half of a head, and pairs the channels within that."""
+
+    def __call__(self, heads: torch.Tensor) -> torch.Tensor:
+        return super().__call__(heads.unflatten(-1, (2, -1))).flatten(-2)
+
+
+class Gemma4Encoder(PatchEncoder):
+    def __init__(self, tower: Gemma4Tower, options: BuildOptions) -> None:
+        shape = tower.encoder
+        super().__init__(shape, options, tower.patch_values, table_rows=2 * tower.positions, bias=False)
+        self.merge, self.standardized = tower.merge, tower.standardized
+        self.encoder = self.build_encoder(shape)
+        if tower.standardized:
+            self.std_bias = torch.nn.Parameter(torch.empty(shape.hidden, dtype=options.dtype))
+            self.std_scale = torch.nn.Parameter(torch.empty(shape.hidden, dtype=options.dtype))
+
+    def forward(self, batch: PackedBatch) -> torch.Tensor:
+        """The task encoder has put each square's patches next to each other. Its matrix takes channels last."""
+        images, shape, context = batch.images, self.shape, self.context(batch.images)
+        pixels = self.shard(images.pixels).unflatten(1, (3, -1)).mT.flatten(1)
+        hidden = self.patch_embedding(pixels) + F.embedding(self.shard(images.table_rows), self.position_table).sum(1)
+        assert context.rotation
+        rotation = unscaling(context.rotation, shape.head_dim)
+        own = (take(each, tower_shards(self.options.grid), self.options.grid) for each in (rotation.cos, rotation.sin))
+        cos, sin = (each.unflatten(-1, (2, -1)) for each in own)
+        (hidden,) = encode(self.encoder, hidden, replace(context, rotation=_RotationByAxis(cos, sin, False)))
+        pooled = hidden.unflatten(0, (-1, self.merge**2)).mean(dim=1, dtype=torch.float32) * shape.hidden**0.5
+        if self.standardized:
+            pooled = (pooled - self.std_bias) * self.std_scale
+        return rms_norm(pooled, None, shape.norm.eps).to(hidden.dtype)
 
 
 class GatedTable(torch.nn.Module):
