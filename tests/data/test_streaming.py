@@ -130,7 +130,8 @@ def decoded(monkeypatch):
 
 def test_each_image_is_decoded_only_where_its_patches_go(decoded):
     """Three images of one size lie in two shards, so only the middle one is needed twice."""
-    samples = [chat("q", "a", images=[noise_image(f"{row}{n}.png", 64, 64, n) for n in range(3)]) for row in "abcd"]
+    rows = [[noise_image(f"{row}{n}.png", 64, 64, [ord(row), n]) for n in range(3)] for row in "abcd"]
+    samples = [chat("q", "a", images=images) for images in rows]
     data, keys = write_jsonl(Path("chats.jsonl"), samples), ("data.pack=false", "train.steps=1", "data.workers=1")
     lines = train_on_ranks(*short_run(data, "split", *keys, "parallel.tp=2", "parallel.pp=2"))
     needed = [("0", "0"), ("0", "1"), ("1", "1"), ("1", "2")]

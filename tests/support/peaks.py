@@ -14,9 +14,8 @@ PEAK_TOLERANCE = 0.1
 def full_row_words(folder, is_real):
     """Four layers of Qwen3-VL 2B and a row of nearly 8,192 tokens, half of them of images. Or all of it small."""
     side, images, text = (1024, 4, 2000) if is_real else (128, 4, 150)
-    sample = chat(
-        "<image>" * images + "x" * text, "y" * text, images=[noise_image(folder / "row.png", side, side)] * images
-    )
+    files = [noise_image(folder / f"{number}.png", side, side, seed=number) for number in range(images)]
+    sample = chat("<image>" * images + "x" * text, "y" * text, images=files)
     words = ["recipe=qwen3_vl_2b", "model.pretrained=null", f"data.train={write_jsonl(folder / 'row.jsonl', [sample])}"]
     words += ["train.global_batch=1", "train.steps=2", "train.recompute=none", "data.pack=false"]
     words += ["data.seq_length=8192", f"data.max_pixels={side * side}", "data.min_pixels=null"]

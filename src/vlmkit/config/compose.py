@@ -69,6 +69,8 @@ def unresolved(words: Sequence[str]) -> keys.Tree:
 
 def _of_files(search: SearchPath, overrides: Overrides) -> keys.Tree:
     start = Config(name=as_literal(search.recipe.stem)) if search.recipe else Config(choose=[*_CHOSEN_WITHOUT_RECIPE])
+    if not search.recipe:
+        start.train.cache_features = "auto"
     tree = dataclasses.asdict(start)
     dropped = {group: name for group, name in overrides.removed.items() if group in PRESET_GROUPS}
     for file, content in search.contents(overrides.presets, dropped, overrides.groups):

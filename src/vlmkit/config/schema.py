@@ -127,6 +127,8 @@ class TrainConfig:
     val_every: int = at_least(0, 500)
     max_skipped_updates: int = at_least(0, 3)  # In a row.
     stall_seconds: int = at_least(0, 1800)
+    cache_features: Any = field(default=False, metadata=SWITCH)  # Without a recipe it is `auto`.
+    feature_cache_gb: float = at_least(0, 20.0)
 
 
 @dataclass

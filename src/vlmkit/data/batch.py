@@ -78,6 +78,7 @@ class Patches(_Tensors):
     segments: Segments  # One per image or tile, then any padding.
     features: int  # The image tokens that the tower makes of them.
     load: "Callable[[torch.device], Patches] | None" = None  # Of an outline: it gives the patches themselves.
+    encoded: torch.Tensor | None = None  # What the model's `image_features` would give, which then spares the tower.
 
     @classmethod
     def blank(cls, patches: int, values: int, taps: int) -> Self:

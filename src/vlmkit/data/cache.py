@@ -16,7 +16,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from vlmkit.base.errors import InputError, RunError
-from vlmkit.base.files import read_json
+from vlmkit.base.files import read_json, write_whole
 
 _NAME = re.compile(r"([a-z]+-[0-9a-f]{24}(-\d+)?|demo-digits-\d+)(\.partial)?")  # The folder may hold other things.
 _LABEL = "entry.json"
@@ -56,6 +56,16 @@ def cached_folder(name: str, build: Callable[[Path], object], what: str, say: Ca
     raise InputError(f"{lack}, and neither can {spare.parent}; set VLMKIT_CACHE to a folder with room")
 
 
+def open_growing(folder: Path, what: str) -> None:
+    """Make a folder that its users fill themselves, and count it as in use from here on."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    _lock(folder, fcntl.LOCK_SH)
+    folder.mkdir(exist_ok=True)
+    os.utime(folder)
+    if not (folder / _LABEL).exists():
+        write_whole(folder / _LABEL, json.dumps({"what": what}))
+
+
 def final_place(partial: Path) -> Path:
     """Where a folder that is being built is going to be."""
     return partial.with_suffix("")
@@ -92,7 +102,11 @@ def _is_sound(folder: Path) -> bool:
 
 
 def _sizes(folder: Path) -> list[tuple[int, Path]]:
-    return sorted((file.stat().st_size, file) for file in folder.rglob("*") if file.is_file() and file.name != _LABEL)
+    sizes = []
+    for file in folder.rglob("*"):
+        with contextlib.suppress(FileNotFoundError):  # A running job may rename or delete features.
+            sizes += [(file.stat().st_size, file)] if file.is_file() and file.name != _LABEL else []
+    return sorted(sizes)
 
 
 def _fingerprints(folder: Path) -> dict[str, list[int]]:

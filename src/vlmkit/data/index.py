@@ -75,7 +75,7 @@ class SampleIndex:
 def load_index(source: DataSource, encoder: ChatTaskEncoder, say: Callable[[str], None]) -> SampleIndex:
     data = encoder.data
     identity = [
-        [_code_digests(encoder), str(cache_root()), encoder.fingerprint()],
+        [code_digests(encoder), str(cache_root()), encoder.fingerprint()],
         [str(source), str(source.media_root), *reading_keys(data)],
         [[str(file), _stamp(str(file))] for file in source.files()],
     ]
@@ -109,7 +109,7 @@ def lot_of(content: bytes) -> int:
     return int.from_bytes(content[:4], "little")
 
 
-def _code_digests(encoder: ChatTaskEncoder) -> list[str]:
+def code_digests(encoder: ChatTaskEncoder) -> list[str]:
     """An upgrade, or an edit to a registered family, can change how a sample is read or counted."""
     parts = filter(None, (encoder, encoder.video, encoder.architecture))
     classes = {each for part in parts for each in type(part).__mro__} - set(TaskEncoder.__mro__)

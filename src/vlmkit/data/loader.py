@@ -1,14 +1,17 @@
 """Load one rank's share of each step.
 
 A step's counts and shapes must be known before it runs, so its text comes first, whole, with outlines for the images.
-The images then follow one micro-batch at a time, as bytes, and only those that this rank's part of the tower takes.
+The images then follow one micro-batch at a time.
 """
 
+import contextlib
 import functools
 import itertools
 import math
 import os
-from collections.abc import Collection, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -16,17 +19,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from vlmkit.data.batch import PackedBatch, Patches, joined_images
-from vlmkit.data.conversation import Conversation, Problem, SampleError
+from vlmkit.data.batch import PackedBatch, Patches
+from vlmkit.data.conversation import Conversation, SampleError
 from vlmkit.data.corpus import Corpus
-from vlmkit.data.encoding.pixels import PixelRun, with_pixels
-from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
+from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, Visual
 from vlmkit.data.order import Cursor, Row, RowPlan, deal
 from vlmkit.data.parcels import made_ahead
+from vlmkit.data.repeats import Use, distinct, key_of, spans
+from vlmkit.data.tower_input import Failures, ImageReader, ImageStream, Order, SharedImages, Sharing, Span, TowerInput
 from vlmkit.data.workers import check_room_for
 
 Rows = list[Row]  # A micro-batch's.
-Failures = dict[int, Problem]  # By the sample's number.
+Round = list[Rows]  # The micro-batches that the ranks of a pool run at one time.
+_KEY_THREADS = 8  # Of the text's worker, which would otherwise wait for one file after another.
 
 
 @dataclass(frozen=True)
@@ -40,91 +45,96 @@ class Share:
     micro_batch_multiple: int = 1
     costs: np.ndarray | None = None  # Of each sample; without them, its length stands in.
     patch_shards: range | None = None  # Those of a micro-batch's patches that it takes, if not all.
+    pool: int = 1  # So many consecutive ranks share their towers' work.
 
-    def of(self, rows: list[Row], corpus: Corpus) -> list[Rows]:
+    @property
+    def mates(self) -> range:
+        """The ranks of the pool, counted from this one."""
+        return range(-(self.rank % self.pool), self.pool - self.rank % self.pool)
+
+    def of(self, rows: list[Row], corpus: Corpus) -> list[Round]:
         """Collectives must match, so all ranks get as many micro-batches, some empty in a short step."""
-        hand = deal(rows, corpus.lengths if self.costs is None else self.costs, self.ranks)[self.rank]
+        hands = deal(rows, corpus.lengths if self.costs is None else self.costs, self.ranks)
         rounds = math.ceil(len(rows) / (self.ranks * self.micro_batch * self.micro_batch_multiple))
         starts = range(0, rounds * self.micro_batch_multiple * self.micro_batch, self.micro_batch)
-        return [_without(hand[start : start + self.micro_batch], corpus.lost) for start in starts]
+        pooled = ([hands[self.rank + mate][at : at + self.micro_batch] for mate in self.mates] for at in starts)
+        return [_without(each, corpus.lost) for each in pooled]
 
 
-def _without(rows: Rows, numbers: Collection[int]) -> Rows:
-    return [[number for number in row if number not in numbers] for row in rows]
+def _without(round_: Round, numbers: Collection[int]) -> Round:
+    return [[[number for number in row if number not in numbers] for row in rows] for rows in round_]
 
 
 class _Text(NamedTuple):
     outline: PackedBatch
     sources: list[str]
     failures: Failures
-
-
-class _Images(NamedTuple):
-    patches: Patches  # Without their pixels.
-    runs: list[PixelRun]
-    failures: Failures
+    uses: list[Use]  # Of the outline's images.
+    pooled: list[list[Use]]  # Of each rank of the pool. They count samples whose text fails, as the others cannot tell.
 
 
 class _Reader:
     """The work that is done in the workers, if there are any."""
 
-    def __init__(self, corpus: Corpus, encoder: ChatTaskEncoder, patch_shards: range | None) -> None:
-        self.corpus, self.encoder = corpus, encoder
-        self.shards = range(encoder.form.shards) if patch_shards is None else patch_shards
+    def __init__(self, corpus: Corpus, encoder: ChatTaskEncoder, share: Share, sharing: Sharing | None) -> None:
+        self.corpus, self.encoder, self._mates = corpus, encoder, share.mates
+        shards = range(encoder.form.shards) if share.patch_shards is None else share.patch_shards
+        self.sharing = sharing if shards else None
+        self.images = ImageReader(self._sample, encoder, shards, share.mates, sharing and sharing.store)
         self._readers: dict[int, Any] = {}  # By process, since forked workers would share a file position.
 
-    def texts(self, micro_batches: list[Rows]) -> list[_Text]:
-        return list(map(self.text, micro_batches))
+    def texts(self, rounds: list[Round], mapping: Callable[..., Iterator[str]] = map) -> list[_Text]:
+        return [self.text(each, mapping) for each in rounds]
 
-    def text(self, rows: Rows) -> _Text:
-        encoded: list[list[Any]] = [[] for _ in rows]
+    def texts_with_threads(self, rounds: list[Round]) -> list[_Text]:
+        with ThreadPoolExecutor(_KEY_THREADS) as threads:
+            return self.texts(rounds, threads.map)
+
+    def text(self, round_: Round, mapping: Callable[..., Iterator[str]] = map) -> _Text:
+        samples = [{number: self._sample(number) for row in rows for number in row} for rows in round_]
+        pooled = [self._uses(rows, own, mapping) for rows, own in zip(round_, samples, strict=True)]
+        place = self._mates.index(0)
+        encoded: list[list[Any]] = [[] for _ in round_[place]]
         sources, failures = [], {}
-        for row, own in zip(rows, encoded, strict=True):
-            for number, sample in zip(row, map(self._sample, row), strict=True):
+        for row, own in zip(round_[place], encoded, strict=True):
+            for number, sample in zip(row, map(samples[place].__getitem__, row), strict=True):
                 try:
                     own.append(self.encoder.outline_sample(sample))
                     sources.append(sample.source)
                 except SampleError as error:
                     failures[number] = sample.problem(error)
-        return _Text(self.encoder.batch(encoded), sources, failures)
+        uses = [use for use in pooled[place] if use.sample not in failures]
+        return _Text(self.encoder.batch(encoded), sources, failures, uses, pooled)
 
-    def images(self, rows: Rows, shards: range) -> _Images:
-        encoder, form = self.encoder, self.encoder.form
-        samples = [(number, self._sample(number)) for row in rows for number in row]
-        visuals = [(*each, visual) for each in samples for visual in encoder.visuals(each[1])]
-        parts = [encoder.patches_of(visual) for _, _, visual in visuals]
-        patches = joined_images([each for part in parts for each in part], encoder.blank_image(), form)
-        shard = len(patches.pixels) // form.shards
-        bounds = itertools.accumulate((sum(len(each.pixels) for each in part) for part in parts), initial=0)
-        runs: list[PixelRun] = []
-        failures = {}
-        for (number, sample, visual), (start, stop) in zip(visuals, itertools.pairwise(bounds), strict=True):
-            try:
-                if start < shards.stop * shard and shards.start * shard < stop:
-                    runs += (run.moved(start) for run in visual.decode())
-            except SampleError as error:
-                failures[number] = sample.problem(error)
-        return _Images(patches, runs, failures)
+    def orders(self, texts: list[_Text]) -> list[tuple[Order, range]]:
+        """Return what each micro-batch loads, and the span that it is part of, which may be empty."""
+        orders = [(Order(text.uses), range(0)) for text in texts]
+        if not self.sharing:
+            return orders
+        rounds = [[use for uses in text.pooled for use in uses] for text in texts]
+        # No more is held than the heaviest micro-batch would take alone, or than the planner has counted.
+        heaviest = max(sum(use.patches for use in uses) for uses in rounds)
+        most = self.sharing.most_patches and max(self.sharing.most_patches * len(self._mates), heaviest)
+        for span in spans(rounds, most):
+            uses = [use for place in span for use in rounds[place]]
+            if self.sharing.store or len(self._mates) > 1 or len(distinct(uses)) < len(uses):
+                for place in filter(rounds.__getitem__, span):
+                    orders[place] = Order(uses, is_shared=True) if place == span.start else Order(), span
+        return orders
+
+    def _uses(self, rows: Rows, samples: dict[int, Conversation], mapping: Callable[..., Iterator[str]]) -> list[Use]:
+        found: list[tuple[int, int, Visual]] = []
+        for number in (number for row in rows for number in row):
+            with contextlib.suppress(SampleError):  # Its text fails too, and says why.
+                found += [(number, *each) for each in enumerate(self.encoder.visuals(samples[number]))]
+        keys = mapping(key_of, [visual for _, _, visual in found]) if self.sharing else itertools.repeat("")
+        sizes = (self.encoder.size_of(visual) for _, _, visual in found)
+        return [Use(key, *each[:2], *size) for each, key, size in zip(found, keys, sizes, strict=False)]
 
     def _sample(self, number: int) -> Conversation:
         if os.getpid() not in self._readers:
             self._readers[os.getpid()] = self.corpus.reader()
         return self.encoder.cook_crude_sample(self._readers[os.getpid()][number], self.encoder.cookers[0], {})
-
-
-class _ImageStream:
-    """The workers' results, in the order of the micro-batches. Any other that is asked for is made on the spot."""
-
-    def __init__(self, reader: _Reader, ahead: Iterator[tuple[Rows, _Images]]) -> None:
-        self.reader, self._ahead, self._drawn = reader, ahead, 0
-
-    def load(self, place: int, rows: Rows, failures: Failures, device: torch.device) -> Patches:
-        """`place` counts the micro-batches of all steps. An image that fails stays blank, and joins `failures`."""
-        made = next(itertools.islice(self._ahead, place - self._drawn, None), None) if place >= self._drawn else None
-        self._drawn = max(self._drawn, place + 1)
-        images = made[1] if made and made[0] == rows else self.reader.images(rows, self.reader.shards)
-        failures.update(images.failures)
-        return with_pixels(images.patches, images.runs, self.reader.encoder.patch_values, device)
 
 
 @dataclass
@@ -133,9 +143,10 @@ class StepBatch:
 
     numbers: list[int]  # Of its samples, on all ranks.
     cursor: Cursor  # After it.
-    _hand: list[Rows]
+    _rounds: list[Round]
     _texts: list[_Text]
-    _stream: _ImageStream
+    _reader: _Reader
+    _stream: ImageStream
     _first_place: int
     failures: Failures = field(default_factory=dict)  # Those that this rank has met so far.
 
@@ -145,22 +156,27 @@ class StepBatch:
     @property
     def outlines(self) -> list[PackedBatch]:
         """This rank's micro-batches. Each loads its images when it is asked to."""
-        batches = []
-        for place, (rows, (batch, _, failed)) in enumerate(
-            zip(self._hand, self._texts, strict=True), self._first_place
-        ):
-            load = functools.partial(self._stream.load, place, _without(rows, failed), self.failures)
-            batches.append(replace(batch, images=replace(batch.images, load=load)))
+        batches, first = [], self._first_place
+        load: Callable[[torch.device], Patches]
+        orders = self._reader.orders(self._texts)
+        for place, (text, (order, span)) in enumerate(zip(self._texts, orders, strict=True), first):
+            if order.is_shared:
+                of_ranks = zip(*(self._texts[each].pooled for each in span), strict=True)
+                wanted = [{use.key for uses in own for use in uses} for own in of_ranks]
+                shared = Span(self._stream, range(place, place + len(span)), order, wanted, self.failures)
+            if span:
+                load = SharedImages(shared, place, text.uses)
+            else:
+                load = functools.partial(self._stream.load, place, text.uses, self.failures)
+            batches.append(replace(text.outline, images=replace(text.outline.images, load=load)))
         return batches
 
     @property
     def micro_batches(self) -> list[PackedBatch]:
         """The same with all their images, decoded here and now."""
-        reader, encoder, batches = self._stream.reader, self._stream.reader.encoder, []
-        for rows, (batch, _, failed) in zip(self._hand, self._texts, strict=True):
-            patches, runs, _ = reader.images(_without(rows, failed), range(encoder.form.shards))
-            batches.append(replace(batch, images=with_pixels(patches, runs, encoder.patch_values, torch.device("cpu"))))
-        return batches
+        reader, host = self._reader.images, torch.device("cpu")
+        made = (reader.each_use(text.uses, range(reader.encoder.form.shards)) for text in self._texts)
+        return [replace(text.outline, images=reader.on_device(next(made), host)) for text in self._texts]
 
     @property
     def sources(self) -> list[str]:
@@ -170,9 +186,9 @@ class StepBatch:
     def leave_out(self, numbers: Collection[int]) -> None:
         for number in self.failures.keys() & numbers:
             del self.failures[number]
-        for place, rows in enumerate(self._hand):
-            if (kept := _without(rows, numbers)) != rows:
-                self._hand[place], self._texts[place] = kept, self._stream.reader.text(kept)
+        for place, round_ in enumerate(self._rounds):
+            if (kept := _without(round_, numbers)) != round_:
+                self._rounds[place], self._texts[place] = kept, self._reader.text(kept)
 
 
 @dataclass
@@ -185,29 +201,49 @@ class StepLoader:
     share: Share
     workers: int = 0
     pin_memory: bool = False
+    sharing: Sharing | None = None  # With none, each use of an image goes through the tower.
     start: Cursor = field(default_factory=Cursor)
     steps: int | None = None
     stops: ExitStack = field(default_factory=ExitStack)  # Closing it ends the workers, which outlast the last step.
 
     def __iter__(self) -> Iterator[StepBatch]:
         self.stops.close()
-        reader = _Reader(self.corpus, self.encoder, self.share.patch_shards)
-        decoders = self.workers if reader.shards else 0
+        reader = _Reader(self.corpus, self.encoder, self.share, self.sharing)
+        if reader.images.store:
+            self.stops.callback(reader.images.store.wait)
+        decoders = self.workers if reader.images.shards else 0
         planned = itertools.islice(self.plan.steps(self.start, self.share.global_batch), self.steps)
-        dealt = ((self.share.of(rows, self.corpus), rows, cursor) for rows, cursor in planned)
-        steps, for_text, *for_images = itertools.tee(dealt, 3 if decoders else 2)
-        hands = (hand for hand, _, _ in for_text)
+        steps, for_text = itertools.tee((self.share.of(rows, self.corpus), rows, cursor) for rows, cursor in planned)
+        hands = (rounds for rounds, _, _ in for_text)
         texts: Iterator[list[_Text]] = map(reader.texts, hands)
-        images: Iterator[tuple[Rows, _Images]] = iter(())
+        images: Iterator[tuple[Order, TowerInput]] = iter(())
         if self.workers:
             check_room_for(1 + decoders)
-            texts = made_ahead(reader.texts, hands, 1, self.pin_memory, self.stops)
+            texts = made_ahead(reader.texts_with_threads, hands, 1, self.pin_memory, self.stops)
         if decoders:
-            tasks = (rows for hand, _, _ in for_images[0] for rows in hand)
+            texts, for_images = _forked(texts)
+            orders = (order for each in for_images for order, _ in reader.orders(each))
             images = made_ahead(
-                lambda rows: (rows, reader.images(rows, reader.shards)), tasks, decoders, self.pin_memory, self.stops
+                lambda order: (order, reader.images.read(order)), orders, decoders, self.pin_memory, self.stops
             )
-        stream, place = _ImageStream(reader, images), 0
-        for text, (hand, rows, cursor) in zip(texts, steps, strict=True):
-            yield StepBatch([number for row in rows for number in row], cursor, list(hand), text, stream, place)
-            place += len(hand)
+        stream, place = ImageStream(reader.images, images), 0
+        for text, (rounds, rows, cursor) in zip(texts, steps, strict=True):
+            numbers = [number for row in rows for number in row]
+            yield StepBatch(numbers, cursor, list(rounds), list(text), reader, stream, place)
+            place += len(rounds)
+
+
+def _forked[T](items: Iterator[T]) -> tuple[Iterator[T], Iterator[T]]:
+    """As `itertools.tee`, which would keep dozens of steps' text after both sides have had them."""
+    waiting: tuple[deque[T], deque[T]] = deque(), deque()
+
+    def side(own: deque[T], other: deque[T]) -> Iterator[T]:
+        while True:
+            while own:
+                yield own.popleft()
+            if (item := next(items, None)) is None:
+                return
+            other.append(item)
+            yield item
+
+    return side(*waiting), side(*reversed(waiting))

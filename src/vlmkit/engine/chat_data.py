@@ -9,12 +9,14 @@ from typing import Any
 from megatron.core import parallel_state
 
 from vlmkit.data.corpus import Corpus
+from vlmkit.data.feature_store import FeatureStore
 from vlmkit.data.loader import Share, StepLoader
 from vlmkit.data.order import Cursor, RowPlan
+from vlmkit.data.tower_input import Sharing
 from vlmkit.engine.inputs import checked_corpora, data_lines, skipped_lines, task_encoder, total_steps, training_plan
 from vlmkit.job.job import Job
 from vlmkit.planning.layout import micro_batch_multiple
-from vlmkit.planning.work import sample_costs
+from vlmkit.planning.work import assumed_work, sample_costs
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +25,7 @@ class ChatData:
     def __init__(self, job: Job, splits: Sequence[str], say: Callable[[str], None]) -> None:
         """Opens and checks the splits, of "train" and "val", that the task reads."""
         super().__init__()
-        self.job, self.encoder = job, task_encoder(job)
+        self.job, self.encoder, self.say = job, task_encoder(job), say
         corpora = checked_corpora(job, self.encoder, splits, say)
         train = self.train_corpus = corpora.get("train")
         self.val_corpus = corpora.get("val")
@@ -32,6 +34,7 @@ class ChatData:
                 log.warning("skipped %s", problem)
         self.train_workers, self.val_workers = ExitStack(), ExitStack()  # Closing one ends them.
         self.needs_all_pixels = False  # On every rank, and not only those of its own part of the tower.
+        self.feature_store: Callable[[], FeatureStore | None] = lambda: None  # Asked once the weights are loaded.
         self.cursor, self.steps_taken = Cursor(), 0  # Where the training loader starts.
         self.total_steps = total_steps(job.config, train) if train else 0
 
@@ -87,6 +90,12 @@ class ChatData:
             shard = parallel_state.get_tensor_and_context_parallel_rank()
             has_tower = parallel_state.get_pipeline_model_parallel_rank() == 0
             share = replace(share, patch_shards=range(shard, shard + has_tower))
-        return StepLoader(
-            index, self.encoder, plan, share, config.data.workers or 0, config.launcher.accelerator == "cuda"
-        )
+        workers, pinned = config.data.workers or 0, config.launcher.accelerator == "cuda"
+        return StepLoader(index, self.encoder, plan, share, workers, pinned, self._sharing())
+
+    def _sharing(self) -> Sharing | None:
+        if self.needs_all_pixels:  # A user's step may change each use of an image in its own way.
+            return None
+        # A user's objective may run the micro-batches in another order.
+        most = 0 if self.job.config.objective else assumed_work(self.job.config, self.job.architecture).images.patches
+        return Sharing(most, self.feature_store())

@@ -13,6 +13,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from vlmkit.base.errors import InputError, RunError
 from vlmkit.data.batch import PackedBatch
+from vlmkit.engine.features import with_features
 from vlmkit.engine.inputs import parameter_dtype
 from vlmkit.engine.optimizer import ShardedAdamW
 from vlmkit.engine.starting_weights import Fill
@@ -202,7 +203,7 @@ class Engine:
         if self.functions.may_read_pixels:
             batch = batch.with_images(torch.device("cpu"))
         elif chunk.pre_process:
-            batch = batch.with_images(self.grid.device)
+            batch = with_features(batch, chunk, self.job.architecture)
         moved = self.functions.data_step(batch, self.grid.device)
         if (len(moved.tokens), moved.image_slots.before_shard) != (len(batch.tokens), batch.image_slots.before_shard):
             raise RunError("the data step changed a batch's length or image slots, which other ranks rely on")

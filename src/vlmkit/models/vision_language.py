@@ -40,7 +40,10 @@ class VisionLanguageModel(MegatronModule):
 
     def image_features(self, batch: PackedBatch) -> torch.Tensor:
         """Return this rank's equal share of the images' features, as [features, 1 + DeepStack levels, hidden]."""
-        return self.projector(self.vision_model(batch)).unflatten(1, (-1, self.language_model.shape.hidden))
+        return self.projected(self.vision_model(batch)) if batch.images.encoded is None else batch.images.encoded
+
+    def projected(self, tower_output: torch.Tensor | list[torch.Tensor]) -> torch.Tensor:
+        return self.projector(tower_output).unflatten(1, (-1, self.language_model.shape.hidden))
 
     def forward(self, batch: PackedBatch) -> Head | torch.Tensor:
         """Return the head for an objective to score, or logits without labels. An earlier chunk returns its message."""

@@ -11,8 +11,9 @@ from lightning.pytorch import LightningDataModule
 from vlmkit.base.errors import InputError
 from vlmkit.base.process import heartbeat
 from vlmkit.data.corpus import too_many_skipped
-from vlmkit.data.loader import Failures, StepBatch, StepLoader
+from vlmkit.data.loader import StepBatch, StepLoader
 from vlmkit.data.order import Cursor
+from vlmkit.data.tower_input import Failures
 from vlmkit.engine.chat_data import ChatData
 from vlmkit.engine.engine import Totals
 from vlmkit.engine.ranks import from_all

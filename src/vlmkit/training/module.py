@@ -1,6 +1,7 @@
 """The Lightning module."""
 
 import contextlib
+import functools
 import itertools
 import time
 from typing import Any, cast
@@ -13,6 +14,7 @@ from megatron.core import parallel_state, tensor_parallel
 from vlmkit.base.errors import RunError
 from vlmkit.data.loader import StepBatch
 from vlmkit.engine.engine import Engine, Totals
+from vlmkit.engine.feature_cache import caches_features, open_store
 from vlmkit.engine.optimizer import ShardedAdamW, rate_factor
 from vlmkit.engine.starting_weights import Fill
 from vlmkit.engine.steps import Objective, StepFunctions
@@ -46,6 +48,8 @@ class VisionLanguageModule(LightningModule):
         self.engine.fuses = self.fuses
         for number, chunk in enumerate(self.engine.chunks):
             self.add_module(f"chunk_{number}", chunk)
+        if caches_features(self.data, self.functions):
+            self.data.feature_store = functools.cache(lambda: open_store(self.data, self.engine.chunks[0]))
         if self.data.val_corpus:
             self.examiner = Examiner(self.engine, self.data.encoder, self.data.val_corpus)
 

@@ -17,6 +17,7 @@ from vlmkit.data.corpus import is_demo
 from vlmkit.data.roster import write_roster
 from vlmkit.engine import summary
 from vlmkit.engine.compiling import choose_fusion
+from vlmkit.engine.feature_cache import feature_lines
 from vlmkit.engine.inputs import store_processor
 from vlmkit.engine.ranks import check_same_data, check_shared, connected, newest_sound_step, was_validated
 from vlmkit.engine.starting_weights import BaseWeights
@@ -95,7 +96,7 @@ def _train(
     share = job.trainable_parameters / job.architecture.parameters
     lines.insert(1, ("Trainable", f"{job.trainable_parameters:,} parameters ({share:.1%})"))
     module.fuses, kernels = choose_fusion(data)
-    lines += kernels + data.summary()
+    lines += kernels + data.summary() + feature_lines(data, functions)
     if _spares_validation(job):
         lines.append(("Validation", "none, as it would take hours on CPU at this size; data.val=FILE asks for it"))
     console.say(table(lines + summary.outlook(job, data, step)))

@@ -13,7 +13,7 @@ _DAY_SECONDS = 86_400
 
 
 def register(subparsers: Any) -> None:
-    parser = add_command(subparsers, "cache", cache, "List the cached indexes of data, or clear them.", json=True)
+    parser = add_command(subparsers, "cache", cache, "List or clear cached indexes and image features.", json=True)
     parser.add_argument("action", nargs="?", choices=["list", "clear"], default="list")
     parser.add_argument("--older-than", type=float, default=0, metavar="DAYS", help="only those unused for so long")
 

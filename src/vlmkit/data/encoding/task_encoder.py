@@ -44,7 +44,9 @@ class Visual(NamedTuple):
 
     grids: list[ImageGrid]  # One for an image, and one for each still of a video.
     is_video: bool
-    decode: Callable[[], list[PixelRun]]  # The one thing that opens it.
+    decode: Callable[[], list[PixelRun]]  # The one thing that decodes it.
+    media: list[Media]  # Its file, or a video's frames.
+    settings: Any  # As JSON: all else of its sample that its pixels depend on.
 
 
 class VideoEncoder(ABC):
@@ -162,12 +164,15 @@ class ChatTaskEncoder[Tower](TaskEncoder):
     def fingerprint(self) -> str:
         """A digest of all that a fitted sample and its length depend on."""
         tokenizer = self.processor.tokenizer.backend_tokenizer.to_str()
+        keys = [self.max_length, self.data.max_image_tokens, self.data.pixel_boxes]
+        settings = [tokenizer, self.template, *self.media_settings(), keys, len(self.image_tokens((1, 1)))]
+        return hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()
+
+    def media_settings(self) -> list[Any]:
+        """Those of images and of video, as JSON."""
         images = self.processor.image_processor.to_dict()
         images.pop("processor_class", None)
-        keys = [self.max_length, self.data.max_image_tokens, self.data.pixel_boxes]
-        video = self.video and self.video.settings()
-        settings = [tokenizer, self.template, images, video, keys, len(self.image_tokens((1, 1)))]
-        return hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()
+        return [images, self.video and self.video.settings()]
 
     def fit(self, sample: Conversation) -> tuple[Conversation, int]:
         """Return the sample as it is trained on, and its length. Of media, this reads headers and time stamps.
@@ -242,14 +247,20 @@ class ChatTaskEncoder[Tower](TaskEncoder):
             if part is None:
                 image, size = next(images)
                 grid = self._known_grid(tuple(size), cap)
-                yield Visual([grid], False, functools.partial(self._decode_image, image, grid, cap))
+                yield Visual([grid], False, functools.partial(self._decode_image, image, grid, cap), [image], cap)
             else:
                 assert self.video, "fitting refuses video for a family that takes none"
                 stills = self.video.stills((video := next(videos))["clip"], cap)
-                yield Visual(stills, True, functools.partial(self.video.decode, video, stills[0]))
+                media = video["source"] if isinstance(video["source"], list) else [video["source"]]
+                yield Visual(stills, True, functools.partial(self.video.decode, video, stills[0]), media, video["clip"])
 
     def patches_of(self, visual: Visual) -> list[Patches]:
         return list(map(self._known_patches, visual.grids))
+
+    def size_of(self, visual: Visual) -> tuple[int, int]:
+        """Return its patches and its features."""
+        outlines = list(map(self._known_outline, visual.grids))
+        return sum(len(each.pixels) for each in outlines), sum(each.features for each in outlines)
 
     def _decode_image(self, image: Media, grid: ImageGrid, cap: int | None) -> list[PixelRun]:
         # Shrinking an image would change nothing where the processor enlarges it again.
