@@ -108,7 +108,7 @@ def test_a_machine_with_no_compiler_trains_and_says_so_once(checkpoint, chats, t
     [("train.steps=300", False), ("train.steps=30000000", True), ("train.steps=30000000 train.compile=false", False)],
 )
 def test_auto_compiles_only_a_long_run(words, fuses, checkpoint, chats, monkeypatch):
-    monkeypatch.setattr("vlmkit.engine.compiling.compiler_fault", lambda device: None)
+    monkeypatch.setattr("vlmkit.engine.compiling.compiler_fault", lambda device, dtype: None)
     job = make_job(*fine_tune(checkpoint("qwen3_vl"), chats), "train.epochs=null", *words.split())
     assert run_alone(lambda: choose_fusion(training_data(job))[0]) == fuses
 

@@ -1,6 +1,7 @@
 """Settle `train.compile` for a run."""
 
 from vlmkit.engine.chat_data import ChatData
+from vlmkit.engine.inputs import parameter_dtype
 from vlmkit.engine.throughput import step_flops
 from vlmkit.nn.fusion import compiler_fault
 from vlmkit.parallel.groups import local_device
@@ -18,6 +19,6 @@ def choose_fusion(data: ChatData) -> tuple[bool, list[tuple[str, str]]]:
         asked = flops / job.layout.world >= _FLOPS_THAT_REPAY[device.type]
     if not asked:
         return False, []
-    if fault := compiler_fault(device):
+    if fault := compiler_fault(device, parameter_dtype(job)):
         return False, [("Kernels", f"not fused, which is slower: {fault}")]
     return True, [("Kernels", "fused by torch.compile, which slows the first step; train.compile=false turns that off")]

@@ -6,6 +6,7 @@ may change without compiling again.
 
 import contextlib
 import functools
+import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,11 +28,11 @@ def is_fusing() -> bool:
     return _state["is_on"]
 
 
-def compiler_fault(device: torch.device) -> str | None:
+def compiler_fault(device: torch.device, dtype: torch.dtype) -> str | None:
     """Return what this machine lacks to make kernels, if anything."""
     try:
         with fusing(True):
-            _trial(torch.ones(2, 2, device=device))
+            _trial(torch.ones(2, 2, device=device, dtype=dtype))
     except Exception as error:  # Each of torch, Triton and the compiler has its own.
         return _lack(str(error.__cause__ or error))
     return None
@@ -42,7 +43,8 @@ def _lack(error: str) -> str:
         return "Python's header files are missing (apt install python3-dev)"
     if any(words in error for words in ("C++ compiler", "C compiler")):
         return "there is no C++ compiler (apt install g++, or set CXX)"
-    return f"torch.compile fails here ({error.strip().splitlines()[0] if error.strip() else 'with no message'})"
+    cause, *_ = error.split("\n\n")  # Advice on debugging torch follows.
+    return f"torch.compile fails here ({textwrap.shorten(cause, 200)})"
 
 
 def compiled(formula: Callable[..., Any]) -> Callable[..., Any]:

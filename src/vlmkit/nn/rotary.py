@@ -43,8 +43,10 @@ def rotated(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, adjacent_
     """The turn in fp32, to be part of a formula."""
     shape, axis = ((-1, 2), -1) if adjacent_pairs else ((2, -1), -2)
     wide, channels = heads.float(), 2 * cos.shape[-1]
-    first, second = wide[..., :channels].unflatten(-1, shape).unbind(axis)
-    turned = torch.stack([first * cos - second * sin, second * cos + first * sin], dim=axis).flatten(-2)
+    pairs = wide[..., :channels].unflatten(-1, shape)
+    # A flip and a sign, as the compiler would store the halves of a stack in fp32.
+    signs = torch.arange(-1, 2, 2, device=heads.device).view((2,) if adjacent_pairs else (2, 1))
+    turned = (pairs * cos.unsqueeze(axis) + pairs.flip(axis) * sin.unsqueeze(axis) * signs).flatten(-2)
     return torch.cat([turned, wide[..., channels:]], dim=-1) if channels < heads.shape[-1] else turned
 
 

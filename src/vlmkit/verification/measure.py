@@ -12,6 +12,7 @@ import torch.distributed as dist
 from vlmkit.base.errors import InputError
 from vlmkit.engine.chat_data import ChatData
 from vlmkit.engine.engine import Engine
+from vlmkit.engine.inputs import parameter_dtype
 from vlmkit.engine.starting_weights import starting_weights
 from vlmkit.engine.steps import StepFunctions
 from vlmkit.job.job import Job
@@ -48,7 +49,7 @@ def measure(job: Job, grid: Grid, steps: int, pin_routing: bool = False) -> Meas
         job, grid, starting_weights(job), StepFunctions(model_transform=_pin_routing if pin_routing else None)
     )
     engine.fuses = job.config.train.compile is True
-    if engine.fuses and (fault := compiler_fault(grid.device)):
+    if engine.fuses and (fault := compiler_fault(grid.device, parameter_dtype(job))):
         raise InputError(f"train.compile=true cannot be verified, as {fault}")
     fill_fresh(adapter_parameters(engine.chunks), moved_adapters(job), job.config.train.seed)
     optimizer = engine.prepare_training()
