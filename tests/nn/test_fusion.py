@@ -19,13 +19,18 @@ from vlmkit.engine.compiling import choose_fusion
 from vlmkit.nn.elementwise import activate_gated, gelu_tanh
 from vlmkit.nn.fusion import fusing
 from vlmkit.nn.loss import Head
-from vlmkit.parallel.accelerator import Cuda
+from vlmkit.parallel.accelerator import Cpu, Cuda
 from vlmkit.verification import oracle
 from vlmkit.verification.measure import compare_with_noise, measure, training_data
 
 COMPILED = "train.compile=true"
 USUAL = "qwen3_vl_moe"
 exhaustive = pytest.mark.exhaustive
+
+
+@pytest.fixture(autouse=True)
+def every_kernel_that_a_gpu_compiles(monkeypatch):
+    monkeypatch.setattr(Cpu, "faster_uncompiled", ())
 
 
 def graphs():

@@ -178,7 +178,8 @@ class Engine:
 
         is_plain = not self.job.config.objective and self.functions == StepFunctions()
         self._known_scale = loss_scale if is_plain else None
-        with self.grid.accelerator.fast_products(parameter_dtype(self.job)), fusing(self.fuses):
+        accelerator = self.grid.accelerator
+        with accelerator.fast_products(parameter_dtype(self.job)), fusing(self.fuses, accelerator.faster_uncompiled):
             return get_forward_backward_func()(
                 forward_step_func=forward,
                 data_iterator=iterators,

@@ -45,7 +45,7 @@ class RMSNorm(torch.nn.RMSNorm):
         """With a rotation, `hidden` is [tokens, groups, heads of a group, head size], and one kernel does both."""
         if rotation:
             return _normed_heads(hidden, self.gains(), self.eps, rotation.cos, rotation.sin, rotation.adjacent_pairs)
-        if self.returns_residual and is_fusing() and hidden.requires_grad:
+        if self.returns_residual and is_fusing("norm") and hidden.requires_grad:
             normed, residual = _rms_norm_and_input(hidden, self.gains(), self.eps)
         else:
             normed, residual = self._normalize(hidden), hidden
@@ -62,7 +62,7 @@ class ZeroCenteredRMSNorm(RMSNorm):
 
 
 def rms_norm(hidden: torch.Tensor, weight: torch.Tensor | None, eps: Any) -> torch.Tensor:
-    if is_fusing():
+    if is_fusing("norm"):
         return _rms_norm(hidden, weight, eps)
     return accelerator_of(hidden.device).rms_norm(hidden, weight, eps)
 
@@ -113,13 +113,9 @@ def _normed_heads(
 
 
 def activate(function: Activation, inputs: torch.Tensor) -> torch.Tensor:
-    output = _activated(function, inputs) if is_fusing() else function(inputs)
-    return remade_by(output, lambda kept: _activated(function, kept), inputs)
-
-
-@fused
-def _activated(function: Activation, inputs: torch.Tensor) -> torch.Tensor:
-    return function(inputs)
+    """Each is one kernel already. Only the tanh GELU gains by compiling."""
+    kernel = _fused_gelu_tanh if is_fusing() and function is gelu_tanh else function
+    return remade_by(kernel(inputs), kernel, inputs)
 
 
 def gelu_tanh(inputs: torch.Tensor) -> torch.Tensor:
@@ -127,6 +123,9 @@ def gelu_tanh(inputs: torch.Tensor) -> torch.Tensor:
         return F.gelu(inputs, approximate="tanh")
     wide = inputs.float()  # The same with a sigmoid, which the CPU computes in half the time of a tanh.
     return (wide * (wide * (1 + _GELU_CUBIC * wide * wide) * _GELU_GAIN).sigmoid()).to(inputs.dtype)
+
+
+_fused_gelu_tanh = fused(gelu_tanh)
 
 
 def activate_gated(function: Activation, gate_up: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:

@@ -7,7 +7,7 @@ may change without compiling again.
 import contextlib
 import functools
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -17,15 +17,16 @@ from vlmkit.base.process import changed
 
 _VARIANTS = 256  # Of one formula, by its widths and types. torch stops at 8.
 _OPTIONS: dict[str, Any] = {"compile_threads": 1}  # Or each rank would start a pool of compilers.
-_state = {"is_on": False}
+_state: dict[str, Any] = {"is_on": False, "but": ()}
 
 
-def fusing(is_on: bool) -> contextlib.AbstractContextManager[Any]:
-    return changed(_state, {"is_on": is_on})
+def fusing(is_on: bool, but: Collection[str] = ()) -> contextlib.AbstractContextManager[Any]:
+    """`but` names the kernels whose plain form is the faster on this device."""
+    return changed(_state, {"is_on": is_on, "but": but})
 
 
-def is_fusing() -> bool:
-    return _state["is_on"]
+def is_fusing(kernel: str | None = None) -> bool:
+    return _state["is_on"] and kernel not in _state["but"]
 
 
 def compiler_fault(device: torch.device, dtype: torch.dtype) -> str | None:

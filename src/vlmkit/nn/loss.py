@@ -90,7 +90,7 @@ class _CrossEntropy(torch.autograd.Function):
         step = _chunk_rows(hidden, len(weight))
         for start in range(0, max(1, len(hidden)), step):
             chunk = slice(start, start + step)
-            losses, gradient = (_fused_chunk_loss if is_fusing() else _chunk_loss)(
+            losses, gradient = (_fused_chunk_loss if is_fusing("loss") else _chunk_loss)(
                 hidden[chunk] @ weight.T, head.labels[chunk, None] - first, own_rows, head.cap, head.group
             )
             total += losses.sum()

@@ -24,7 +24,7 @@ class Rotation:
         return _Rotate.apply(heads, self)
 
     def turn(self, heads: torch.Tensor, direction: int) -> torch.Tensor:
-        if is_fusing():
+        if is_fusing("adjacent rotary" if self.adjacent_pairs else None):
             return _turned(heads, self.cos, self.sin, self.adjacent_pairs, direction)
         if (channels := 2 * self.cos.shape[-1]) < heads.shape[-1]:
             return torch.cat([self.turn(heads[..., :channels], direction), heads[..., channels:]], dim=-1)

@@ -33,6 +33,7 @@ class Accelerator:
     loss_chunk_entries: int
     collectives: str  # torch.distributed's backend.
     is_host = False
+    faster_uncompiled: tuple[str, ...] = ()  # Kernels, by the names that they give `is_fusing`.
     rotates_as_complex = False  # Whether a complex product beats working on every other channel.
 
     def selected(self, device: torch.device) -> AbstractContextManager[Any]:
@@ -184,6 +185,7 @@ class Cuda(Accelerator):
 class Cpu(Accelerator):
     collectives, loss_chunk_entries = "gloo", LOSS_CHUNK_ENTRIES["cpu"]
     is_host = rotates_as_complex = True
+    faster_uncompiled = ("norm", "loss", "adjacent rotary")
 
     @contextlib.contextmanager
     def running_megatron(self) -> Iterator[None]:
