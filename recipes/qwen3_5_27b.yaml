@@ -16,6 +16,6 @@ data:
 train:
   epochs: 1
   global_batch: 128
-  recompute: full
+  recompute: selective
 optim:
   lr: 2e-5

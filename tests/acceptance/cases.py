@@ -44,6 +44,7 @@ LOGIT_TOLERANCE = 1e-4
 FAMILIES = {
     "Qwen3-VL": "recipe=qwen3_vl_2b",
     "Qwen3-VL MoE": "recipe=qwen3_vl_30b_a3b",
+    "Qwen3.5": "recipe=qwen3_5_2b",
     "Llama 4": "recipe=llama4_scout",
     "Llama 3.2 Vision": "recipe=mllama_11b",
     "SmolVLM": "recipe=smolvlm_256m",

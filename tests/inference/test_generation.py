@@ -56,7 +56,9 @@ def test_long_answers_are_those_of_transformers(kind, checkpoint, prompts):
     run_alone(check)
 
 
-@pytest.mark.parametrize("kind", ["qwen3_vl", pytest.param("qwen3_vl_moe", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "kind", ["qwen3_vl", *(pytest.param(kind, marks=pytest.mark.exhaustive) for kind in ("qwen3_vl_moe", "qwen3_5"))]
+)
 def test_tokens_after_video_are_those_of_transformers(kind, checkpoint, tmp_path):
     folder, image = checkpoint(kind), noise_image(tmp_path / "a.png", 70, 131)
     long, short = write_video("long.mp4", 37), write_video("short.mp4", 6, 130, 70)
@@ -134,7 +136,7 @@ USUAL = {("mllama", "cp"), ("qwen3_vl_tied", "vpp"), ("qwen3_vl_moe", "ep+capaci
     ("kind", "layout"),
     [
         pytest.param(kind, layout, marks=[] if (kind, layout) in USUAL else pytest.mark.exhaustive)
-        for kind in ("qwen3_vl_tied", "qwen3_vl_moe", "llama4", "mllama")
+        for kind in ("qwen3_vl_tied", "qwen3_vl_moe", "llama4", "mllama", "qwen3_5")
         for layout in LAYOUTS
         if kind in MOE or not layout.startswith(("ep", "etp"))
     ],

@@ -26,6 +26,7 @@ from vlmkit.verification.measure import training_data
 FAMILIES = {
     "qwen3_vl_8b": (128, 72, 0),
     "qwen3_vl_30b_a3b": (128, 72, 2),
+    "qwen3_5_35b_a3b": (256, 72, 2),
     "llama4_maverick": (128, 88, 1),
     "mllama_11b": (128, 80, 0),
     "smolvlm_256m": (64, 64, 0),

@@ -74,6 +74,7 @@ def test_layout_equals_one_rank(kind, axes, checkpoint, chats):
         ("qwen3_vl", "parallel.pp=3 parallel.tp=2"),
         ("qwen3_vl_moe", "parallel.tp=4 parallel.encoder_tp=2 parallel.etp=2 parallel.ep=2"),
         ("qwen3_vl", "parallel.cp=3"),  # Divides neither the decoder's heads nor the tower's.
+        ("qwen3_5", "parallel.cp=3 train.recompute=full"),  # Nor the delta net's.
         ("llama4", "parallel.cp=8"),  # More ranks than key-value heads, and than the tower's heads.
         ("llama4_maverick", "parallel.tp=2 parallel.etp=2 parallel.ep=2"),
         ("llama4", "parallel.tp=2 train.micro_batch=4"),

@@ -76,7 +76,8 @@ USUAL_FLOP_CASES = [("qwen3_vl_moe", POLICIES[0]), ("llama4_maverick", POLICIES[
 
 @pytest.mark.parametrize(("kind", "words"), cases(USUAL_FLOP_CASES, FLOP_CASES))
 def test_flops_are_within_3_percent_of_torchs_counter(kind, words, checkpoint, chats):
-    job = make_job(*fine_tune(checkpoint(kind), chats), "train.global_batch=4", *words.split())
+    packs = not kind.startswith("qwen3_5")  # The delta rule pads a row's last chunks to one length, which torch counts.
+    job = make_job(*fine_tune(checkpoint(kind), chats), "train.global_batch=4", f"data.pack={packs}", *words.split())
 
     def measure(grid):
         engine, batches = engine_of(job, grid), first_batches(job)
@@ -97,6 +98,8 @@ SETTINGS = {
     "llama4": ("freeze=none", f"{LORA} {FULL}", f"{BF16} {PROJECTOR}"),
     "mllama": ("freeze=none", LORA, f"{BF16} freeze=cross_attention_only {SELECTIVE}"),
     "smolvlm": ("freeze=none", f"{LORA} freeze=vision"),
+    "qwen3_5": ("freeze=none", LORA, f"{BF16} {PROJECTOR}"),
+    "qwen3_5_moe": (f"{LORA} {FULL}",),
 }
 SHORT, LONG = 100, 2000
 PEAK_CASES = [
@@ -105,6 +108,7 @@ PEAK_CASES = [
     ("qwen3_vl_tied", "parallel.pp=2 train.global_batch=2", LONG),
     ("qwen3_vl_tied", f"parallel.cp=2 {LORA}", LONG),
     ("llama4_maverick", "parallel.tp=2 parallel.ep=2 parallel.etp=1", LONG),
+    ("qwen3_5", f"parallel.cp=2 {LORA}", LONG),
 ]
 USUAL_PEAK_CASES = [("qwen3_vl", LORA, SHORT), ("qwen3_vl", LORA, LONG)]
 

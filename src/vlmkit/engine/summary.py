@@ -1,6 +1,7 @@
 """The few lines that a run prints before its first step."""
 
 from operator import attrgetter
+from importlib.util import find_spec
 from pathlib import Path
 
 from vlmkit.base.text import shown
@@ -28,7 +29,15 @@ def model_lines(job: Job, checkpoint: Path | None, backend_reason: str) -> list[
         ("Processor", _processor(job)),
         ("Layout", f"{layout.world} {device}{'s' if layout.world > 1 else ''}, {layout}, {config.train.precision}"),
         ("Backend", f"{model.backend} ({backend_reason})"),
+        *_missing_kernels(job),
     ]
+
+
+def _missing_kernels(job: Job) -> list[tuple[str, str]]:
+    extras = {each.extra for each in job.architecture.decoder.sublayers if each.extra and not find_spec(each.extra)}
+    if not extras or job.config.launcher.accelerator != "cuda":
+        return []
+    return [("Warning", f"some layers run in plain torch, slowly; pip install 'vlmkit[{','.join(sorted(extras))}]'")]
 
 
 def _weight_lines(job: Job, checkpoint: Path | None) -> list[tuple[str, str]]:

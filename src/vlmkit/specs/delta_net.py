@@ -14,6 +14,8 @@ _KEY, _PUBLISHED = "self_attention", "linear_attn"
 class DeltaNet(Mixer):
     """Each tensor lies key head by key head, with the value heads that it serves, so ranks take whole stretches."""
 
+    extra = "fla"
+
     heads: int  # Of queries and keys.
     value_heads: int
     key_dim: int

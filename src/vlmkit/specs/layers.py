@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from vlmkit.specs.costs import Flops, Held, Product, TensorSizes
 from vlmkit.weights.table import INPUT_SPLIT_ROLES, GateUp, Packing, Part, Plain, Qkv, Role, StackedExperts, Weight
@@ -35,6 +35,8 @@ class Stream(NamedTuple):
 
 class Sublayer(ABC):
     """A frozen dataclass. `nn/builders.py` has one builder for each kind."""
+
+    extra: ClassVar[str | None] = None  # The package that has its fast kernels for a GPU, and our extra of that name.
 
     @abstractmethod
     def weights(self, stream: Stream) -> Iterator[Weight]:

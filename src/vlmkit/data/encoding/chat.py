@@ -57,7 +57,10 @@ class ChatTokenizer:
         except SampleError as error:
             raise InputError(f"{error}; choose another with model.processor") from None
 
-    def render(self, turns: list[Turn], tools: Tools = (), generation_prompt: bool = False) -> str:
+    def render(
+        self, turns: list[Turn], tools: Tools = (), generation_prompt: bool = False, thinking: bool | None = None
+    ) -> str:
+        """`thinking` sets the switch that some templates have for their generation prompt."""
         messages, results = [self._message(turn) for turn in turns], []
         for message in messages:  # Llama's templates encode every result as JSON, even one that already is.
             if self._quotes_results and message["role"] == "tool" and _is_json(message["content"]):
@@ -69,7 +72,7 @@ class ChatTokenizer:
                 tools=self._guarded(list(tools)) or None,
                 chat_template=self._template,
                 add_generation_prompt=generation_prompt,
-                **self._variables,
+                **self._variables | ({} if thinking is None else {"enable_thinking": thinking}),
             )
         except Exception as error:  # A template is a program, and can raise anything.
             raise SampleError(f"the chat template refuses this conversation: {error}") from None
@@ -115,8 +118,13 @@ class ChatTokenizer:
 
     def teaches_no_reasoning(self, turns: list[Turn]) -> bool:
         """Whether the template has a model reason first, and the last answer does not."""
-        reasons = self._begun.strip().endswith("<think>")
+        reasons = all(begun.strip().endswith("<think>") for begun in self._begun.values())
         return reasons and is_supervised(turns[-1]) and not _REASONING.match(_text_of(turns[-1]))
+
+    def thinking(self, text: str, turns: list[Turn]) -> bool | None:
+        """Return the switch under which a model writes the last of these rendered answers. None is the default."""
+        answers = self._answers(text, turns) if len(self._begun) > 1 else None
+        return self._switch(text, answers[-1][1][0]) if answers else None
 
     def closing_ids(self) -> set[int]:
         """Return the tokens with which the template closes an answer, and a tool call."""
@@ -157,7 +165,14 @@ class ChatTokenizer:
 
     def _after_prompt(self, text: str, start: int) -> int:
         """What the generation prompt supplies of an answer, such as <think>, is not the model's to write."""
-        return start + len(self._begun) if text.startswith(self._begun, start) else start
+        begun = self._begun[self._switch(text, start)]
+        return start + len(begun) if text.startswith(begun, start) else start
+
+    def _switch(self, text: str, start: int) -> bool | None:
+        """The one whose generation prompt supplies the most of this answer."""
+        return max(
+            self._begun, key=lambda switch: len(self._begun[switch]) * text.startswith(self._begun[switch], start)
+        )
 
     def _ids(self, piece: str) -> list[int]:
         if piece in self._special:
@@ -221,7 +236,11 @@ class ChatTokenizer:
         # A reasoning model's prompt opens a <think> block that earlier turns lack, so take what both have.
         prompt = self.render([_QUESTION], generation_prompt=True).removeprefix(asked)
         header = commonprefix([before, prompt])  # noqa: RUF071 - these are not paths.
-        self._begun = prompt.removeprefix(header)
+        self._begun: dict[bool | None, str] = {None: prompt.removeprefix(header)}
+        for thinking in (True, False):  # A switch that also rewrites the earlier turns makes another conversation.
+            other = self.render([_QUESTION], generation_prompt=True, thinking=thinking)
+            if other != asked + prompt and other.startswith(asked + header):
+                self._begun[thinking] = other.removeprefix(asked + header)
         self.gap = " " if before == f"{header} " else ""  # It joins an answer's first token, so the model writes it.
         if header and not self._spelling.search(header):  # Any text may hold a plain "Assistant:".
             header = asked.rpartition("QUESTION")[2] + header

@@ -28,6 +28,10 @@ ImageGrid = tuple[int, int]  # Rows and columns, of tiles or of image tokens as 
 
 _MOST_CHARACTERS_PER_TOKEN = 64  # Far above any real text's mean, so a longer text need not be tokenized.
 _LEAST_PIXEL_CAP = 32 * 32
+_OTHER_MODE = {
+    True: "have reasoning, which this model does only if asked; ask with --thinking, or enable_thinking=True",
+    False: "have no reasoning, which this model does unless told; ask with --no-thinking, or enable_thinking=False",
+}
 _NO_REASONING = (
     "have no reasoning, so this Thinking model will learn to leave its <think> block empty and answer at once; "
     "add reasoning, or tune an Instruct model"
@@ -210,10 +214,15 @@ class ChatTaskEncoder[Tower](TaskEncoder):
             raise SampleError(f"is too long: {takes}, and the model's context is {self.max_length}; cut it{smaller}")
         return replace(whole, pixel_cap=prompt.pixel_cap)
 
-    def encode_prompt(self, sample: Conversation, end: int) -> EncodedSample:
-        """Return a fitted sample's first `end` turns and the header of the answer to them. Nothing is supervised."""
-        prompt = first_turns(sample, end)
-        ids = np.array(self.chat.ids(self._with_videos(self._render(prompt, generation_prompt=True), prompt)))
+    def encode_prompt(self, sample: Conversation, end: int, thinking: bool | None = None) -> EncodedSample:
+        """Return a fitted sample's first `end` turns and the header of the answer to them. Nothing is supervised.
+
+        Unless told, a model that can reason or not does as the sample's own answer does.
+        """
+        prompt, answered = first_turns(sample, end), sample.turns[: end + 1]
+        if thinking is None and len(answered) > end:
+            thinking = self.chat.thinking(self.chat.render(answered, sample.tools), answered)
+        ids = np.array(self.chat.ids(self._with_videos(self._render(prompt, True, thinking), prompt)))
         return self._loaded(self._with_media(prompt, ids, np.zeros(len(ids), bool)), prompt)
 
     def reference(self, sample: Conversation, end: int) -> list[int]:
@@ -346,6 +355,8 @@ class ChatTaskEncoder[Tower](TaskEncoder):
             sample.notes.append("lose part of an answer, such as earlier reasoning, to the chat template")
         if self.chat.teaches_no_reasoning(turns):
             sample.notes.append(_NO_REASONING)
+        if (thinking := self.chat.thinking(text, turns)) is not None:
+            sample.notes.append(_OTHER_MODE[thinking])
         grids, stills = self._grids(sample, sizes, sample.pixel_cap)
         sample.image_tokens = [*map(self._known_features, grids), *(high * wide for high, wide in stills)]
         added = sum(len(self._known_tokens(grid)) - 1 for grid in grids) + sum(high * wide - 1 for high, wide in stills)
@@ -387,8 +398,8 @@ class ChatTaskEncoder[Tower](TaskEncoder):
             fits, too_large = (middle, too_large) if cost(middle) <= budget else (fits, middle)
         return fits
 
-    def _render(self, sample: Conversation, generation_prompt: bool = False) -> str:
-        text = self.chat.render(sample.turns, sample.tools, generation_prompt)
+    def _render(self, sample: Conversation, generation_prompt: bool = False, thinking: bool | None = None) -> str:
+        text = self.chat.render(sample.turns, sample.tools, generation_prompt, thinking)
         expected = [("image", self.placeholder, len(sample.images))]
         expected += [("video", self.video.placeholder, len(sample.videos))] if self.video else []
         for kind, placeholder, count in expected:
