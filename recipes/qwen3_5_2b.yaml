@@ -13,6 +13,7 @@ data:
 train:
   epochs: 1
   global_batch: 128
+  cache_features: auto
   recompute: none
 optim:
   lr: 2e-5

@@ -15,6 +15,7 @@ data:
 train:
   epochs: 1
   global_batch: 128
+  cache_features: auto
   recompute: selective
 optim:
   lr: 2e-5

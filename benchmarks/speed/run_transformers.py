@@ -1,5 +1,6 @@
 """transformers' Trainer, with peft."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,9 @@ class Collator:
         self.processor = AutoProcessor.from_pretrained(model, padding_side="right")
         question = [{"role": "user", "content": "?"}]
         asked, prompt = (self.processor.apply_chat_template(question, add_generation_prompt=add) for add in (0, 1))
-        self.header = torch.tensor(self.processor.tokenizer.encode(prompt[len(asked) :], add_special_tokens=False))
+        header, think, rest = prompt[len(asked) :].partition("<think>")  # Only a last answer has that empty block.
+        encode = functools.partial(self.processor.tokenizer.encode, add_special_tokens=False)
+        self.header, self.supplied = torch.tensor(encode(header)), encode(think + rest)
 
     def __call__(self, samples: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
         texts = [self.processor.apply_chat_template(list(map(_in_parts, each["messages"]))) for each in samples]
@@ -32,6 +35,7 @@ class Collator:
         batch["labels"] = torch.full_like(ids, -100)
         for row, place in (ids.unfold(1, len(self.header), 1) == self.header).all(dim=2).nonzero().tolist():
             start = place + len(self.header)
+            start += len(self.supplied) * (ids[row, start : start + len(self.supplied)].tolist() == self.supplied)
             end = start + ids[row, start:].tolist().index(self.processor.tokenizer.eos_token_id) + 1
             batch["labels"][row, start:end] = ids[row, start:end]
         return dict(batch.to(torch.float32))

@@ -46,6 +46,8 @@ SMOLVLM = Work(
 MODELS = {
     "qwen3_vl": SMALL,
     "qwen3_vl_moe": SMALL,
+    "qwen3_5": Work(),
+    "qwen3_5_moe": Work(),
     "llama4": SMALL,
     "mllama": SMALL,
     "smolvlm_256m": SMOLVLM,

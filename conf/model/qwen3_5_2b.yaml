@@ -16,7 +16,11 @@ architecture:
     intermediate_size: 6144
     max_position_embeddings: 262144
     rope_parameters:
-      {rope_type: default, rope_theta: 10000000.0, partial_rotary_factor: 0.25, mrope_section: [11, 11, 10]}
+      rope_type: default
+      rope_theta: 10000000.0
+      partial_rotary_factor: 0.25
+      mrope_section: [11, 11, 10]
+      mrope_interleaved: true
   vision_config:
     depth: 24
     hidden_size: 1024

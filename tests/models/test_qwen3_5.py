@@ -77,6 +77,8 @@ def test_the_answer_is_supervised_and_asked_for_with_and_without_reasoning(reaso
         end = len(sample.turns) - 1
         written = [*encoder.encode_prompt(sample, end).tokens, *encoder.reference(sample, end)]
         assert decoded(encoder, written) + "<|im_end|>\n" == decoded(encoder, encoder.encode_sample(sample).tokens)
+    for thinking, ending in ((True, "assistant\n<think>\n"), (False, "</think>\n\n")):
+        assert decoded(encoder, encoder.encode_prompt(plain, 1, thinking).tokens).endswith(ending)
     ((note, count),) = corpus.members[0].index.notes.items()
     assert (f"enable_thinking={not reasons_unless_told}" in note, count) == (True, 1 + reasons_unless_told)
 

@@ -265,7 +265,9 @@ def build_qwen3_5(size: Size, moe: bool) -> Parts:
     }  # fmt: skip
     text = text_config(
         size, head_dim=2 * size.qwen_head_dim, rope_parameters=rope, tie_word_embeddings=not moe,
-        linear_num_key_heads=4, linear_num_value_heads=8,
+        # A sample's first output is its query times its key, and then normed. Where that product is near zero, an eps
+        # of 1e-6 leaves anyone's fp32 gradients, transformers' too, 4e-4 from those in fp64.
+        rms_norm_eps=1e-4, linear_num_key_heads=4, linear_num_value_heads=8,
         linear_key_head_dim=size.hidden // 8, linear_value_head_dim=3 * size.hidden // 16, mtp_num_hidden_layers=1,
         **token_ids(processor.tokenizer, eos_token_id="endoftext"),  # As published: it ends no turn.
     )  # fmt: skip

@@ -1,7 +1,7 @@
 """The few lines that a run prints before its first step."""
 
-from operator import attrgetter
 from importlib.util import find_spec
+from operator import attrgetter
 from pathlib import Path
 
 from vlmkit.base.text import shown

@@ -21,7 +21,7 @@ def answer_prompt(model: Model, fields: Mapping[str, Any], options: Options, out
     def show(text: str) -> None:
         print(printable(text) if out.isatty() else text, end="", file=out, flush=True)
 
-    question = model.given(fields, "the prompt")
+    question = model.given(fields, "the prompt", options.thinking)
     for note in question.notes:
         print(printable(f"The prompt is one of those that {note}."), file=notes)
     ((_, answer),) = model.answers([question], options, show)
@@ -38,7 +38,7 @@ def answer_file(model: Model, path: Path, pipe: str | None, options: Options, ou
     samples, bad, cut = 0, 0, list[int]()
     said: set[str] = set()
     ids: deque[tuple[str, Any] | None] = deque()  # Of the samples that have been read and not yet answered.
-    for question, answer in model.answers(_questions(model, path, pipe, ids), options):
+    for question, answer in model.answers(_questions(model, path, pipe, ids, options), options):
         samples += 1
         id_key, id_ = ids.popleft() or (None, None)
         line: dict[str, Any] = {"id": id_} if id_key else {}
@@ -73,20 +73,22 @@ def _remarks(question: Question, model: Model, id_key: str | None) -> Iterator[s
     yield from (f"some samples {note}" for note in question.notes)
 
 
-def _questions(model: Model, path: Path, pipe: str | None, ids: deque[Any]) -> Iterator[Question | Problem]:
+def _questions(
+    model: Model, path: Path, pipe: str | None, ids: deque[Any], options: Options
+) -> Iterator[Question | Problem]:
     data = model.encoder.data
     for source in (each.under(data) for each in find_sources(path, data.split, data.subset, required=True)):
         for record in source.records():
             root = str(source.media_root or Path.cwd()) if pipe else source.root_for(record.file)
             named = replace(record, file=pipe) if pipe else record
-            if question := named if isinstance(named, Problem) else _question(model, named, root):
+            if question := named if isinstance(named, Problem) else _question(model, named, root, options):
                 ids.append(None if isinstance(record, Problem) else id_of(record))
                 yield question
 
 
-def _question(model: Model, record: Record, media_root: str) -> Question | Problem | None:
+def _question(model: Model, record: Record, media_root: str, options: Options) -> Question | Problem | None:
     try:
-        return model.question(record, media_root, model.encoder.data)
+        return model.question(record, media_root, model.encoder.data, options.thinking)
     except SampleError as error:
         return record.problem(error)
 

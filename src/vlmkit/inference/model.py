@@ -53,23 +53,24 @@ class Model:
             raise InputError('give a list of prompts, such as [{"prompt": "What is it?", "image": "a.jpg"}]')
         if unknown := sorted(options.keys() - (known := vars(Options()))):
             raise InputError(f"generate has no option {unknown[0]}; {suggestion(unknown[0], known)}")
-        questions = (self.given(fields, f"prompts[{place}]") for place, fields in enumerate(list(prompts)))
-        return [answer for _, answer in self.answers(questions, Options(**options)) if answer]
+        chosen = Options(**options)
+        questions = (self.given(each, f"prompts[{at}]", chosen.thinking) for at, each in enumerate(list(prompts)))
+        return [answer for _, answer in self.answers(questions, chosen) if answer]
 
-    def given(self, fields: Mapping[str, Any], name: str) -> Question:
+    def given(self, fields: Mapping[str, Any], name: str, thinking: bool | None = None) -> Question:
         """Relative paths start at the working folder. A prompt that is given wins over `data.prompt`."""
         record = ReadRecord(name, 1, 0, 0, RawSample(dict(fields) if isinstance(fields, Mapping) else fields))
         data = self.encoder.data
         if isinstance(fields, Mapping) and has_own_question(fields, data.prompt):
             data = replace(data, prompt=None)
         try:
-            question = self.question(record, data.media_root or str(Path.cwd()), data)
+            question = self.question(record, data.media_root or str(Path.cwd()), data, thinking)
         except SampleError as error:
             raise InputError(f"{name}: {error}") from None
         assert question, "only a dataset excludes samples"
         return question
 
-    def question(self, record: Record, media_root: str, data: DataConfig) -> Question | None:
+    def question(self, record: Record, media_root: str, data: DataConfig, thinking: bool | None) -> Question | None:
         """A last turn of the assistant's is set aside. Return None for a sample that its dataset excludes."""
         if not (parsed := parse(record, media_root, data, needs_answer=False)):
             return None
@@ -80,7 +81,7 @@ class Model:
             raise SampleError("has nothing to answer; end it with a user turn that is not empty, or with its answer")
         sample = self.encoder.fit_prompt(parsed.sample, end)
         expected = self.encoder.text_of(self.encoder.reference(sample, end)) if has_answer else None
-        prompt = self.encoder.encode_prompt(sample, end)
+        prompt = self.encoder.encode_prompt(sample, end, thinking)
         return Question(sample.source, prompt, expected, parsed.format, parsed.unread_keys, sample.notes)
 
     def answers[T: Question | Problem](

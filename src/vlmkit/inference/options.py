@@ -15,6 +15,7 @@ class Options:
     seed: int | None = None
     batch_size: int = 8
     special_tokens: bool = False  # Whether an answer's text shows them.
+    thinking: bool | None = None  # For a template with that switch. None follows a sample's answer, or the template.
 
     def __post_init__(self) -> None:
         for name, least in (("max_new_tokens", 1), ("batch_size", 1), ("top_k", 1), ("seed", 0)):

@@ -41,6 +41,7 @@ def register(subparsers: Any) -> None:
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
     add("--batch-size", type=int, default=Options.batch_size, metavar="N", help="for --input (default: %(default)s)")
     add("--special-tokens", action="store_true", help="show them in answers, such as the marks around a box")
+    add("--thinking", action=argparse.BooleanOptionalAction, help="reason first, or not, if the model can do both")
 
 
 def generate(arguments: argparse.Namespace) -> int:

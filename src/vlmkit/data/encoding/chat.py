@@ -121,6 +121,10 @@ class ChatTokenizer:
         reasons = all(begun.strip().endswith("<think>") for begun in self._begun.values())
         return reasons and is_supervised(turns[-1]) and not _REASONING.match(_text_of(turns[-1]))
 
+    @property
+    def has_switch(self) -> bool:
+        return "enable_thinking" in self._template
+
     def thinking(self, text: str, turns: list[Turn]) -> bool | None:
         """Return the switch under which a model writes the last of these rendered answers. None is the default."""
         answers = self._answers(text, turns) if len(self._begun) > 1 else None

@@ -220,6 +220,8 @@ class ChatTaskEncoder[Tower](TaskEncoder):
         Unless told, a model that can reason or not does as the sample's own answer does.
         """
         prompt, answered = first_turns(sample, end), sample.turns[: end + 1]
+        if thinking is not None and not self.chat.has_switch:
+            raise InputError("this model's chat template has no switch for reasoning; leave out --thinking")
         if thinking is None and len(answered) > end:
             thinking = self.chat.thinking(self.chat.render(answered, sample.tools), answered)
         ids = np.array(self.chat.ids(self._with_videos(self._render(prompt, True, thinking), prompt)))

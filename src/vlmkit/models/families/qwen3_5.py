@@ -24,6 +24,7 @@ class Qwen3_5Architecture(Architecture):
     model_types = ("qwen3_5", _MOE)
     title = "Qwen3.5"
     prompt_format = QWEN3_VL
+    in_transformers_4 = False
     carried_globs = ("mtp.*",)  # The draft layer, for speculative decoding.
 
     @classmethod
@@ -49,6 +50,7 @@ class Qwen3_5Architecture(Architecture):
         rotary = "rope_scaling" if Settings(config).section("text_config").get("rope_scaling") else "rope_parameters"
         text: dict[str, Any] = sizes.text_settings() | {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
         text |= {"linear_num_key_heads": 2 * sizes.kv_heads, "linear_num_value_heads": 4 * sizes.kv_heads}
+        text["rms_norm_eps"] = 1e-4  # Less lets a delta net's norm of a near-zero output magnify fp32's rounding.
         text[rotary] = {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25}
         if experts := self.decoder.experts:
             text |= {"num_experts_per_tok": min(experts.top_k, 2), "moe_intermediate_size": sizes.ffn // 2}
@@ -97,6 +99,7 @@ def _layer_types(text: Settings, layers: int) -> list[str]:
 
 
 def _read_delta_net(text: Settings) -> DeltaNet:
+    text.require(number_of_conv_states=1)
     heads, value_heads = text.size("linear_num_key_heads", 16), text.size("linear_num_value_heads", 32)
     if value_heads % heads:
         text.refuse("linear_num_key_heads", f"does not divide the {value_heads} value heads")
