@@ -19,26 +19,37 @@ from vlmkit.data.readers.formats import parse
 from vlmkit.engine.engine import build_chunks
 from vlmkit.engine.inputs import task_encoder
 from vlmkit.engine.starting_weights import starting_weights
-from vlmkit.inference import generator
+from vlmkit.inference import waiting
 from vlmkit.inference.generator import Generator
 from vlmkit.inference.options import Options
 from vlmkit.inference.sampling import probabilities, sampler
 from vlmkit.inference.waiting import Completion
+from vlmkit.parallel.groups import alone
 
 
 def our_tokens(model, samples, limit, **options):
     return [answer.tokens for answer in model.generate(samples, max_new_tokens=limit, **options)]
 
 
+def in_two_slots(model, samples, limits):
+    """Each later prompt takes a slot that was another's, beside an answer that is under way."""
+    requests = [Completion(model.given(sample, "").prompt, most) for sample, most in zip(samples, limits, strict=True)]
+    with alone(model._generator.grid.layout, model._generator.grid.device):
+        assert sorted(map(requests.index, model._generator.finished(requests, 2))) == list(range(len(requests)))
+    return [request.tokens for request in requests]
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_greedy_tokens_are_those_of_transformers_alone_and_in_a_batch(kind, checkpoint, prompts, greedy, monkeypatch):
-    monkeypatch.setattr(generator, "_ANSWER_ROOM", 3)  # So that the cache grows several times.
+    monkeypatch.setattr(waiting, "_ANSWER_ROOM", 3)  # So that the cache grows several times.
     folder, expected = checkpoint(kind), greedy(kind)
 
     def check():
         model, limit = vlmkit.load_model(folder), max(map(len, expected))
-        assert our_tokens(model, prompts[:2], limit, batch_size=1) == expected[:2]
+        assert our_tokens(model, prompts[:1], limit) == expected[:1]
         assert our_tokens(model, prompts, limit) == expected
+        limits = [6, 2, 5, 1, 3]
+        assert in_two_slots(model, prompts, limits) == [own[:most] for own, most in zip(expected, limits, strict=True)]
 
     run_alone(check)
 
@@ -98,6 +109,33 @@ def test_the_tower_runs_once_and_each_later_pass_takes_one_token_for_each_prompt
     assert run_alone(count) == (1, [5, 5, 5])
 
 
+def test_a_step_copies_nothing_of_the_cache(checkpoint):
+    """So it makes as many bytes of tensors after a long prompt as after a short one, but for a mask."""
+    folder = checkpoint("qwen3_vl")
+
+    class Counting(TorchDispatchMode):
+        made = 0
+
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **options or {})
+            if isinstance(result, torch.Tensor) and not function._schema.returns[0].alias_info:
+                self.made += result.nbytes
+            return result
+
+    def bytes_of_a_step(model, words):
+        generator, totals = model._generator, []
+        requests = [Completion(model.given(chat("a " * (words + n)), "").prompt, 3) for n in range(2)]
+        with alone(generator.grid.layout, generator.grid.device), Counting() as counting:
+            generator.answer(requests, lambda: totals.append(counting.made))
+        return totals[2] - totals[1]
+
+    def check():
+        model = vlmkit.load_model(folder)
+        assert bytes_of_a_step(model, 200) < 1.05 * bytes_of_a_step(model, 1)
+
+    run_alone(check)
+
+
 def test_a_loaded_model_calls_no_collective_as_the_groups_that_it_was_built_with_are_gone(checkpoint, prompts):
     folder, namespaces = checkpoint("llama4"), set()
 
@@ -129,7 +167,7 @@ LAYOUTS = {
     "ep+pp": "parallel.ep=2 parallel.pp=2",
     "ep+capacity": "parallel.ep=2 model.capacity_factor=0.5 model.pad_to_capacity=true",
 }
-USUAL = {("mllama", "cp"), ("qwen3_vl_tied", "vpp"), ("qwen3_vl_moe", "ep+capacity")}
+USUAL = {("mllama", "cp"), ("qwen3_vl_tied", "vpp"), ("qwen3_vl_tied", "dp"), ("qwen3_vl_moe", "ep+capacity")}
 
 
 @pytest.mark.parametrize(
@@ -154,7 +192,7 @@ def test_each_layout_generates_the_same_while_ranks_finish_early_or_have_no_prom
             sample = parse(JsonRecord("", 1, 0, 0, json.dumps(prompts[number])), "", job.config.data, False).sample
             requests.append(Completion(encoder.encode_prompt(sample, len(sample.turns)), limits[number]))
         chunks = build_chunks(job, grid, starting_weights(job))
-        Generator(chunks, encoder, encoder.end_ids).answer(requests)
+        assert set(Generator(chunks, encoder, encoder.end_ids).finished(requests, slots=2)) == set(requests)
         assert [request.tokens for request in requests] == [expected[number][: limits[number]] for number in own]
         assert chunks[0].config.moe_expert_capacity_factor == job.config.model.capacity_factor
 

@@ -1,6 +1,7 @@
 """The decoding loop, on one rank or under any layout."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,13 +14,13 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from vlmkit.base.process import changed
 from vlmkit.data.batch import UNSUPERVISED, EncodedSample, PackedBatch, Picks, collate
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
+from vlmkit.inference.options import Options
 from vlmkit.inference.waiting import Completion, Waiting
 from vlmkit.models.vision_language import VisionLanguageModel
 from vlmkit.nn.cache import Cache
 from vlmkit.parallel.sequence import context_shards
 
-_ANSWER_ROOM = 512  # Tokens. A higher limit is seldom reached, so the cache grows only for an answer that needs it.
-_FREE_SHARE = 8  # Prompts wait until one slot in so many is free, since a pass of their own reads all the weights.
+_PASSES_APART = 32  # Data-parallel ranks that share no experts meet only so often, so that few wait for a prompt.
 
 
 class Generator:
@@ -39,9 +40,7 @@ class Generator:
         self._expert_layers: list[Any] = [module for module in modules if isinstance(module, MoELayer)]
 
     def answer(self, completions: Sequence[Completion], after_step: Callable[[], None] = lambda: None) -> None:
-        """Finish these, with a cache that is no larger than they are together."""
-        sizes = [_room(completion) for completion in completions] or [1]
-        for _ in self.finished(completions, sum(sizes) // max(sizes), after_step):
+        for _ in self.finished(completions, Options.batch_size, after_step):
             pass
 
     def finished(
@@ -49,28 +48,21 @@ class Generator:
     ) -> Iterator[Completion]:
         """Yield each as it finishes, with at most `slots` in flight. `completions` is read as room is needed.
 
-        All ranks take the same number of passes, each with its `after_step`. One with nothing to do runs padding, as
-        others may need its experts.
+        All ranks call `after_step` equally often. One with nothing to do runs padding, if others need its experts.
         """
         waiting, cache, live = Waiting(completions, slots), Cache(self.grid.device), list[Completion]()
+        layout = self.grid.layout
+        in_step = layout.dp == 1 or layout.ep > 1 or layout.tp % layout.etp > 0
         for chunk in self.chunks:
             chunk.eval()
-        while True:
-            free = slots - len(live)
-            has_room = free * _FREE_SHARE >= slots
-            if has_room and waiting.read_ahead():
-                cache.reserve(min(slots, len(live) + len(waiting.window)), max(map(_room, waiting.window)))
-            arriving = waiting.take(free) if has_room else []
-            if not self.sum_over_ranks(len(live) + len(arriving)):
-                return
-            batch = self._prompts(arriving, cache) if arriving else self._newest_tokens(live, cache)
+        for turn in itertools.count():
+            arriving = waiting.admit(live, cache)
             live += arriving
-            with self.evaluating(cache):
-                tokens = self._next_tokens(self._asking_at(batch, cache.ends), arriving or live)
-            for completion, token in zip(arriving or live, tokens, strict=True):
-                completion.ended = token in self._end_ids
-                if not completion.ended:
-                    completion.tokens.append(token)
+            if (in_step or turn % _PASSES_APART == 0) and not self.sum_over_ranks(len(live)):
+                return
+            if live or in_step:
+                batch = self._prompts(arriving, cache) if arriving else self._newest_tokens(live, cache)
+                self._extend(arriving or live, self._asking_at(batch, cache.ends), cache)
             after_step()
             yield from _release(live, cache)
 
@@ -93,6 +85,14 @@ class Generator:
                 undo.enter_context(changed(vars(layer.token_dispatcher), {"drop_and_pad": False}))
             yield
 
+    def _extend(self, completions: Sequence[Completion], batch: PackedBatch, cache: Cache) -> None:
+        with self.evaluating(cache):
+            tokens = self._next_tokens(batch, completions)
+        for completion, token in zip(completions, tokens, strict=True):
+            completion.ended = token in self._end_ids
+            if not completion.ended:
+                completion.tokens.append(token)
+
     def _prompts(self, completions: Sequence[Completion], cache: Cache) -> PackedBatch:
         prompts = [completion.prompt for completion in completions]
         cache.begin_prompts([len(prompt.tokens) for prompt in prompts])
@@ -103,8 +103,6 @@ class Generator:
     def _newest_tokens(self, completions: Sequence[Completion], cache: Cache) -> PackedBatch:
         """No token counts as an image slot here, though a model may well write that token."""
         cache.begin_step()
-        if cache.lengths.max(initial=0) > cache.tokens:
-            cache.reserve(0, max(_room(completion) for completion in completions))
         samples = [
             EncodedSample(
                 tokens=np.array(completion.tokens[-1:]),
@@ -151,11 +149,6 @@ class Generator:
             if not chunk.post_process:
                 dist.send(output.contiguous(), group=grid.decoder.pp, group_dst=(number + 1) % stages)
         return output
-
-
-def _room(completion: Completion) -> int:
-    """The tokens that its slot should hold."""
-    return len(completion.prompt.tokens) + min(completion.limit, max(_ANSWER_ROOM, 2 * len(completion.tokens)))
 
 
 def _release(live: list[Completion], cache: Cache) -> list[Completion]:

@@ -13,7 +13,7 @@ class Options:
     top_p: float | None = None
     top_k: int | None = None
     seed: int | None = None
-    batch_size: int = 8
+    batch_size: int = 32
     special_tokens: bool = False  # Whether an answer's text shows them.
     thinking: bool | None = None  # For a template with that switch. None follows a sample's answer, or the template.
 

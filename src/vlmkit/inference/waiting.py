@@ -1,15 +1,19 @@
-"""Prompts, and the order in which they are let in."""
+"""Prompts, the order in which they are let in, and the room that they get."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from vlmkit.data.batch import EncodedSample
 from vlmkit.inference.sampling import TokenChooser
+from vlmkit.nn.cache import Cache
 
 _WINDOW_BATCHES = 8  # Prompts are read this far ahead, to be sorted,
 _WINDOW_BYTES = 1 << 30  # or until their pixels take this much.
 _PASS_TOKENS = 4096  # More prompts in one pass would take more memory, and no less time.
+_FREE_SHARE = 8  # Prompts wait until one slot in so many is free, since a pass of their own reads all the weights.
+_ANSWER_ROOM = 512  # Tokens. A higher limit is seldom reached, so this doubles only for an answer that needs it.
+_SLOT_TOKENS, _LEAST_CACHE_TOKENS = 512, 16384  # What the cache may hold. Longer prompts get fewer slots.
 
 
 @dataclass(eq=False)
@@ -26,33 +30,55 @@ class Completion:
     def is_live(self) -> bool:
         return not self.ended and len(self.tokens) < self.limit
 
+    @property
+    def room(self) -> int:
+        """The tokens that its slot should hold."""
+        doublings = (len(self.tokens) // _ANSWER_ROOM).bit_length()
+        return len(self.prompt.tokens) + min(self.limit, _ANSWER_ROOM << doublings)
+
 
 class Waiting:
     """Each window of prompts goes in longest first, so that those in flight are alike and the first sizes the cache."""
 
     def __init__(self, completions: Iterable[Completion], slots: int) -> None:
         self._unread, self._slots = iter(completions), slots
-        self.window: deque[Completion] = deque()
+        self._cache_tokens = max(_LEAST_CACHE_TOKENS, slots * _SLOT_TOKENS)
+        self._window: deque[Completion] = deque()
 
-    def read_ahead(self) -> bool:
-        """Return whether there is a new window."""
-        if self.window:
-            return False
+    def admit(self, live: Sequence[Completion], cache: Cache) -> list[Completion]:
+        """Return the prompts for the next pass, or none if that is to be a step. The cache is sized for either."""
+        if not self._window:
+            self._read_ahead()
+        taken = self._take(self._free_slots(live, cache)) if self._window else []
+        if not taken and cache.lengths.max(initial=-1) >= cache.tokens:
+            cache.slots, cache.tokens = len(live), max(completion.room for completion in live)
+        return taken
+
+    def _read_ahead(self) -> None:
         read, pixels = [], 0
         for completion in self._unread:
             read.append(completion)
             pixels += sum(image.pixels.nbytes for image in completion.prompt.images)
             if len(read) == _WINDOW_BATCHES * self._slots or pixels >= _WINDOW_BYTES:
                 break
-        self.window.extend(sorted(read, key=lambda completion: -len(completion.prompt.tokens)))
-        return bool(read)
+        self._window.extend(sorted(read, key=lambda completion: -len(completion.prompt.tokens)))
 
-    def take(self, free: int) -> list[Completion]:
-        """Return the prompts for one pass."""
+    def _free_slots(self, live: Sequence[Completion], cache: Cache) -> int:
+        tokens = max(completion.room for completion in (*live, *self._window))
+        most = min(self._slots, max(1, self._cache_tokens // tokens))
+        slots = min(most, len(live) + len(self._window))
+        if slots <= len(live):
+            return 0
+        if tokens > cache.tokens or cache.slots > most or slots > 1.5 * cache.slots:  # Not for a small gain.
+            cache.slots, cache.tokens = slots, tokens
+        free = cache.slots - len(live)
+        return free if free * _FREE_SHARE >= cache.slots else 0
+
+    def _take(self, free: int) -> list[Completion]:
         taken, tokens = list[Completion](), 0
-        while self.window and len(taken) < free:
-            tokens += len(self.window[0].prompt.tokens)
+        while self._window and len(taken) < free:
+            tokens += len(self._window[0].prompt.tokens)
             if taken and tokens > _PASS_TOKENS:
                 break
-            taken.append(self.window.popleft())
+            taken.append(self._window.popleft())
         return taken

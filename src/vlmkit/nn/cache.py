@@ -24,7 +24,7 @@ class Cache:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.is_step = device, False
-        self.slots = self.tokens = 0  # What there is room for.
+        self.slots = self.tokens = 0  # What there is room for. Each tensor follows a change when it is next used.
         self.lengths = np.empty(0, np.int64)  # The tokens of each slot in use, with those of this pass.
         self._states: dict[Hashable, torch.Tensor] = {}
         self._begin(first=0, is_step=False)
@@ -35,17 +35,20 @@ class Cache:
     def state(
         self, owner: Hashable, shape: Sequence[int], dtype: torch.dtype, device: torch.device | None = None
     ) -> torch.Tensor:
-        """Return [this pass's slots, *shape] or larger, to change in place. A prompt finds its slot's part zero.
+        """Return [this pass's slots, *shape], to change in place. A prompt finds its slot's part zero.
 
-        `owner` is any key, such as the layer. Its tensor is made once, and again only if it has become too small.
+        `owner` is any key, such as the layer. Its tensor is made again only for another shape, with what still fits.
         """
         held, wanted = self._states.get(owner), (self.slots, *shape)
-        if held is None or any(size < least for size, least in zip(held.shape, wanted, strict=True)):
-            sizes = wanted if held is None else tuple(map(max, held.shape, wanted))
-            self._states[owner] = torch.zeros(sizes, dtype=dtype, device=device or self.device)
+        if held is None or held.shape != wanted:
+            self._states[owner] = torch.zeros(wanted, dtype=dtype, device=device or self.device)
             if held is not None:
-                self._states[owner][tuple(map(slice, held.shape))] = held
+                shared = tuple(slice(min(sizes)) for sizes in zip(held.shape, wanted, strict=True))
+                self._states[owner][shared] = held[shared]
         return self._states[owner][self._first : len(self.lengths)]
+
+    def shape_of(self, owner: Hashable) -> Sequence[int]:
+        return self._states[owner].shape[1:]
 
     @property
     def active(self) -> np.ndarray:
@@ -56,9 +59,6 @@ class Cache:
     def ends(self) -> np.ndarray:
         """The row of each one's last token in this pass."""
         return np.arange(len(self.active)) if self.is_step else self.active.cumsum() - 1
-
-    def reserve(self, slots: int, tokens: int) -> None:
-        self.slots, self.tokens = max(self.slots, slots), max(self.tokens, tokens)
 
     def begin_prompts(self, lengths: Sequence[int]) -> None:
         first, self.lengths = len(self.lengths), np.append(self.lengths, lengths)
@@ -134,14 +134,17 @@ class KeyStore:
         if not (live := len(self._cache.active)):
             return torch.zeros_like(query)
         view = self._view(query.dtype)
-        key, value = self._cache.state(self._owner, (0, 0, 0, 0), query.dtype)[:, :, :, : view.width].unbind(1)
+        store = self._cache.state(self._owner, self._cache.shape_of(self._owner), query.dtype)
+        key, value = store[:, :, :, : view.width].unbind(1)
         grouped = query[:live].unflatten(1, (key.shape[1], -1))  # As the queries of one head, so no key is repeated.
         output = F.scaled_dot_product_attention(grouped, key, value, view.mask).flatten(1, 2)
         return output if live == len(query) else F.pad(output, (0, 0, 0, 0, 0, len(query) - live))
 
     def _store(self, key: torch.Tensor, longest: int = 0) -> torch.Tensor:
-        places = longest if self._reach.fixed else min(self._round, self._cache.tokens)
-        return self._cache.state(self._owner, (2, key.shape[1], _rounded(places), key.shape[2]), key.dtype)
+        cache, places = self._cache, min(self._round, self._cache.tokens)
+        if self._reach.fixed:
+            places = max(longest, cache.shape_of(self._owner)[2] if self._owner in cache else 0)
+        return cache.state(self._owner, (2, key.shape[1], _rounded(places), key.shape[2]), key.dtype)
 
     def _fixed_counts(self) -> np.ndarray:
         return self._cache.state(self._reach, (), torch.int64, torch.device("cpu")).numpy()

@@ -39,7 +39,9 @@ def register(subparsers: Any) -> None:
     add("--top-p", type=float, metavar="P", help="sample from the likeliest tokens that add up to this share")
     add("--top-k", type=int, metavar="K", help="sample from this many of the likeliest tokens")
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
-    add("--batch-size", type=int, default=Options.batch_size, metavar="N", help="for --input (default: %(default)s)")
+    add(
+        "--batch-size", type=int, default=Options.batch_size, metavar="N", help="answers at once (default: %(default)s)"
+    )
     add("--special-tokens", action="store_true", help="show them in answers, such as the marks around a box")
     add("--thinking", action=argparse.BooleanOptionalAction, help="reason first, or not, if the model can do both")
 
