@@ -13,6 +13,13 @@ from PIL import Image
 
 NAMES = ("top", "trousers", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot")
 SIDE = 28
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Marks nothing but where an answer starts and ends, as LLaVA does when it aligns a projector.
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message.content + '<|im_end|>' if message.role == 'assistant' else message.content }}"
+    "{% endfor %}{{ '<|im_start|>' if add_generation_prompt }}"
+)
 
 
 def read(path: Path, header_bytes: int) -> np.ndarray:
@@ -20,7 +27,7 @@ def read(path: Path, header_bytes: int) -> np.ndarray:
 
 
 def prompt(question: str | None) -> list[dict[str, str]]:
-    if question:
+    if question is not None:
         return [{"role": "user", "content": f"<image>{question}"}]
     # The fewest tokens, for recipe=fashion_mnist. With no system turn, SmolLM2's template writes a long one.
     return [{"role": "system", "content": ""}, {"role": "user", "content": "Item?<image>"}]
@@ -39,6 +46,13 @@ def write_split(source: Path, prefix: str, count: int, out: Path, split: str, qu
     print(f"{out / split}.jsonl: {len(labels):,} chats")
 
 
+def write_plain_tokenizer(folder: Path) -> None:
+    from transformers import AutoTokenizer
+
+    AutoTokenizer.from_pretrained(SMOLLM2, chat_template=PLAIN_TEMPLATE).save_pretrained(folder)
+    print(f"{folder}: SmolLM2's tokenizer with a plain chat template")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
@@ -46,7 +60,11 @@ def main() -> None:
     parser.add_argument("--train", type=int, default=8000, help="how many of the training images")
     parser.add_argument("--test", type=int, default=1000, help="how many of the test images")
     parser.add_argument("--question", help="what to ask of each image")
+    parser.add_argument("--plain", action="store_true", help="no question, and a tokenizer with a short template")
     arguments = parser.parse_args()
+    if arguments.plain:
+        arguments.question = arguments.question or ""
+        write_plain_tokenizer(arguments.out / "tokenizer")
     try:
         write_split(arguments.source, "train", arguments.train, arguments.out, "train", arguments.question)
         write_split(arguments.source, "t10k", arguments.test, arguments.out, "test", arguments.question)

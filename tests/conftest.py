@@ -28,7 +28,7 @@ LATE_IMPORTS = (
 def cheap_forks():
     """Do once what each forked rank would do again, and keep its collector from copying this process's pages."""
     PIL.Image.init()
-    for family in ("llama4", "qwen3_vl", "mllama", "smolvlm"):
+    for family in ("llama4", "qwen3_vl", "mllama", "smolvlm", "llava"):
         importlib.import_module(f"vlmkit.models.prompts.{family}")
     importlib.import_module("vlmkit.models.towers.encoders")
     for name in LATE_IMPORTS:

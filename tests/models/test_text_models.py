@@ -173,7 +173,7 @@ def test_a_base_model_takes_the_tokenizer_that_model_processor_names(chats, tmp_
         ({"sliding_window": 16}, "config.json: sliding_window=16 is not implemented"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type=dynamic is not implemented"),
         ({"vocab_size": 300}, "leaves 20 of the tokenizer's tokens without an embedding"),
-        ({"model_type": "gpt2"}, "which takes llama4 or llama"),
+        ({"model_type": "gpt2"}, "model_type is gpt2; a language part must be llama, qwen3"),
     ],
 )
 def test_a_model_that_would_compute_something_else_is_refused(settings, phrase, tmp_path):

@@ -121,8 +121,7 @@ def test_parts_that_do_not_go_together_are_refused(checkpoint, tmp_path):
     llama, llama4 = make_llama(tmp_path / "llama"), checkpoint("llama4")
     fewer = "model.overrides.vision_config.num_hidden_layers=5"
     for words, phrase in [
-        (tiny("qwen3_vl", language_from=llama), "is of Qwen3-VL, which takes qwen3_vl or qwen3_vl_moe"),
-        (tiny("mllama", vision_from=llama4), "has model_type mllama"),
+        (tiny("mllama", vision_from=llama4), "decoder takes only its own family's tower"),
         (tiny("llama4", vision_from=llama), "model_type is llama;"),
         (tiny("llama4", projector_from=llama4), "linear_1.weight is [128, 144], where they need [64, 96]"),
         (tiny("llama4", vision_from="./absent"), "model.vision_from=./absent is not a folder"),

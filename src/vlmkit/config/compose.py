@@ -22,7 +22,7 @@ from vlmkit.config.search import PRESET_GROUPS, SearchPath
 # What a recipe would have set.
 _CHOSEN_WITHOUT_RECIPE = (
     *("name", "sized_for.nodes", "sized_for.devices", "parallel.auto", "freeze.vision", "freeze.projector", "optim.lr"),
-    *("data.max_sample_length", "data.seq_length", "train.epochs", "train.global_batch"),
+    *("data.max_sample_length", "data.seq_length", "train.epochs", "train.global_batch", "peft.modules_to_save"),
     *("plan.row_tokens", "plan.sample_tokens", "plan.image_share"),
 )
 
@@ -104,6 +104,8 @@ def _implied(below: keys.Tree, stated: Mapping[str, Any]) -> dict[str, Any]:
         taken.add("data.max_sample_length")
     if any(key.startswith("freeze.") for key in stated):
         taken.add("freeze.projector")
+    if "peft.method" in stated and not stated.get("peft.modules_to_save"):  # A preset resets its whole section.
+        taken.discard("peft.modules_to_save")
     implied: dict[str, Any] = {
         name: stated.get(name, [key for key in below[name] if key not in taken]) for name in ("choose", "chosen")
     }

@@ -122,11 +122,20 @@ class PackedBatch(_Tensors):
 
 
 @dataclass(frozen=True)
-class CrossBatch(PackedBatch):
+class TileBatch(PackedBatch):
     """Each image has two segments in `images`: its real tiles, then its padding tiles and the empty tokens."""
 
     tower_keys: Segments  # What each of those segments attends to, as stretches of `tower_key_index`.
     tower_key_index: torch.Tensor
+
+
+@dataclass(frozen=True)
+class InlineTileBatch(TileBatch):
+    real_tokens: torch.Tensor  # [features]: the tower's tokens that take the text's image slots.
+
+
+@dataclass(frozen=True)
+class CrossBatch(TileBatch):
     cross_queries: Segments  # Spans of text that see the same tiles.
     cross_keys: Segments
     cross_key_index: torch.Tensor  # Into the tower's tokens.
@@ -140,6 +149,7 @@ class BatchForm:
     shards: int = 1
     shard_multiple: int = 1  # Of tokens.
     chunk: int | None = None
+    position_axes: int = 1
     min_length: int = 1
     pixel_dtype: torch.dtype = torch.float32
 

@@ -3,6 +3,7 @@
 That has the tokenizer and chat template of the language part, and the image processor of the tower.
 """
 
+import functools
 import math
 import shutil
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoProcessor
 
 from vlmkit.base.errors import InputError, one_line
 from vlmkit.base.text import counted, shown
@@ -22,7 +24,8 @@ from vlmkit.data.order import RowPlan
 from vlmkit.data.roster import as_the_run_began
 from vlmkit.job import sources
 from vlmkit.job.job import Job
-from vlmkit.models.architecture import TextModels
+from vlmkit.models.joined import JoinedArchitecture
+from vlmkit.models.prompts.extension import extend_tokenizer
 from vlmkit.runs.run import Run
 
 LABELS = {"train": "Data", "val": "Validation"}
@@ -42,6 +45,7 @@ def task_encoder(job: Job) -> ChatTaskEncoder:
         shards=job.layout.sequence_shards,
         shard_multiple=_FP8_TOKEN_MULTIPLE if config.train.precision == "fp8" else 1,
         chunk=architecture.decoder.chunk,
+        position_axes=len(architecture.decoder.rotary.sections or [0]),
         # Padding to capacity needs one capacity, and so one length, on all ranks.
         min_length=config.train.micro_batch * longest_row if config.model.pad_to_capacity else 1,
         pixel_dtype=parameter_dtype(job),
@@ -134,23 +138,22 @@ def skipped_lines(corpus: Corpus) -> list[tuple[str, str]]:
 def job_processor(job: Job) -> Any:
     model, architecture = job.config.model, job.architecture
     text, images = _text_source(job), sources.part_sources(model).get("vision")
+    encoder = architecture.task_encoder_class()
 
-    def whole(source: sources.ModelSource | None) -> Any:
-        processor = _load(source) if source else architecture.task_encoder_class().builtin_processor(architecture.tower)
+    def whole(source: sources.ModelSource | None, load: Callable[[Path], Any] = _auto_processor) -> Any:
+        processor = _load(source, load) if source else encoder.builtin_processor(architecture.tower)
         if not _is_whole(processor):
             raise InputError(f"{source} lacks a tokenizer or an image processor; name a whole one with model.processor")
         return processor
 
-    if text and (text_models := _extender(job, text)):
-        tokenizer = sources.load_tokenizer(text)
-        text_models.extend_tokenizer(tokenizer)
+    if text and (tokenizer := _lone_tokenizer(job, text)) is not None:
         template = tokenizer.chat_template
     else:
         processor = whole(text)
         if model.processor or text == images:
             return processor
         tokenizer, template = processor.tokenizer, processor.chat_template
-    processor = whole(images)
+    processor = whole(images, functools.partial(encoder.processor_for_images, architecture.tower))
     processor.tokenizer, processor.chat_template = tokenizer, template
     return processor
 
@@ -179,7 +182,9 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
 def _original_files(job: Job) -> dict[str, bytes]:
     """A tokenizer that gained tokens has none, and neither has a part that is built in."""
     text, images = _text_source(job), sources.part_sources(job.config.model).get("vision")
-    if text and _extender(job, text):
+    if isinstance(job.architecture, JoinedArchitecture) and sources.named_parts(job.config.model):
+        return {}  # Each source's files would name another class of processor.
+    if text and _lone_tokenizer(job, text) is not None:
         text = None
     elif job.config.model.processor:
         images = text
@@ -196,22 +201,27 @@ def _text_source(job: Job) -> sources.ModelSource | None:
     return sources.source_of(model, "processor") if model.processor else sources.part_sources(model).get("language")
 
 
-def _extender(job: Job, text: sources.ModelSource) -> TextModels | None:
-    """Return what adds the family's tokens, if the tokenizer is of a model without vision."""
-    text_models = job.architecture.text_models() if job.config.model.language_from else None
-    return text_models if text_models and not _is_whole(_load(text)) else None
+def _lone_tokenizer(job: Job, text: sources.ModelSource) -> Any:
+    """Return the tokenizer, made to take the tower's images, unless it comes with a processor that takes them."""
+    model, prompt = job.config.model, job.architecture.prompt_format
+    if not ((model.language_from or model.vision_from) and prompt.markup):
+        return None
+    tokenizer = sources.load_tokenizer(text)
+    return tokenizer if extend_tokenizer(tokenizer, prompt) or not _is_whole(_load(text)) else None
 
 
 def _is_whole(processor: Any) -> bool:
     return hasattr(processor, "image_processor") and hasattr(processor, "tokenizer")
 
 
-def _load(source: sources.ModelSource) -> Any:
-    from transformers import AutoProcessor
+def _auto_processor(folder: Path) -> Any:
+    return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
 
+
+def _load(source: sources.ModelSource, load: Callable[[Path], Any] = _auto_processor) -> Any:
     folder = sources.processor_folder(source)
     try:
-        return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+        return load(folder)
     except Exception as error:  # transformers raises many kinds for a folder that lacks a file.
         raise InputError(
             f"{source} has no usable processor ({one_line(error)}); name one with model.processor"

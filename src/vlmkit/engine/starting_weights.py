@@ -4,6 +4,7 @@ Where there is a process group, all ranks call these together.
 """
 
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,16 +15,18 @@ from vlmkit.base.errors import InputError
 from vlmkit.engine.ranks import shared_checksums, shared_damage
 from vlmkit.job.job import Job, Task, check_same_model
 from vlmkit.job.sources import PARTS, ModelSource, part_sources, source_config
+from vlmkit.models.donors import Donor, donor_of, is_foreign, read_donor
 from vlmkit.resolve.downloads import unused_tensors, weights_folder
 from vlmkit.resolve.settle import job_of
 from vlmkit.runs.checkpoint_files import STATE_FILE, read_state
 from vlmkit.runs.run import Run
 from vlmkit.weights.checkpoint import SavedWeights
+from vlmkit.weights.fitted import FittedWeights, can_fit
 from vlmkit.weights.fresh import FreshWeights
 from vlmkit.weights.huggingface import PublishedWeights, tensors_named, weight_files
 from vlmkit.weights.placement import Placed
 from vlmkit.weights.stored import JoinedWeights, MergedWeights, StoredWeights
-from vlmkit.weights.table import AllBut, Weight
+from vlmkit.weights.table import EMBEDDING_KEY, OUTPUT_KEY, AllBut, Weight
 
 Fill = Callable[[list[Placed]], None]
 
@@ -74,7 +77,7 @@ class BaseWeights:
         for source in dict.fromkeys(sources.values()):
             table = {key: each for key, each in job.architecture.weights.items() if sources.get(each.part) == source}
             run = Run.find(source.name)
-            self._sources[source] = _RunSource(source, run, table) if run else PublishedSource(source, job, table)
+            self._sources[source] = _RunSource(source, run, job, table) if run else PublishedSource(source, job, table)
         if checkpoint and self._keys:
             self._check_unchanged(checkpoint)
 
@@ -114,11 +117,12 @@ class BaseWeights:
 class _RunSource:
     """Another run's latest checkpoint."""
 
-    def __init__(self, source: ModelSource, run: Run, table: Mapping[str, Weight]) -> None:
+    def __init__(self, source: ModelSource, run: Run, job: Job, table: Mapping[str, Weight]) -> None:
         checkpoint = run.latest_checkpoint()
         if not checkpoint:
             raise InputError(f"{source} is a run with no checkpoint; train it first, or restore its checkpoint")
         self._source, self._run, self._checkpoint, self.table = source, run, checkpoint, table
+        self._job = job
         self.files = {checkpoint.name: checkpoint / STATE_FILE}  # It lists the checksums of all the rest.
 
     def change(self, then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
@@ -133,10 +137,10 @@ class _RunSource:
                 f"{self._source.key}: {self._checkpoint} is damaged: {found}. Remove it to use the checkpoint before"
             )
         job = job_of(self._run.recorded, Task.EVAL)
-        for key, weight in self.table.items():
-            if key not in job.weights or job.weights[key].shape != weight.shape:
-                raise InputError(f"{self._source} has no {weight.name} of {list(weight.shape)}; check model.overrides")
-        return MergedWeights(saved_weights(job, self._checkpoint), job.adapters, job.config.peft)
+        foreign = is_foreign(job.config.model.architecture or {}, self._job.architecture)
+        _check_fit(self._source, job.weights, self.table, foreign)
+        stored = MergedWeights(saved_weights(job, self._checkpoint), job.adapters, job.config.peft)
+        return _fitted(stored, donor_of(job.architecture), self._job, self.table) if foreign else stored
 
 
 class PublishedSource:
@@ -144,11 +148,9 @@ class PublishedSource:
 
     def __init__(self, source: ModelSource, job: Job, table: Mapping[str, Weight]) -> None:
         parts = {weight.part for weight in table.values()}
-        self.table, self._unused, self._text_models = table, unused_tensors(job, source, parts), None
-        if parts != set(PARTS):
-            self._config, text_models = source_config(source)[0], job.architecture.text_models()
-            if text_models and self._config.get("model_type") in text_models.model_types:
-                self._text_models = text_models
+        self.table, self._unused, self._source, self._job = table, unused_tensors(job, source, parts), source, job
+        config = source_config(source) if parts != set(PARTS) else None
+        self._donor = read_donor(*config) if config and is_foreign(config[0], job.architecture) else None
         self._folder = weights_folder(source, self._unused)
         self.files: dict[str, Path] = {file.name: file for file in weight_files(self._folder, self._unused)}
 
@@ -157,6 +159,28 @@ class PublishedSource:
         return f"{name} has changed. Restore the files that the run started from"
 
     def open(self) -> StoredWeights:
-        if self._text_models:
-            return self._text_models.weights(self._folder, self._config, self.table)
-        return PublishedWeights(self._folder, self.table, self._unused)
+        if not self._donor:
+            return PublishedWeights(self._folder, self.table, self._unused)
+        theirs = self._as_spelt(self._donor.tables)
+        if OUTPUT_KEY in self.table and OUTPUT_KEY not in theirs:  # model.overrides has untied it.
+            tied = theirs[EMBEDDING_KEY]
+            theirs[EMBEDDING_KEY] = replace(tied, aliases=())
+            theirs[OUTPUT_KEY] = replace(tied, key=OUTPUT_KEY, published=tied.aliases, aliases=())
+        _check_fit(self._source, theirs, self.table, is_foreign=True)
+        published = PublishedWeights(self._folder, {key: theirs[key] for key in self.table}, self._unused)
+        return _fitted(published, self._donor, self._job, self.table)
+
+    def _as_spelt(self, tables: list[dict[str, Weight]]) -> dict[str, Weight]:
+        first = next(iter(self.table))
+        held = (table for table in tables[1:] if tensors_named(self._folder, table[first].published))
+        return dict(next(held, tables[0]))
+
+
+def _check_fit(source: ModelSource, theirs: Mapping[str, Weight], ours: Mapping[str, Weight], is_foreign: bool) -> None:
+    for key, weight in ours.items():
+        if key not in theirs or not (can_fit(theirs[key], ours) if is_foreign else theirs[key].shape == weight.shape):
+            raise InputError(f"{source} has no {weight.name} of {list(weight.shape)}; check model.overrides")
+
+
+def _fitted(stored: StoredWeights, donor: Donor, job: Job, table: Mapping[str, Weight]) -> StoredWeights:
+    return FittedWeights(stored, table, job.architecture.decoder.rotary.adjacent_pairs and not donor.adjacent_pairs)

@@ -4,6 +4,7 @@ It lists settings by name and sources by their last name, so it holds no path or
 """
 
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -85,12 +86,14 @@ def model_card(job: Job, request: ExportRequest, step: int, notes: Sequence[Note
     what = "A LoRA adapter for a" if request.adapter else "A"
     merged = ", with LoRA merged into its weights" if job.adapters and not request.adapter else ""
     load = _LOAD_ADAPTER if request.adapter else _LOAD_MODEL
+    only_ours = job.architecture.beyond_transformers
+    command = f"vlmkit generate {shlex.quote(folder)} --image photo.jpg --prompt 'What is this?'"
     blocks = [
         f"---\n{_yaml(_metadata(config.model, request.adapter))}---",
         f"# {_literal(folder)}",
         f"{what} {job.architecture.title} model of {job.architecture.parameters:,} parameters, "
         f"trained with vlmkit up to step {step:,}{merged}.",
-        _fenced("python", load.format(folder=folder)),
+        _fenced("sh", command + "\n") if only_ours else _fenced("python", load.format(folder=folder)),
         *(f"**{label}:** {text}." for label, text in notes),
         "## Base",
         "\n".join(_base_lines(config.model)) or "None: it started from random weights.",

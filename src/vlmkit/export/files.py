@@ -43,7 +43,7 @@ def model_config(job: Job, encoder: ChatTaskEncoder, dtype: str) -> dict[str, An
     for level in (config, text, config.get("vision_config") or {}):
         level.update({name: dtype for name in ("dtype", "torch_dtype") if level.get(name)})
         level.update(_corrected_ids(level, encoder))
-    if architecture.in_transformers_4:
+    if model_class and architecture.in_transformers_4:
         respell_rotary(config, architecture.decoder.rotary)
     return architecture.respelled(config)
 

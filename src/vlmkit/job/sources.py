@@ -141,6 +141,9 @@ def load_tokenizer(source: ModelSource) -> Any:
     if not any((folder / name).is_file() for name in _VOCABULARY_FILES):  # transformers would make up an empty one.
         raise InputError(f"{source} has no tokenizer; {advice}")
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds for a folder that lacks a file.
         raise InputError(f"{source} has no usable tokenizer ({one_line(error)}); {advice}") from None
+    if (of_processor := folder / "chat_template.json").is_file():
+        tokenizer.chat_template = read_json(of_processor).get("chat_template")
+    return tokenizer

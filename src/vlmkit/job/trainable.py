@@ -17,8 +17,8 @@ from vlmkit.weights.table import Adapter, Weight, pieces, possible_adapters
 def what_trains(config: Config, architecture: Architecture) -> tuple[frozenset[str], tuple[Adapter, ...]]:
     """Return the keys of the frozen weights, and the adapters."""
     peft, table = config.peft, architecture.weights
-    buffers = {key for key, weight in table.items() if weight.buffer}
-    frozen = frozen_keys(config.freeze, table) | buffers
+    fixed = {key for key, weight in table.items() if weight.buffer or weight.unused}
+    frozen = frozen_keys(config.freeze, table) | fixed
     if peft.method == "none":
         for key, value in vars(peft).items():
             if value != getattr(PeftConfig(), key):
@@ -37,7 +37,7 @@ def what_trains(config: Config, architecture: Architecture) -> tuple[frozenset[s
     if not modules:
         raise InputError("peft.targets is empty; name linear layers, as in peft.targets=[q_proj,v_proj]")
     adapters = (each for weight in left for each in possible_adapters(weight, peft.rank) if each.module in modules)
-    return frozenset(table.keys() - whole | buffers), tuple(adapters)
+    return frozenset(table.keys() - whole | fixed), tuple(adapters)
 
 
 def targets_within(peft: PeftConfig, table: Mapping[str, Weight]) -> PeftConfig:

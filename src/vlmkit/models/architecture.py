@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from vlmkit.base.errors import InputError
@@ -18,7 +17,6 @@ from vlmkit.weights.table import Names, Weight
 
 if TYPE_CHECKING:
     from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
-    from vlmkit.weights.stored import StoredWeights
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,8 @@ class Architecture(ABC):
     # Globs over published tensors that the model has no place for. An export copies them from the decoder's source.
     carried_globs: ClassVar[tuple[str, ...]] = ()
     in_transformers_4: ClassVar[bool] = True  # Whether an export is spelled so that 4.57 reads it too.
+    # By section: settings that turn off what needs the family's other part, when its tower or decoder joins another.
+    when_lent: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
 
     tower: Tower
     projector: Projector
@@ -61,9 +61,13 @@ class Architecture(ABC):
         return config
 
     @classmethod
-    def text_models(cls) -> "TextModels | None":
-        """How a model without vision becomes this family's language part, if one can."""
+    def around_text_model(cls, config: Mapping[str, Any]) -> dict[str, Any] | None:
+        """Return the family's config, less its tower, that computes what a model without vision does, if one can."""
         return None
+
+    def lent_projector(self) -> tuple[Projector, PromptFormat]:
+        """Return the projector, with its tower, and the prompt format that put images into another decoder's text."""
+        return self.projector, self.prompt_format
 
     def transformers_name(self, published: str) -> str:
         """Return what transformers calls a published tensor once it has loaded it."""
@@ -117,21 +121,3 @@ class Architecture(ABC):
     @property
     def parameters(self) -> int:
         return sum(weight.size for weight in self.weights.values() if not weight.buffer)
-
-
-class TextModels(ABC):
-    """What a family supplies if a model without vision can be its language part."""
-
-    model_types: ClassVar[tuple[str, ...]]
-
-    @abstractmethod
-    def extend_tokenizer(self, tokenizer: Any) -> str:
-        """Make a transformers tokenizer and its chat template take images, and return what changed, in words."""
-
-    @abstractmethod
-    def family_config(self, config: Mapping[str, Any], tokenizer: Any) -> dict[str, Any]:
-        """Return the family's config, less its `vision_config`, that computes the same. The tokenizer is extended."""
-
-    @abstractmethod
-    def weights(self, folder: Path, config: Mapping[str, Any], table: Mapping[str, Weight]) -> "StoredWeights":
-        """`config` is the folder's own, and `table` the language part of the family's."""

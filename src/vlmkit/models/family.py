@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import pkgutil
 from collections.abc import Mapping
 from dataclasses import replace
 from importlib import metadata
@@ -20,6 +21,9 @@ from vlmkit.models.families.smolvlm import SmolVLMArchitecture
 from vlmkit.models.settings import Settings, SmallSizes, check_decoder, check_loading
 
 _ENTRY_POINTS = "vlmkit.families"
+# Any tower on any decoder: what transformers runs, and what only vlmkit does. Their family asks the others.
+JOINED_TYPES = ("llava", "vlmkit_joined")
+_JOINED = "vlmkit.models.joined:JoinedArchitecture"
 _SHIPPED: list[type[Architecture]] = [
     Gemma4Architecture,
     Llama4Architecture,
@@ -41,7 +45,7 @@ def register_family[T: type[Architecture]](family: T) -> T:
     if isinstance(family.model_types, str):
         raise InputError(f'{family.__name__}.model_types must be a tuple; write ("{family.model_types}",)')
     for model_type in family.model_types:
-        if (taken := _FAMILIES.get(model_type)) and taken.ships():
+        if (taken := _known(model_type)) and taken.ships():
             raise InputError(f"{model_type} is the model_type of {taken.title}; give {family.__name__} its own")
     _FAMILIES.update(dict.fromkeys(family.model_types, family))
     return family
@@ -51,17 +55,23 @@ def is_only_registered_here(family: type[Architecture]) -> bool:
     return not family.ships() and not metadata.entry_points(group=_ENTRY_POINTS).names & set(family.model_types)
 
 
-def _family(model_type: str, origin: str) -> type[Architecture]:
+def _known(model_type: str) -> type[Architecture] | None:
+    return pkgutil.resolve_name(_JOINED) if model_type in JOINED_TYPES else _FAMILIES.get(model_type)
+
+
+def model_types() -> list[str]:
+    return sorted([*_FAMILIES, *JOINED_TYPES])
+
+
+def find_family(model_type: str) -> type[Architecture] | None:
     """An installed package's family is imported only when a config asks for it."""
-    if model_type not in _FAMILIES:
+    if not _known(model_type):
         for entry in metadata.entry_points(group=_ENTRY_POINTS, name=model_type):
             try:
                 register_family(entry.load())
             except (ImportError, AttributeError) as error:
                 raise InputError(f"the family {entry.value} cannot be imported ({error}); mend its package") from None
-    if model_type not in _FAMILIES:
-        raise InputError(f"{origin}: model_type is {model_type}; vlmkit trains {alternatives(sorted(_FAMILIES))}")
-    return _FAMILIES[model_type]
+    return _known(model_type)
 
 
 def read_architecture(config: Mapping[str, Any], origin: str = "model.architecture") -> Architecture:
@@ -77,7 +87,8 @@ def keys_read(config: Mapping[str, Any]) -> set[str]:
 
 
 def _read(settings: Settings, origin: str) -> Architecture:
-    family = _family(str(settings.get("model_type")), origin)
+    if not (family := find_family(model_type := str(settings.get("model_type")))):
+        raise InputError(f"{origin}: model_type is {model_type}; vlmkit trains {alternatives(model_types())}")
     try:
         check_loading(settings)
         architecture = family.read(settings)

@@ -51,6 +51,31 @@ class LinearProjector(Projector):
 
 
 @dataclass(frozen=True)
+class MlpProjector(Projector):
+    """LLaVA's: two linears of the decoder's width, with an exact GELU between."""
+
+    bias: bool = True
+
+    def weights(self) -> Iterator[Weight]:
+        inputs, width, std = self.tower.output_width, self.width, self.tower.encoder.init_std
+        weights = (
+            *linear("linear_fc1", ["linear_1"], (width, inputs), "fc1", std, bias=self.bias),
+            *linear("linear_fc2", ["linear_2"], (width, width), "fc2", std, bias=self.bias),
+        )
+        return iter(under("projector", self.published, weights, "projector"))
+
+    def build(self, options: "BuildOptions") -> "torch.nn.Module":
+        from vlmkit.models.towers.encoders import RowsMLP
+        from vlmkit.nn.builders import tower_config
+
+        widths = self.tower.output_width, self.width, self.width
+        return RowsMLP(tower_config(self.tower.encoder, options), options, widths, self.bias)
+
+    def split_sizes(self) -> list[tuple[str, int]]:
+        return [("projector channels", self.width)]
+
+
+@dataclass(frozen=True)
 class Mergers(Projector):
     tower: Qwen3VLTower
 

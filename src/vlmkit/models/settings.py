@@ -28,6 +28,11 @@ class Settings:
     def section(self, name: str) -> "Settings":
         return Settings(self.get(name) or {}, f"{self._path}{name}.", self)
 
+    @property
+    def values(self) -> dict[str, Any]:
+        """All of them, of which none then counts as read."""
+        return dict(self._values)
+
     def has(self, name: str) -> bool:
         return self._values.get(name) is not None
 

@@ -21,7 +21,7 @@ from vlmkit.nn import layers, sandwich
 from vlmkit.nn.attention import FusingSelfAttention, PackedAttention
 from vlmkit.nn.backend import BuildOptions
 from vlmkit.nn.delta_net import GatedDeltaNet
-from vlmkit.nn.elementwise import gelu_tanh
+from vlmkit.nn.elementwise import gelu_tanh, quick_gelu
 from vlmkit.nn.moe import RowBalancedRouter, ShardedMoELayer
 from vlmkit.specs.delta_net import DeltaNet
 from vlmkit.specs.layers import Activation, Attention, CrossAttention, Experts, Mlp, Sublayer
@@ -32,6 +32,7 @@ _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_pytorch_tanh": gelu_tanh,
+    "quick_gelu": quick_gelu,
 }
 
 

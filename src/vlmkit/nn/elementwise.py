@@ -118,6 +118,10 @@ def activate(function: Activation, inputs: torch.Tensor) -> torch.Tensor:
     return remade_by(kernel(inputs), kernel, inputs)
 
 
+def quick_gelu(inputs: torch.Tensor) -> torch.Tensor:
+    return inputs * torch.sigmoid(1.702 * inputs)
+
+
 def gelu_tanh(inputs: torch.Tensor) -> torch.Tensor:
     if not torch.compiler.is_compiling():
         return F.gelu(inputs, approximate="tanh")

@@ -13,7 +13,7 @@ from vlmkit.nn.backend import BuildOptions
 from vlmkit.nn.builders import layer_module, tower_config
 from vlmkit.nn.layers import block_input
 from vlmkit.nn.rotary import image_rotation
-from vlmkit.parallel.sequence import own_shard, take
+from vlmkit.parallel.sequence import gather_shards, own_shard, take
 from vlmkit.specs.stack import Stack
 
 
@@ -42,6 +42,13 @@ class PatchEncoder(MegatronModule):
         taps = F.embedding(self.shard(images.table_rows), self.position_table)
         positions = (taps * self.shard(images.table_weights).unsqueeze(2)).sum(dim=1)
         return self.patch_embedding(self.shard(images.pixels)) + positions.to(taps.dtype)
+
+    def pick(self, hidden: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
+        """Return this rank's share of the features. Each joins the patches, of any rank, in its row of `sources`."""
+        shards = self.options.grid.layout.sequence_shards
+        sources = F.pad(sources, (0, 0, 0, -len(sources) % shards if len(sources) else shards))
+        patches = gather_shards(hidden, self.options.grid).index_select(0, self.shard(sources).flatten())
+        return patches.view(-1, sources.shape[1] * hidden.shape[1])
 
     def context(self, images: Patches, windows: Windows | None = None) -> SequenceContext:
         rotary = self.shape.rotary

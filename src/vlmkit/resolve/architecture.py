@@ -54,7 +54,7 @@ def with_architecture(config: Config, typed: Collection[str], run: Run | None, d
         if is_used and key in _SET_BY and any(word.startswith(_SET_BY[key]) for word in typed):
             raise InputError(f"model.{key} sets {_SET_BY[key]}; change a setting with model.overrides.NAME")
     # At scale=tiny a projector has to fit the shrunk parts, and `at_small_width` sees to that.
-    settings = assembled(model, own, known, model.overrides or {}, check_projector=config.scale == "full")
+    settings = assembled(model, own, known, model.overrides or {}, config.scale == "full", used)
     model = replace(model, architecture=settings, overrides=None)
     return replace(config, model=with_pinned_commits(model, used, ask=download))
 

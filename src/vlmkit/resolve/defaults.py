@@ -65,7 +65,10 @@ def choose_for_model(config: Config, architecture: Architecture) -> Config:
     context = ((config.model.architecture or {}).get("text_config") or {}).get("max_position_embeddings")
     # Serving engines take adapters on the decoder alone. A part that starts fresh has to learn.
     frozen = {f"freeze.{part}": method == "lora" and part in sources for part in ("vision", "projector")}
-    others = {"parallel.auto": True, "optim.lr": max(float(f"{rate:.1e}"), config.optim.min_lr or 0)}
+    others: dict[str, Any] = {"parallel.auto": True, "optim.lr": max(float(f"{rate:.1e}"), config.optim.min_lr or 0)}
+    if method == "lora" and sources and "projector" not in sources:  # Adapters would leave most of it as drawn.
+        projector = (weight.published[0].rpartition(".")[0] for weight in architecture.projector.weights())
+        others["peft.modules_to_save"] = list(dict.fromkeys(projector))
     longest = min(context or _LONGEST_SAMPLE, _LONGEST_SAMPLE)
     return _chosen(config, frozen | others | {"data.max_sample_length": longest})
 

@@ -1,7 +1,6 @@
 """Fetch the files that a job will read. It imports no torch, so a launcher can do it where the user sees it."""
 
 from collections.abc import Collection, Container
-from dataclasses import replace
 from pathlib import Path
 
 from vlmkit.base.files import read_json
@@ -11,7 +10,7 @@ from vlmkit.data.splits import select
 from vlmkit.job import sources
 from vlmkit.job.job import Job, Task
 from vlmkit.job.trainable import published_names
-from vlmkit.models.family import read_architecture
+from vlmkit.models.donors import is_foreign, read_donor
 from vlmkit.resolve.data import data_paths
 from vlmkit.resolve.settle import job_of
 from vlmkit.runs.run import Run
@@ -55,11 +54,15 @@ def unused_tensors(job: Job, source: sources.ModelSource, parts: Collection[Part
     if set(parts) == set(sources.PARTS):
         return job.architecture.carried
     settings, origin = sources.source_config(source)
-    if "vision_config" not in settings:  # A text model has no other parts.
-        return job.architecture.carried
-    architecture = read_architecture(settings, origin)
-    others = {key: weight for key, weight in architecture.weights.items() if weight.part not in parts}
-    return replace(architecture.carried, listed=frozenset(published_names(others)))
+    donor = read_donor(settings, origin)
+    # A foreign tower may have more layers than we take. Any other surplus is an error.
+    ours = job.architecture.weights if is_foreign(settings, job.architecture) else donor.tables[0]
+    taken = {key for key, weight in ours.items() if weight.part in parts}
+    own = {
+        name for table in donor.tables for name in published_names({key: table[key] for key in taken & table.keys()})
+    }
+    others = {name for table in donor.tables for name in published_names(table)} - own
+    return Names(donor.spare_globs, frozenset(own), frozenset(others))
 
 
 def weights_folder(source: sources.ModelSource, unused: Container[str]) -> Path:

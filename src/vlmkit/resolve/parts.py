@@ -11,21 +11,41 @@ from typing import Any
 from vlmkit.base.errors import InputError
 from vlmkit.config.keys import merged
 from vlmkit.config.schema import ModelConfig
-from vlmkit.job.sources import PARTS_NOTE, checked_source, load_tokenizer, named_parts, source_config, source_of
+from vlmkit.job.sources import (
+    PARTS_NOTE,
+    SOURCE_KEYS,
+    ModelSource,
+    checked_source,
+    load_tokenizer,
+    named_parts,
+    source_config,
+    source_of,
+)
+from vlmkit.models import joined
 from vlmkit.models.architecture import Architecture
-from vlmkit.models.family import read_architecture
+from vlmkit.models.donors import read_donor
+from vlmkit.models.family import JOINED_TYPES, find_family, read_architecture
 from vlmkit.resolve.refusals import refuse_misspelt, refuse_quantized, refuse_unread
 
 TOKENIZER_NOTE = "_tokenizer"
-_OWN = "model.architecture"
+_OWN, _PARTS = "model.architecture", "the model's parts"
+_IMAGE_TOKEN_KEYS = ("image_token_id", "image_token_index")  # Some families take either, and the first wins.
 
 _Settings = Mapping[str, Any]
 
 
 def assembled(
-    model: ModelConfig, fresh: _Settings, known: _Settings, overrides: _Settings, check_projector: bool = True
+    model: ModelConfig,
+    fresh: _Settings,
+    known: _Settings,
+    overrides: _Settings,
+    check_projector: bool = True,
+    used: Collection[str] = SOURCE_KEYS,
 ) -> dict[str, Any]:
-    """`fresh` is the shape of the parts with no source, and `known` a config that may hold some sources' settings."""
+    """`fresh` is the shape of the parts with no source, and `known` a config that may hold some sources' settings.
+
+    Only the sources whose keys are `used` will give weights.
+    """
     named, noted = named_parts(model), known.get(PARTS_NOTE) or {}
     parts: dict[str, str | None] = {part: source.name for part, source in named.items()}
     base, origin = fresh, _OWN
@@ -49,11 +69,14 @@ def assembled(
     settings, replaced = _without_notes(base), "language" in named or "vision" in named
     if replaced:
         language, vision = donors.get("language", (base, origin)), donors.get("vision", (base, origin))
-        settings = _joined(model, language, vision)
+        settings, tokens_key = _joined(language, vision), "language_from" if "language" in named else "pretrained"
+        if getattr(model, tokens_key) and tokens_key in used:
+            source = source_of(model, "processor" if model.processor else tokens_key)
+            settings = _with_image_tokens(settings, language, source)
         if "language" in named and language[0] is known and TOKENIZER_NOTE in known:
-            settings[TOKENIZER_NOTE] = known[TOKENIZER_NOTE]
+            settings.setdefault(TOKENIZER_NOTE, known[TOKENIZER_NOTE])
     before, settings = settings, merged(settings, overrides)
-    architecture = read_architecture(settings, "the model's parts" if replaced else origin)
+    architecture = read_architecture(settings, _PARTS if replaced else origin)
     refuse_unread(settings, overrides, before, "model.overrides")
     if not model.pretrained:
         refuse_misspelt(settings, _of_fresh_parts(before, named))
@@ -89,26 +112,41 @@ def _of_fresh_parts(settings: _Settings, named: Collection[str]) -> dict[str, An
     }
 
 
-def _joined(model: ModelConfig, language: tuple[_Settings, str], vision: tuple[_Settings, str]) -> dict[str, Any]:
-    """All but the tower's section goes with the language part: the kind of decoder, its token ids and its tying."""
-    family, settings = type(read_architecture(*vision)), _without_notes(language[0])
-    model_type = settings.get("model_type")
-    if model_type not in family.model_types:
-        text_models = family.text_models()
-        if not text_models or model_type not in text_models.model_types:
-            taken = (*family.model_types, *(text_models.model_types if text_models else ()))
-            raise InputError(
-                f"the language part ({language[1]}) has model_type {model_type}, and the tower ({vision[1]}) is of "
-                f"{family.title}, which takes {' or '.join(taken)}; choose another part, or a recipe of its family"
-            )
-        source = source_of(model, "processor" if model.processor else "language_from")
-        tokenizer = load_tokenizer(replace(source, name=checked_source(source.key, source.name)))
-        change = text_models.extend_tokenizer(tokenizer)
-        try:
-            settings = text_models.family_config(settings, tokenizer) | {TOKENIZER_NOTE: change}
-        except InputError as error:  # Overrides reach the joined config only.
-            raise InputError(f"{language[1]}: {str(error).partition('. To change it')[0]}") from None
-    return family.joined(settings | {"vision_config": vision[0].get("vision_config")})
+def _joined(language: tuple[_Settings, str], vision: tuple[_Settings, str]) -> dict[str, Any]:
+    """Return a config of the tower's family if that can hold the decoder, and else one of any tower on any decoder."""
+    text, kind = _without_notes(language[0]), str(vision[0].get("model_type"))
+    any_on_any = joined.joined_config(joined.language_settings(text, language[1]), joined.vision_settings(*vision))
+    for each in (language, vision):  # What is wrong with a part is said of its own file.
+        read_donor(*each)
+    if kind in JOINED_TYPES or not (family := find_family(kind)):
+        return any_on_any
+    if not (settings := text if text.get("model_type") in family.model_types else family.around_text_model(text)):
+        return any_on_any
+    outer = read_architecture(*vision).tower.outer_settings
+    settings = {key: value for key, value in settings.items() if key not in outer or key in vision[0]}
+    of_tower = {key: vision[0][key] for key in outer if key in vision[0]}
+    return family.joined(settings | of_tower | {"vision_config": vision[0].get("vision_config") or {}})
+
+
+def _with_image_tokens(settings: _Settings, language: tuple[_Settings, str], source: ModelSource) -> dict[str, Any]:
+    """Add the tokens of the tower's prompt format, unless the language part comes from a model that has them."""
+    architecture = read_architecture(settings, _PARTS)
+    prompt, decoder = architecture.prompt_format, architecture.decoder
+    if find_family(str(language[0].get("model_type"))) and read_architecture(*language).prompt_format == prompt:
+        return dict(settings)
+    from vlmkit.models.prompts.extension import extend_tokenizer, token_settings  # It imports transformers.
+
+    tokenizer = load_tokenizer(replace(source, name=checked_source(source.key, source.name)))
+    change = extend_tokenizer(tokenizer, prompt)
+    kv_heads = settings["text_config"].get("num_key_value_heads") or decoder.heads
+    try:
+        ids, rows = token_settings(tokenizer, prompt, decoder.vocab, kv_heads)
+    except InputError as error:
+        raise InputError(f"{language[1]}: {error}") from None
+    by_token = ["vocab_size", *(key for key in settings["text_config"] if key.startswith("vocab_size"))]
+    others = {key: value for key, value in settings.items() if key not in _IMAGE_TOKEN_KEYS}
+    note = {TOKENIZER_NOTE: change} if change else {}
+    return merged(others, {"text_config": dict.fromkeys(by_token, rows)}) | ids | note
 
 
 def _projector_misfit(donor: Architecture, architecture: Architecture) -> str | None:

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal, NamedTuple
 from vlmkit.specs.costs import Flops, Held, Product, TensorSizes
 from vlmkit.weights.table import INPUT_SPLIT_ROLES, GateUp, Packing, Part, Plain, Qkv, Role, StackedExperts, Weight
 
-Activation = Literal["silu", "gelu", "gelu_pytorch_tanh"]  # As transformers names them.
+Activation = Literal["silu", "gelu", "gelu_pytorch_tanh", "quick_gelu"]  # As transformers names them.
 _ROUTER_BYTES = 24  # For each token and expert: scores, the choice, and the sort that orders the tokens.
 
 

@@ -29,6 +29,11 @@ class Plain:
 
 
 @dataclass(frozen=True)
+class PositionGrid(Plain):
+    """A square of positions, row by row, after any class token's. It can be scaled to another size of image."""
+
+
+@dataclass(frozen=True)
 class GateUp:
     """Two published tensors, one above the other."""
 
@@ -77,6 +82,7 @@ class Weight:
     rows: str | None = None  # The count of `Work` that it multiplies, where that is not its block's.
     routes: int = 0  # For routed experts: how many each row goes to.
     module: str = ""  # Neighbours with the same one are parameters of one torch module.
+    unused: bool = False  # transformers' class holds it and no logit depends on it, so it never trains.
     order: int = 0  # Sorted by this, a block's weights are in the order of the model's parameters.
 
     @property

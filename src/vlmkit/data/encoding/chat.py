@@ -49,8 +49,8 @@ class ChatTokenizer:
         if getattr(self._plain.pre_tokenizer, "prepend_scheme", None) == "first":  # No piece is the text's first.
             self._plain.pre_tokenizer.prepend_scheme = "never"
         self._encode_short = functools.lru_cache(1024)(self._encode)
-        self._needs_parts = self._quotes_results = False  # While the template is being tried for them.
-        self._needs_parts = "QUESTION" not in self._tried([_QUESTION])
+        self.needs_parts = self._quotes_results = False  # While the template is being tried for them.
+        self.needs_parts = "QUESTION" not in self._tried([_QUESTION])
         self._quotes_results = '"RESULT"' in self._tried([_QUESTION, _CALL, Turn(role="tool", parts=["RESULT"])])
         try:
             self._find_turn_marks()
@@ -221,7 +221,7 @@ class ChatTokenizer:
         texts = [entry for entry in content if "text" in entry]
         for entry in texts:
             entry["text"] = self._guarded(entry["text"])
-        if self._needs_parts:
+        if self.needs_parts:
             return content or [{"type": "text", "text": ""}]
         return content if len(texts) < len(content) else "".join(entry["text"] for entry in texts)
 

@@ -7,12 +7,14 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from megatron.energon import Cooker, TaskEncoder, stateless
 from PIL import Image
+from transformers import AutoProcessor
 
 from vlmkit.base.errors import InputError
 from vlmkit.config.schema import DataConfig
@@ -122,6 +124,11 @@ class ChatTaskEncoder[Tower](TaskEncoder):
     def builtin_processor(cls, tower: Tower) -> Any:
         """Return a processor with a byte-level tokenizer in the family's chat format."""
 
+    @classmethod
+    def processor_for_images(cls, tower: Tower, folder: Path) -> Any:
+        """Return a whole processor with the image settings of the tower's source. It will get another tokenizer."""
+        return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+
     @abstractmethod
     def configure_images(self, min_pixels: int | None, max_pixels: int | None) -> None:
         """Check the image processor against the architecture, and apply the size limits."""
@@ -157,7 +164,7 @@ class ChatTaskEncoder[Tower](TaskEncoder):
 
     def positions(self, tokens: np.ndarray, grids: Sequence[ImageGrid]) -> np.ndarray:
         """`grids` has one entry for each image and each still of a video, in their order."""
-        return np.arange(len(tokens))[:, None]
+        return np.arange(len(tokens))[:, None].repeat(self.form.position_axes, axis=1)
 
     def token_id(self, spelling: str) -> int:
         id_ = self.processor.tokenizer.backend_tokenizer.token_to_id(spelling)

@@ -1,7 +1,7 @@
 """Gemma 4: the E sizes, the dense model and the one with experts."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from vlmkit.config.keys import merged
 from vlmkit.models.architecture import Architecture
@@ -21,6 +21,8 @@ class Gemma4Architecture(Architecture):
     in_transformers_4 = False
     # Layers that reuse keys are published with their own, which nothing reads.
     carried_globs = ("model.audio_tower.*", "model.embed_audio.*", "model.language_model.layers.*.self_attn.[kv]_*")
+    # Another prompt format may put two images side by side, where they would be taken for one.
+    when_lent: ClassVar = {"text_config": {"use_bidirectional_attention": None}}
 
     decoder: SandwichDecoder
 

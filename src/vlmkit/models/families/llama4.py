@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from vlmkit.config.keys import merged
-from vlmkit.models.architecture import Architecture, TextModels
+from vlmkit.models.architecture import Architecture
 from vlmkit.models.decoders import read_llama4
+from vlmkit.models.families.llama4_text import text_config
 from vlmkit.models.projectors import LinearProjector
 from vlmkit.models.prompts.formats import LLAMA4
 from vlmkit.models.settings import Settings, SmallSizes
@@ -57,10 +58,11 @@ class Llama4Architecture(Architecture):
         return merged(self.shallow_settings(sizes, config), {"text_config": text, "vision_config": vision})
 
     @classmethod
-    def text_models(cls) -> TextModels:
-        from vlmkit.models.families.llama4_text import LlamaModels
-
-        return LlamaModels()
+    def around_text_model(cls, config: Mapping[str, Any]) -> dict[str, Any] | None:
+        if config.get("model_type") != "llama":
+            return None
+        text = text_config(Settings(config))
+        return {"model_type": "llama4", "tie_word_embeddings": text["tie_word_embeddings"], "text_config": text}
 
     def respelled(self, config: dict[str, Any]) -> dict[str, Any]:
         text = dict(config["text_config"])

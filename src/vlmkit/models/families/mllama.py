@@ -1,15 +1,16 @@
 """Llama 3.2 Vision, which transformers calls mllama."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 from vlmkit.config.keys import merged
 from vlmkit.models.architecture import Architecture
 from vlmkit.models.decoders import read_mllama
-from vlmkit.models.projectors import LinearProjector
-from vlmkit.models.prompts.formats import MLLAMA
+from vlmkit.models.projectors import LinearProjector, Projector
+from vlmkit.models.prompts.formats import INLINE_MLLAMA, MLLAMA, PromptFormat
 from vlmkit.models.settings import Settings, SmallSizes
-from vlmkit.models.towers.mllama import read_mllama_tower
+from vlmkit.models.towers.mllama import InlineMllamaTower, read_mllama_tower
 from vlmkit.specs.stack import DecoderNames
 
 _DECODER = DecoderNames("language_model.model", "language_model.lm_head")
@@ -50,6 +51,9 @@ class MllamaArchitecture(Architecture):
             "vision_output_dim": 3 * width,
         }
         return merged(self.shallow_settings(sizes, config), {"text_config": text, "vision_config": vision})
+
+    def lent_projector(self) -> tuple[Projector, PromptFormat]:
+        return replace(self.projector, tower=InlineMllamaTower(**vars(self.tower))), INLINE_MLLAMA
 
     def transformers_name(self, published: str) -> str:
         if published.startswith("language_model.lm_head"):

@@ -1,7 +1,7 @@
 """Qwen3-VL, dense and mixture-of-experts."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from vlmkit.config.keys import merged
 from vlmkit.models.architecture import Architecture
@@ -19,6 +19,7 @@ class Qwen3VLArchitecture(Architecture):
     model_types = ("qwen3_vl", _MOE)
     title = "Qwen3-VL"
     prompt_format = QWEN3_VL
+    when_lent: ClassVar = {"vision_config": {"deepstack_visual_indexes": []}}
 
     @classmethod
     def read(cls, settings: Settings) -> Self:

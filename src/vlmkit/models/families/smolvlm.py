@@ -35,3 +35,14 @@ class SmolVLMArchitecture(Architecture):
         """Both model types have one tower, under two type names."""
         vision = {name: value for name, value in config["vision_config"].items() if name != "model_type"}
         return config | {"vision_config": vision}
+
+    @classmethod
+    def around_text_model(cls, config: Mapping[str, Any]) -> dict[str, Any] | None:
+        if config.get("model_type") != "llama":
+            return None
+        text = {name: value for name, value in config.items() if name != "architectures"}
+        return {
+            "model_type": "idefics3",
+            "tie_word_embeddings": bool(text.get("tie_word_embeddings")),
+            "text_config": text,
+        }

@@ -20,7 +20,7 @@ from vlmkit.data.media.images import Size, capped
 from vlmkit.models.towers.llama4 import Llama4Tower
 
 _CHAT_TOKENS = ("begin_of_text", "end_of_text", "header_start", "header_end", "eot", "finetune_right_pad")
-IMAGE_TOKENS = ("image_start", "image_end", "tile_x_separator", "tile_y_separator", "image", "patch")
+_IMAGE_TOKENS = ("image_start", "image_end", "tile_x_separator", "tile_y_separator", "image", "patch")
 
 
 class Llama4TaskEncoder(ChatTaskEncoder[Llama4Tower]):
@@ -30,7 +30,7 @@ class Llama4TaskEncoder(ChatTaskEncoder[Llama4Tower]):
     @classmethod
     def builtin_processor(cls, tower: Llama4Tower) -> Any:
         tokenizer = byte_tokenizer(
-            [f"<|{name}|>" for name in _CHAT_TOKENS + IMAGE_TOKENS],
+            [f"<|{name}|>" for name in _CHAT_TOKENS + _IMAGE_TOKENS],
             bos_token="<|begin_of_text|>",
             eos_token="<|eot|>",
             pad_token="<|finetune_right_pad|>",
@@ -52,7 +52,7 @@ class Llama4TaskEncoder(ChatTaskEncoder[Llama4Tower]):
         if max_pixels:
             images.max_patches = max(1, max_pixels // tile**2)
         self._canvases = torch.tensor(find_supported_resolutions(images.max_patches, SizeDict(height=tile, width=tile)))
-        self.cell, self._ids = tile, {name: self.token_id(f"<|{name}|>") for name in IMAGE_TOKENS}
+        self.cell, self._ids = tile, {name: self.token_id(f"<|{name}|>") for name in _IMAGE_TOKENS}
 
     def image_grid(self, size: Size, pixel_cap: int | None) -> ImageGrid:
         enlarges = self.processor.image_processor.resize_to_max_canvas

@@ -20,7 +20,7 @@ from transformers.models.mllama.image_processing_mllama import get_all_supported
 
 from vlmkit.base.errors import InputError
 from vlmkit.config.schema import DataConfig
-from vlmkit.data.batch import BatchForm, CrossBatch, EncodedSample, Patches, Segments
+from vlmkit.data.batch import BatchForm, CrossBatch, EncodedSample, InlineTileBatch, Patches, Segments, TileBatch
 from vlmkit.data.encoding.byte_tokenizer import byte_tokenizer, chat_template
 from vlmkit.data.encoding.pixels import AS_BYTES, PixelRun, cut_up
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, ImageGrid, WithTower
@@ -94,10 +94,13 @@ class MllamaTaskEncoder(ChatTaskEncoder[MllamaTower]):
     def blank_image(self) -> Patches:
         return Patches.blank(_FP8_ROWS, values=self.tower.patch_values, taps=2)
 
-    @stateless
-    def batch(self, rows: Sequence[Sequence[EncodedSample]]) -> CrossBatch:
-        packed = super().batch(rows)
-        bounds, images = packed.images.segments.boundaries.tolist(), packed.images.features
+    def _tiled(self, rows: Sequence[Sequence[EncodedSample]]) -> tuple[TileBatch, list[range]]:
+        """Return the batch for the tower, and where in it each image's real tiles are."""
+        packed = ChatTaskEncoder.batch(self, rows)
+        bounds, images = (
+            packed.images.segments.boundaries.tolist(),
+            sum(len(each.images) for row in rows for each in row),
+        )
         starts, real_ends = bounds[0 : 2 * images : 2], bounds[1 : 2 * images : 2]
         tower = [
             [range(start, end)]
@@ -105,8 +108,13 @@ class MllamaTaskEncoder(ChatTaskEncoder[MllamaTower]):
             for end in (whole_end, real_end)
         ]
         tower += [[range(*bounds[-2:])]] * (len(bounds) - 1 - len(tower))  # The batch's padding sees itself.
+        keys, index = _joined(tower)
+        return TileBatch(**vars(packed), tower_keys=keys, tower_key_index=index), list(map(range, starts, real_ends))
 
-        real_tiles = iter(map(range, starts, real_ends))
+    @stateless
+    def batch(self, rows: Sequence[Sequence[EncodedSample]]) -> TileBatch:
+        packed, real = self._tiled(rows)
+        real_tiles = iter(real)
         spans = [
             span
             for row in rows
@@ -115,12 +123,9 @@ class MllamaTaskEncoder(ChatTaskEncoder[MllamaTower]):
         ]
         spans = [span for span in [*spans, _blind(len(packed.tokens) - packed.token_count)] if span[0]]
         lengths, seen, gates = zip(*spans, strict=True)
-        tower_keys, tower_key_index = _joined(tower)
         cross_keys, cross_key_index = _joined(seen)
         return CrossBatch(
             **vars(packed),
-            tower_keys=tower_keys,
-            tower_key_index=tower_key_index,
             cross_queries=Segments.of(lengths),
             cross_keys=cross_keys,
             cross_key_index=cross_key_index,
@@ -139,6 +144,24 @@ class MllamaTaskEncoder(ChatTaskEncoder[MllamaTower]):
         for place, end, image in zip(places, [*places[1:], len(tokens)], real_tiles, strict=True):
             seen = [*seen, image] if place - 1 in places else [image]
             yield end - place, seen, (True, True)
+
+
+class InlineMllamaTaskEncoder(MllamaTaskEncoder):
+    """For a decoder without cross-attention: each token of an image's real tiles is a token of the text."""
+
+    def image_tokens(self, grid: ImageGrid) -> np.ndarray:
+        return np.full(self.image_cost(grid), self.feature_id)
+
+    def image_cost(self, grid: ImageGrid) -> int:
+        return grid[0] * grid[1] * self.tower.tile_tokens
+
+    def image_patches(self, grid: ImageGrid) -> Patches:
+        return replace(super().image_patches(grid), features=self.image_cost(grid))
+
+    @stateless
+    def batch(self, rows: Sequence[Sequence[EncodedSample]]) -> TileBatch:
+        packed, real = self._tiled(rows)
+        return InlineTileBatch(**vars(packed), real_tokens=_joined([real or [range(0)]])[1])
 
 
 _Span = tuple[int, list[range], tuple[bool, bool]]  # Tokens, the tower's tokens that they see, and their gates.

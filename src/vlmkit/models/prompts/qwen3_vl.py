@@ -100,6 +100,8 @@ class Qwen3VLTaskEncoder(ChatTaskEncoder[Qwen3VLTower]):
 
     def positions(self, tokens: np.ndarray, grids: Sequence[ImageGrid]) -> np.ndarray:
         """An image's tokens count rows and columns from one position, and the text goes on after its longer side."""
+        if self.form.position_axes == 1:  # Another family's decoder.
+            return super().positions(tokens, grids)
         advance, offsets = np.ones(len(tokens), np.int64), np.zeros((len(tokens), 3), np.int64)
         slots = np.flatnonzero(np.isin(tokens, self.slot_ids))
         for rows, columns in grids:

@@ -1,12 +1,14 @@
 """The towers' modules, each built from its description beside this file."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core.transformer import MegatronModule, TransformerConfig
 
-from vlmkit.data.batch import CrossBatch, PackedBatch
+from vlmkit.data.batch import InlineTileBatch, PackedBatch, TileBatch
+from vlmkit.models.towers.contrastive import NaFlexTower, SquareTower
 from vlmkit.models.towers.gemma4 import Gemma4Tower
 from vlmkit.models.towers.llama4 import Llama4Tower
 from vlmkit.models.towers.mllama import MllamaTower
@@ -20,7 +22,7 @@ from vlmkit.nn.layers import GeluMLP
 from vlmkit.nn.rotary import Rotation
 from vlmkit.nn.sandwich import unscaling
 from vlmkit.nn.tower import PatchEncoder, encode
-from vlmkit.parallel.sequence import gather_shards, take, tower_shards
+from vlmkit.parallel.sequence import take, tower_shards
 
 
 class SiglipEncoder(PatchEncoder):
@@ -34,6 +36,46 @@ class SiglipEncoder(PatchEncoder):
         """The task encoder has put each square's patches next to each other, so the pixel shuffle is a reshape."""
         (hidden,) = encode(self.encoder, self.embed(batch.images), self.context(batch.images))
         return self.output_norm(hidden).reshape(-1, self.shape.hidden * self.merge**2)
+
+
+class SquareEncoder(PatchEncoder):
+    def __init__(self, tower: SquareTower, options: BuildOptions) -> None:
+        super().__init__(tower.encoder, options, tower.patch_values, tower.length, bias=not tower.class_token)
+        self.tower = tower
+        if tower.class_token:
+            self.class_embedding = torch.nn.Parameter(torch.empty(self.shape.hidden, dtype=options.dtype))
+            self.input_norm = self.build_norm()
+        self.encoder = self.build_encoder(tower.encoder)
+        self.output_norm = self.build_norm()  # Unused.
+
+    def forward(self, batch: PackedBatch) -> torch.Tensor:
+        images, hidden = batch.images, self.embed(batch.images)
+        if not self.tower.class_token:
+            return encode(self.encoder, hidden, self.context(images))[0]
+        hidden = self.input_norm(hidden + (self.shard(images.table_rows) == 0) * self.class_embedding)
+        (hidden,) = encode(self.encoder, hidden, self.context(images))
+        features = torch.arange(images.features, device=hidden.device).unsqueeze(1)
+        return self.pick(hidden, features + features // self.tower.grid**2 + 1)
+
+
+class NaFlexEncoder(PatchEncoder):
+    def __init__(self, tower: NaFlexTower, options: BuildOptions) -> None:
+        super().__init__(tower.encoder, options, tower.patch_values, table_rows=tower.grid**2, bias=True)
+        self.encoder = self.build_encoder(tower.encoder)
+        self.output_norm = self.build_norm()  # Unused.
+
+    def forward(self, batch: PackedBatch) -> torch.Tensor:
+        images = batch.images
+        by_pixel = self.shard(images.pixels).unflatten(1, (3, -1)).mT.flatten(1)
+        of_rows, of_columns = self.shard(images.table_weights).chunk(2, dim=1)
+        positions = (of_rows.unsqueeze(2) * of_columns.unsqueeze(1)).flatten(1) @ self.position_table.float()
+        hidden = self.patch_embedding(by_pixel) + positions.to(by_pixel.dtype)
+        return encode(self.encoder, hidden, self.context(images))[0]
+
+
+class RowsMLP(GeluMLP):
+    def forward(self, rows: torch.Tensor, **_: Any) -> torch.Tensor:  # type: ignore[override]
+        return super().forward(rows.unsqueeze(1))[0].squeeze(1)
 
 
 class Qwen3VLEncoder(PatchEncoder):
@@ -100,11 +142,7 @@ class Llama4Encoder(PatchEncoder):
         if not self.drop_class_token:
             sources = F.pad(sources, (0, 0, 0, 1), value=side**2)
         tile_starts = torch.arange(features // len(sources), device=device) * (side**2 + 1)
-        sources = (tile_starts.view(-1, 1, 1) + sources).flatten(0, 1)
-        shards = self.options.grid.layout.sequence_shards
-        sources = F.pad(sources, (0, 0, 0, -features % shards if features else shards))
-        patches = gather_shards(hidden, self.options.grid).index_select(0, self.shard(sources).flatten())
-        return patches.view(-1, merge**2 * hidden.shape[1])
+        return self.pick(hidden, (tile_starts.view(-1, 1, 1) + sources).flatten(0, 1))
 
 
 class _RotationByAxis(Rotation):
@@ -167,7 +205,7 @@ class MllamaEncoder(PatchEncoder):
         self.output_tiles = GatedTable(aspect_ratios, tiles, shape.hidden, options.dtype)
         self.global_encoder = self.build_encoder(tower.global_encoder)
 
-    def forward(self, batch: CrossBatch) -> torch.Tensor:
+    def forward(self, batch: TileBatch) -> torch.Tensor:
         """Return [own tokens, feature width]: the last output, then the tapped layers' interleaved by channel."""
         images = batch.images
         place, tile = self.shard(images.table_rows).unbind(1)
@@ -181,3 +219,9 @@ class MllamaEncoder(PatchEncoder):
         hidden, *tapped = encode(self.encoder, hidden, context, self.taps)
         (hidden,) = encode(self.global_encoder, self.output_norm(hidden) + self.output_tiles(tile), context)
         return torch.cat([hidden, torch.stack(tapped, dim=2).flatten(1)], dim=1)
+
+
+class InlineMllamaEncoder(MllamaEncoder):
+    def forward(self, batch: TileBatch) -> torch.Tensor:
+        assert isinstance(batch, InlineTileBatch)
+        return self.pick(super().forward(batch), batch.real_tokens.unsqueeze(1))

@@ -16,7 +16,7 @@ from vlmkit.specs.stack import Block, Layer, Stack
 from vlmkit.weights.table import Weight
 
 if TYPE_CHECKING:
-    from vlmkit.data.batch import CrossBatch, PackedBatch
+    from vlmkit.data.batch import CrossBatch, PackedBatch, TileBatch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +44,12 @@ class MllamaTower(Tower):
         return (1 + len(self.tapped_layers)) * self.encoder.hidden
 
     @property
-    def patches_per_token(self) -> float:
+    def patches_per_image(self) -> int:
         return self.tiles * (self.tile_tokens + self.empty_tokens)
+
+    @property
+    def patches_per_token(self) -> float:
+        return self.patches_per_image
 
     def blocks(self) -> Iterator[Block]:
         positions = "gated_positional_embedding"
@@ -69,7 +73,7 @@ class MllamaTower(Tower):
         yield Weight(f"{key}.gate", (f"{published}.gate",), (1,))
 
     def span(self, image_tokens: float, data: DataConfig) -> float:
-        return self.patches_per_token
+        return self.patches_per_image
 
     def usual_share(self, sample_tokens: int) -> float:
         return 1 / sample_tokens
@@ -90,6 +94,31 @@ class MllamaTower(Tower):
             cross_pairs=pairs_within(batch.token_count, batch.cross_queries.lengths, batch.cross_keys.lengths),
             cross_keys=sum(batch.cross_keys.lengths),
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class InlineMllamaTower(MllamaTower):
+    """For a decoder without cross-attention. It gives the tokens of an image's real tiles, which stand in the text."""
+
+    module = "vlmkit.models.towers.encoders:InlineMllamaEncoder"
+
+    @property
+    def patches_per_token(self) -> float:
+        """At most: of an image with one real tile."""
+        return self.patches_per_image / self.tile_tokens
+
+    def usual_share(self, sample_tokens: int) -> float:
+        return Tower.usual_share(self, sample_tokens)
+
+    def sample_work(self, tokens: float, image_tokens: float, data: DataConfig) -> ImageWork:
+        patches = image_tokens * self.patches_per_token
+        return ImageWork(patches, image_tokens, patches * self.patches_per_image, 2 * patches)
+
+    def batch_work(self, batch: "PackedBatch") -> ImageWork:
+        batch, lengths = cast("TileBatch", batch), batch.images.segments.lengths
+        patches = len(lengths) // 2 * self.patches_per_image  # A last segment by itself is padding.
+        pairs = pairs_within(patches, lengths, batch.tower_keys.lengths)
+        return ImageWork(patches, batch.images.features, pairs, sum(batch.tower_keys.lengths))
 
 
 def read_mllama_tower(vision: Settings, published: str) -> MllamaTower:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 class Tower(ABC):
     # As `module:class`, since it needs torch. It takes a micro-batch, and gives this rank's rows of `output_width`.
     module: ClassVar[str]
+    outer_settings: ClassVar[tuple[str, ...]] = ()  # Its settings that stand beside `vision_config`.
 
     published: str  # The module in which the family keeps it.
     encoder: Stack
