@@ -11,6 +11,7 @@ from tests.support.checkpoints import FAMILIES
 from tests.support.commands import train_on_ranks
 from tests.support.exports import export, their_chats, their_inputs, their_model, tiny
 from tests.support.measuring import fine_tune
+from tests.support.parts import make_part
 from tests.support.text_models import LLAMAS, byte_level_tokenizer, make_llama, sentencepiece_tokenizer
 
 pytestmark = pytest.mark.transformers4
@@ -79,5 +80,15 @@ def test_a_model_with_no_base(recipe, transformers4, chats):
 def test_a_llama_language_part(settings, tokenizer, transformers4, checkpoint, chats, tmp_path):
     language = make_llama(tmp_path / "llama", tokenizer(), **LLAMAS[settings])
     parts = (f"model.language_from={language}", f"model.vision_from={checkpoint('llama4')}")
+    train_on_ranks(*fine_tune("null", chats), *parts, *ONE_STEP)
+    assert_same_logits(transformers4, chats)
+
+
+@pytest.mark.parametrize(("tower", "decoder"), [("siglip", "qwen3"), ("clip", "llama")])
+def test_a_llava(tower, decoder, transformers4, chats, tmp_path):
+    parts = (
+        f"model.{key}_from={make_part(kind, tmp_path / kind)}"
+        for key, kind in (("vision", tower), ("language", decoder))
+    )
     train_on_ranks(*fine_tune("null", chats), *parts, *ONE_STEP)
     assert_same_logits(transformers4, chats)

@@ -28,6 +28,8 @@ PUBLISHED_COUNTS = {
     "llama4_omni_8b": 7_765_371_392,
     "llama4_omni_align": 8_898_523_648,
     "llama4_omni_tune": 8_898_523_648,
+    "llava_align": 4_429_723_680,
+    "llava_tune": 4_429_723_680,
     "smolvlm_256m": 256_484_928,
     "mllama_11b": 10_670_220_835,
     "mllama_90b": 88_593_355_323,

@@ -166,7 +166,7 @@ def test_the_llava_export_has_our_logits_loss_gradients_and_greedy_tokens(tower,
     prompts, tokenizer = write_prompts(tmp_path), hf.AutoTokenizer.from_pretrained("out")
     outcome = vlmkit("generate", "run", "--input", write_jsonl(tmp_path / "p.jsonl", prompts), "--max-new-tokens", 6)
     assert outcome.status == 0, outcome
-    answers = [json.loads(line)["prediction"] for line in outcome.out.splitlines()]
+    answers = [json.loads(line)["answer"] for line in outcome.out.splitlines()]
     assert answers == [tokenizer.decode(tokens) for tokens in their_tokens(Path("out"), prompts, 6)]
 
 

@@ -22,10 +22,18 @@ from vlmkit.config.keys import merged
 from vlmkit.config.schema import ParallelConfig
 from vlmkit.models.families.llama4_text import text_config
 from vlmkit.models.family import keys_read, read_architecture, shrunk
-from vlmkit.models.settings import Settings
+from vlmkit.models.settings import Settings, check_decoder, check_loading
 from vlmkit.nn.rotary import text_rotation
+from vlmkit.verification.fixture import write_model
 
 KINDS = [kind for kind in FAMILIES if kind not in ("qwen3_vl_tied", "llama4_maverick")]
+LLAVAS = {
+    "siglip_qwen3": (),
+    "clip_qwen3": (
+        "model.architecture.vision_config.model_type=clip_vision_model",
+        "model.architecture.vision_feature_select_strategy=default",
+    ),
+}
 SECTIONS = ("text_config", "vision_config")
 # An unusual value for each setting that transformers looks at and a family may leave unread. Setting them all must
 # change nothing, so a setting that matters cannot be excused by listing it here.
@@ -139,14 +147,19 @@ def recorded_reads(config):
 def our_keys(config):
     if config["model_type"] == "llama":
         text_config(settings := Settings(config))
+        check_loading(settings)
+        check_decoder(settings)
         return settings.keys_read | {"model_type"}
     # The tokenizer decides the token ids, and an export writes them.
     return keys_read(config) | set(read_architecture(config).prompt_format.token_settings)
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "llama"])
+@pytest.mark.parametrize("kind", [*KINDS, "llama", *LLAVAS])
 def test_each_setting_that_transformers_reads_is_ours_too_or_changes_nothing(kind, checkpoint, tmp_path):
-    folder = make_llama(tmp_path / "llama", **LLAMAS["yarn"]) if kind == "llama" else checkpoint(kind)
+    if kind in LLAVAS:
+        write_model(make_job("recipe=llava_align", "scale=tiny", *LLAVAS[kind]), folder := tmp_path / "llava")
+    else:
+        folder = make_llama(tmp_path / "llama", **LLAMAS["yarn"]) if kind == "llama" else checkpoint(kind)
     config, inputs = config_in(folder), their_inputs(folder)
     with recorded_reads(config) as read:
         expected = their_results(folder, inputs)

@@ -18,7 +18,7 @@ from vlmkit.specs.stack import Rotary
 # An older spelling of Qwen's limits, which wins over `size` where a file has both.
 _SIZE_ALIASES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 # transformers 4 has these only with the suffix, or else resizes with another library than 5 does.
-_FAST_IMAGE_PROCESSORS = ("Llama4ImageProcessor", "Qwen2VLImageProcessor")
+_FAST_IMAGE_PROCESSORS = ("Llama4ImageProcessor", "Qwen2VLImageProcessor", "CLIPImageProcessor", "SiglipImageProcessor")
 
 
 def model_config(job: Job, encoder: ChatTaskEncoder, dtype: str) -> dict[str, Any]:

@@ -89,6 +89,8 @@ def read_text(settings: Settings) -> tuple[Decoder, str]:
         if lender.decoder.cross_layers:
             raise InputError(f"{lender.title}'s decoder takes only its own family's tower; choose another part")
         return replace(lender.decoder, names=DECODER, tied=tied), f"{lender.title}'s decoder"
+    if text.get("model_type") == "qwen3":  # Qwen3-VL, which shares its reader, ignores this.
+        text.require(use_sliding_window=False)
     title, read = _TEXT_MODELS[text.get("model_type")]
     return read(text, DECODER, tied), title
 

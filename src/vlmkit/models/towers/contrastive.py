@@ -78,7 +78,7 @@ class SquareTower(ContrastiveTower):
 def read_contrastive(vision: Settings, published: str) -> ContrastiveTower:
     kind = vision.get("model_type")
     is_clip = kind == CLIP
-    vision.require(num_channels=3, attention_dropout=0.0, is_causal=False)
+    vision.require(num_channels=3, attention_dropout=0.0, is_causal=False, tie_last_hidden_states=False)
     if not is_clip and vision.flag("vision_use_head", True):
         vision.refuse("vision_use_head", "keeps a pooling head that nothing reads; it must be false")
     activation = vision.get("hidden_act", "quick_gelu" if is_clip else "gelu_pytorch_tanh")
