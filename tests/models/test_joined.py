@@ -207,6 +207,15 @@ def test_a_layout_equals_one_rank(tower, decoder, layout, joined):
     )
 
 
+@pytest.mark.parametrize(("tower",), cases([(each,) for each in TOWERS], usual=[("clip",)]))
+def test_the_feature_cache_changes_no_loss_of_the_first_stage(tower, joined):
+    def losses(caches):
+        more = "freeze=projector_only", f"train.cache_features={caches}", f"run.dir={caches}", "data.workers=0"
+        return [step["loss"] for step in train_on_ranks(*joined(tower, "qwen3", *more, "train.global_batch=8"))]
+
+    assert losses("true") == pytest.approx(losses("false"), rel=1e-5)
+
+
 def test_without_a_recipe_lora_trains_the_fresh_projector_whole_and_peft_runs_the_adapter(part, chats):
     sources = f"model.vision_from={part('siglip')}", f"model.language_from={part('llama')}"
     outcome = vlmkit("train", *sources, "peft=lora", f"data.train={chats}", "train.steps=1", "run.dir=run")

@@ -30,6 +30,7 @@ FAMILIES = {
     "llama4_maverick": (128, 88, 1),
     "mllama_11b": (128, 80, 0),
     "smolvlm_256m": (64, 64, 0),
+    "llava_tune": (128, 72, 0),
 }
 WHOLE, LORA = "peft=none", "peft=lora peft.rank=4 peft.dropout=0.1"
 SELECTIVE, FULL = "train.recompute=selective", "train.recompute=full"
