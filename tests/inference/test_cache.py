@@ -5,7 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from vlmkit.data.batch import EncodedSample, Segments
+from vlmkit.data.batch import Segments
+from vlmkit.data.encoding.visuals import Prompt
 from vlmkit.inference.waiting import Completion, Waiting
 from vlmkit.nn.cache import Cache, KeyStore, Reach
 
@@ -59,7 +60,7 @@ def test_a_prompt_finds_zeros_where_another_answer_was():
 
 def passes(lengths, limits, slots):
     """With no model: each pass's new prompts' lengths, its answers in flight, and the cache's slots and tokens."""
-    prompts = (EncodedSample(*[np.zeros(length)] * 3, ()) for length in lengths)
+    prompts = (Prompt(*[np.zeros(length)] * 3, ()) for length in lengths)
     waiting, cache, live, seen = Waiting(map(Completion, prompts, limits), slots), Cache(HOST), [], []
     while (arriving := waiting.admit(live, cache)) or live:
         new = [len(each.prompt.tokens) for each in arriving]
@@ -103,6 +104,6 @@ def test_only_a_window_of_an_endless_input_is_read():
     def endless():
         while True:
             read.append(1)
-            yield Completion(EncodedSample(*[np.zeros(5)] * 3, ()), 4)
+            yield Completion(Prompt(*[np.zeros(5)] * 3, ()), 4)
 
     assert len(Waiting(endless(), 3).admit([], Cache(HOST))) == 3 and len(read) == 24

@@ -14,12 +14,13 @@ from tests.support.generation import their_tokens
 from tests.support.measuring import KINDS, MOE, fine_tune, on_grid
 from tests.support.ranks import run_alone
 from tests.support.samples import chat, noise_image, write_video
+from vlmkit.data.encoding import task_encoder as encoding
 from vlmkit.data.readers.containers.json_files import JsonRecord
 from vlmkit.data.readers.formats import parse
 from vlmkit.engine.engine import build_chunks
 from vlmkit.engine.inputs import task_encoder
 from vlmkit.engine.starting_weights import starting_weights
-from vlmkit.inference import waiting
+from vlmkit.inference import images, waiting
 from vlmkit.inference.generator import Generator
 from vlmkit.inference.options import Options
 from vlmkit.inference.sampling import probabilities, sampler
@@ -107,6 +108,32 @@ def test_the_tower_runs_once_and_each_later_pass_takes_one_token_for_each_prompt
         return len(towers), lengths[1:]
 
     assert run_alone(count) == (1, [5, 5, 5])
+
+
+def test_an_image_that_questions_share_is_encoded_once_unless_it_is_forgotten_or_a_data_step_may_change_it(
+    checkpoint, prompts, greedy, monkeypatch
+):
+    folder, expected, load = checkpoint("mllama"), [tokens[:2] for tokens in greedy("mllama")], encoding.load_image
+
+    def check():
+        model, encoded, decoded = vlmkit.load_model(folder), [], []
+        (chunk,) = model._generator.chunks
+        chunk.vision_model.register_forward_pre_hook(lambda _, inputs: encoded.append(inputs[0].images.features))
+        monkeypatch.setattr(encoding, "load_image", lambda *details: decoded.append(1) or load(*details))
+
+        def images_encoded(times=1):
+            encoded.clear()
+            assert our_tokens(model, prompts * times, 2, batch_size=1) == expected * times
+            return sum(encoded)
+
+        assert images_encoded() == len(decoded) == 3  # They are shown seven times.
+        assert images_encoded(times=2) == 3  # Ten prompts are more than a window.
+        monkeypatch.setattr(images, "_KEPT_BYTES", 0)
+        assert 3 < images_encoded(times=2) < 14
+        model._generator._data_step = lambda batch, device: batch.to(device)
+        assert images_encoded() == 7
+
+    run_alone(check)
 
 
 def test_a_step_copies_nothing_of_the_cache(checkpoint):

@@ -22,10 +22,11 @@ import torch
 from vlmkit.data.batch import PackedBatch, Patches
 from vlmkit.data.conversation import Conversation, SampleError
 from vlmkit.data.corpus import Corpus
-from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, Visual
+from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
+from vlmkit.data.encoding.visuals import Visual, key_of
 from vlmkit.data.order import Cursor, Row, RowPlan, deal
 from vlmkit.data.parcels import made_ahead
-from vlmkit.data.repeats import Use, distinct, key_of, spans
+from vlmkit.data.repeats import Use, distinct, spans
 from vlmkit.data.tower_input import Failures, ImageReader, ImageStream, Order, SharedImages, Sharing, Span, TowerInput
 from vlmkit.data.workers import check_room_for
 

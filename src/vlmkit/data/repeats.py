@@ -1,14 +1,7 @@
 """Tell which of a step's images are the same, and which micro-batches can share one pass of the tower for them."""
 
-import hashlib
-import json
-import os
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
-
-from vlmkit.data.conversation import Media, SampleError
-from vlmkit.data.encoding.task_encoder import Visual
-from vlmkit.data.media.images import open_media
 
 
 class Use(NamedTuple):
@@ -19,24 +12,6 @@ class Use(NamedTuple):
     place: int  # Among the sample's visuals.
     patches: int
     features: int
-
-
-def key_of(visual: Visual) -> str:
-    """A digest of its bytes, and of what its sample does to them."""
-    contents = [_content(media, visual.is_video and len(visual.media) == 1) for media in visual.media]
-    described = json.dumps([contents, visual.is_video, visual.grids, visual.settings], sort_keys=True, default=int)
-    return hashlib.sha256(described.encode()).hexdigest()[:40]
-
-
-def _content(media: Media, is_video: bool) -> str:
-    try:
-        with open_media(media, "video" if is_video else "image") as stream:
-            if is_video and isinstance(media, str):  # A clip may be a few seconds of an hour's film.
-                status = os.fstat(stream.fileno())
-                return f"{media} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-            return hashlib.sha256(stream.read()).hexdigest()
-    except (SampleError, OSError):  # Decoding it says what is wrong.
-        return repr(media)
 
 
 def distinct(uses: Iterable[Use]) -> list[Use]:

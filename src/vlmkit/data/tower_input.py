@@ -13,8 +13,9 @@ from vlmkit.data.batch import UNSUPERVISED, EncodedSample, PackedBatch, Patches
 from vlmkit.data.conversation import Conversation, Problem, SampleError
 from vlmkit.data.encoding.pixels import PixelRun, with_pixels
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
+from vlmkit.data.encoding.visuals import key_of
 from vlmkit.data.feature_store import FeatureStore
-from vlmkit.data.repeats import Use, distinct, key_of
+from vlmkit.data.repeats import Use, distinct
 
 Failures = dict[int, Problem]  # By the sample's number.
 

@@ -14,6 +14,8 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from vlmkit.base.process import changed
 from vlmkit.data.batch import UNSUPERVISED, EncodedSample, PackedBatch, Picks, collate
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
+from vlmkit.data.feature_store import FeatureStore
+from vlmkit.inference.images import PromptImages, all_pixels
 from vlmkit.inference.options import Options
 from vlmkit.inference.waiting import Completion, Waiting
 from vlmkit.models.vision_language import VisionLanguageModel
@@ -32,7 +34,10 @@ class Generator:
         encoder: ChatTaskEncoder,
         end_ids: frozenset[int],
         data_step: Callable[[PackedBatch, torch.device], PackedBatch] = PackedBatch.to,
+        store: Callable[[], FeatureStore | None] = lambda: None,
     ) -> None:
+        """`store` gives the feature cache, once the weights are loaded."""
+        self._store = store
         self.chunks, self.encoder, self._end_ids, self._data_step = chunks, encoder, end_ids, data_step
         self.grid, self._dtype = chunks[0].grid, chunks[0].config.params_dtype
         self._blank, self._step_form = encoder.blank_sample(), replace(encoder.form, min_length=1)
@@ -51,7 +56,7 @@ class Generator:
         All ranks call `after_step` equally often. One with nothing to do runs padding, if others need its experts.
         """
         waiting, cache, live = Waiting(completions, slots), Cache(self.grid.device), list[Completion]()
-        layout = self.grid.layout
+        images, layout = PromptImages(self.chunks[0], self.encoder, self._store()), self.grid.layout
         in_step = layout.dp == 1 or layout.ep > 1 or layout.tp % layout.etp > 0
         for chunk in self.chunks:
             chunk.eval()
@@ -61,8 +66,9 @@ class Generator:
             if (in_step or turn % _PASSES_APART == 0) and not self.sum_over_ranks(len(live)):
                 return
             if live or in_step:
-                batch = self._prompts(arriving, cache) if arriving else self._newest_tokens(live, cache)
-                self._extend(arriving or live, self._asking_at(batch, cache.ends), cache)
+                with self.evaluating(cache):
+                    batch = self._prompts(arriving, cache, images) if arriving else self._newest_tokens(live, cache)
+                    self._extend(arriving or live, self._asking_at(batch, cache.ends))
             after_step()
             yield from _release(live, cache)
 
@@ -85,20 +91,23 @@ class Generator:
                 undo.enter_context(changed(vars(layer.token_dispatcher), {"drop_and_pad": False}))
             yield
 
-    def _extend(self, completions: Sequence[Completion], batch: PackedBatch, cache: Cache) -> None:
-        with self.evaluating(cache):
-            tokens = self._next_tokens(batch, completions)
-        for completion, token in zip(completions, tokens, strict=True):
+    def _extend(self, completions: Sequence[Completion], batch: PackedBatch) -> None:
+        for completion, token in zip(completions, self._next_tokens(batch, completions), strict=True):
             completion.ended = token in self._end_ids
             if not completion.ended:
                 completion.tokens.append(token)
 
-    def _prompts(self, completions: Sequence[Completion], cache: Cache) -> PackedBatch:
+    def _prompts(self, completions: Sequence[Completion], cache: Cache, images: PromptImages) -> PackedBatch:
         prompts = [completion.prompt for completion in completions]
         cache.begin_prompts([len(prompt.tokens) for prompt in prompts])
         for completion in completions:
-            completion.prompt = replace(completion.prompt, images=())
-        return self._data_step(self.encoder.batch([prompts]), self.grid.device)
+            completion.prompt = replace(completion.prompt, shown=())
+        batch, shown = self.encoder.batch([prompts]), [each for prompt in prompts for each in prompt.shown]
+        if self._data_step is PackedBatch.to:
+            return images.into(batch, shown).to(self.grid.device)
+        # A user's step may change each use of an image in its own way.
+        pixels = all_pixels(self.encoder, shown, torch.device("cpu")).images
+        return self._data_step(replace(batch, images=pixels), self.grid.device)
 
     def _newest_tokens(self, completions: Sequence[Completion], cache: Cache) -> PackedBatch:
         """No token counts as an image slot here, though a model may well write that token."""

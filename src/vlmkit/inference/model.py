@@ -12,8 +12,8 @@ from tokenizers.decoders import DecodeStream
 
 from vlmkit.base.errors import InputError, RunError, suggestion
 from vlmkit.config.schema import DataConfig
-from vlmkit.data.batch import EncodedSample
 from vlmkit.data.conversation import Problem, SampleError
+from vlmkit.data.encoding.visuals import Prompt
 from vlmkit.data.readers.columns import has_own_question
 from vlmkit.data.readers.formats import parse
 from vlmkit.data.readers.record import RawSample, ReadRecord, Record
@@ -36,7 +36,7 @@ class Answer:
 @dataclass(frozen=True)
 class Question:
     source: str
-    prompt: EncodedSample
+    prompt: Prompt
     expected: str | None  # The sample's own last answer.
     format: str
     unread_keys: list[str]
@@ -94,7 +94,7 @@ class Model:
             for number, each in enumerate(questions):
                 if isinstance(each, Question):
                     completion = Completion(each.prompt, self._limit(each.prompt, options), sampler(options, number))
-                    asked.append((replace(each, prompt=replace(each.prompt, images=())), completion))
+                    asked.append((replace(each, prompt=replace(each.prompt, shown=())), completion))
                     yield completion
                 else:
                     asked.append((each, None))
@@ -138,7 +138,7 @@ class Model:
 
         return added
 
-    def _limit(self, prompt: EncodedSample, options: Options) -> int:
+    def _limit(self, prompt: Prompt, options: Options) -> int:
         return min(options.max_new_tokens, self.encoder.max_length - len(prompt.tokens))
 
     def _text(self, completion: Completion, options: Options) -> str:

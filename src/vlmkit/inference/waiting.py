@@ -1,15 +1,16 @@
 """Prompts, the order in which they are let in, and the room that they get."""
 
+import itertools
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from vlmkit.data.batch import EncodedSample
+from vlmkit.data.encoding.visuals import Prompt
 from vlmkit.inference.sampling import TokenChooser
 from vlmkit.nn.cache import Cache
 
 _WINDOW_BATCHES = 8  # Prompts are read this far ahead, to be sorted,
-_WINDOW_BYTES = 1 << 30  # or until their pixels take this much.
+_WINDOW_BYTES = 1 << 29  # or until their pixels take this much.
 _PASS_TOKENS = 4096  # More prompts in one pass would take more memory, and no less time.
 _FREE_SHARE = 8  # Prompts wait until one slot in so many is free, since a pass of their own reads all the weights.
 _ANSWER_ROOM = 512  # Tokens. A higher limit is seldom reached, so this doubles only for an answer that needs it.
@@ -20,7 +21,7 @@ _SLOT_TOKENS, _LEAST_CACHE_TOKENS = 512, 16384  # What the cache may hold. Longe
 class Completion:
     """A prompt, and its answer so far."""
 
-    prompt: EncodedSample  # It loses its images once the model has read it.
+    prompt: Prompt  # It loses its pixels once the model has read it.
     limit: int  # Of new tokens, the one that ends the answer among them. It may be lowered between steps.
     choose: TokenChooser | None = None  # None is greedy.
     tokens: list[int] = field(default_factory=list)  # Without the one that ends the answer.
@@ -38,7 +39,10 @@ class Completion:
 
 
 class Waiting:
-    """Each window of prompts goes in longest first, so that those in flight are alike and the first sizes the cache."""
+    """A window of prompts goes in longest first, so that those in flight are alike and the first sizes the cache.
+
+    Those that begin with the same image stay together.
+    """
 
     def __init__(self, completions: Iterable[Completion], slots: int) -> None:
         self._unread, self._slots = iter(completions), slots
@@ -55,13 +59,16 @@ class Waiting:
         return taken
 
     def _read_ahead(self) -> None:
-        read, pixels = [], 0
-        for completion in self._unread:
-            read.append(completion)
-            pixels += sum(image.pixels.nbytes for image in completion.prompt.images)
-            if len(read) == _WINDOW_BATCHES * self._slots or pixels >= _WINDOW_BYTES:
+        groups: dict[object, list[Completion]] = {}
+        sizes: dict[str, int] = {}
+        for completion in itertools.islice(self._unread, _WINDOW_BATCHES * self._slots):
+            shown = completion.prompt.shown
+            groups.setdefault(shown[0].key if shown else completion, []).append(completion)
+            sizes |= {each.key: sum(run.values.nbytes for run in each.runs) for each in shown}
+            if sum(sizes.values()) >= _WINDOW_BYTES:
                 break
-        self._window.extend(sorted(read, key=lambda completion: -len(completion.prompt.tokens)))
+        for group in sorted(groups.values(), key=lambda group: -max(len(each.prompt.tokens) for each in group)):
+            self._window += group
 
     def _free_slots(self, live: Sequence[Completion], cache: Cache) -> int:
         tokens = max(completion.room for completion in (*live, *self._window))

@@ -4,11 +4,12 @@ import bisect
 import functools
 import hashlib
 import json
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from vlmkit.data.batch import UNSUPERVISED, BatchForm, EncodedSample, PackedBatc
 from vlmkit.data.conversation import Clip, Conversation, Media, SampleError, Video, first_turns, supervised_turns
 from vlmkit.data.encoding.chat import ChatTokenizer
 from vlmkit.data.encoding.pixels import PixelRun, palette_of, with_pixels
+from vlmkit.data.encoding.visuals import Decoded, Prompt, Visual, key_of
 from vlmkit.data.media.boxes import write_boxes
 from vlmkit.data.media.images import Size, load_image, media_name, padded, upright_size
 from vlmkit.data.media.video import Sampling, sampled
@@ -43,16 +45,6 @@ _NO_REASONING = (
 @stateless
 def cook_record(sample: dict[str, Any]) -> Conversation:
     return Conversation.of(**json.loads(sample["json"]))
-
-
-class Visual(NamedTuple):
-    """An image or a video of a sample, as the index knows it."""
-
-    grids: list[ImageGrid]  # One for an image, and one for each still of a video.
-    is_video: bool
-    decode: Callable[[], list[PixelRun]]  # The one thing that decodes it.
-    media: list[Media]  # Its file, or a video's frames.
-    settings: Any  # As JSON: all else of its sample that its pixels depend on.
 
 
 class VideoEncoder(ABC):
@@ -117,6 +109,7 @@ class ChatTaskEncoder[Tower](TaskEncoder):
         self._known_features = functools.lru_cache(4096)(self._count_features)
         self._known_patches = functools.lru_cache(64)(self.image_patches)
         self._known_outline = functools.lru_cache(4096)(lambda grid: self._known_patches(grid).outline())
+        self._decoded = weakref.WeakValueDictionary[str, Decoded]()
         self.palette = palette_of(processor.image_processor)
 
     @classmethod
@@ -221,7 +214,7 @@ class ChatTaskEncoder[Tower](TaskEncoder):
             raise SampleError(f"is too long: {takes}, and the model's context is {self.max_length}; cut it{smaller}")
         return replace(whole, pixel_cap=prompt.pixel_cap)
 
-    def encode_prompt(self, sample: Conversation, end: int, thinking: bool | None = None) -> EncodedSample:
+    def encode_prompt(self, sample: Conversation, end: int, thinking: bool | None = None) -> Prompt:
         """Return a fitted sample's first `end` turns and the header of the answer to them. Nothing is supervised.
 
         Unless told, a model that can reason or not does as the sample's own answer does.
@@ -232,7 +225,13 @@ class ChatTaskEncoder[Tower](TaskEncoder):
         if thinking is None and len(answered) > end:
             thinking = self.chat.thinking(self.chat.render(answered, sample.tools), answered)
         ids = np.array(self.chat.ids(self._with_videos(self._render(prompt, True, thinking), prompt)))
-        return self._loaded(self._with_media(prompt, ids, np.zeros(len(ids), bool)), prompt)
+        outline = self._with_media(prompt, ids, np.zeros(len(ids), bool))
+        return Prompt(**vars(outline), shown=tuple(map(self._decoded_once, self.visuals(prompt))))
+
+    def _decoded_once(self, visual: Visual) -> Decoded:
+        if not (decoded := self._decoded.get(key := key_of(visual))):
+            decoded = self._decoded[key] = Decoded(key, self.patches_of(visual), visual.decode())
+        return decoded
 
     def reference(self, sample: Conversation, end: int) -> list[int]:
         """Return the tokens of the answer that follows a fitted sample's first `end` turns."""
