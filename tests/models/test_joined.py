@@ -14,7 +14,7 @@ from PIL import Image
 from tests.models.test_against_transformers import assert_logits_match, conversations
 from tests.support.checkpoints import GEMMA
 from tests.support.commands import make_job, metrics, train_on_ranks, vlmkit
-from tests.support.exports import export, json_in, tensors_in
+from tests.support.exports import export, json_in, tensors_in, tiny
 from tests.support.generation import their_tokens, write_prompts
 from tests.support.measuring import assert_equal, fine_tune, measured, on_grid
 from tests.support.parts import CONTRASTIVE, LONE_PARTS, make_part
@@ -27,6 +27,7 @@ from vlmkit.data.conversation import Conversation
 from vlmkit.engine.engine import build_chunks
 from vlmkit.engine.inputs import task_encoder
 from vlmkit.engine.starting_weights import BaseWeights, starting_weights
+from vlmkit.job.sources import part_sources
 from vlmkit.verification import oracle
 from vlmkit.verification.measure import training_data
 
@@ -239,6 +240,36 @@ def test_the_two_stages_rehearse_and_a_later_run_may_take_another_tower(chats, p
     key, encoder = "language_model.decoder.final_layernorm.weight", task_encoder(job)
     assert torch.equal(BaseWeights(job).homes[key].read(key), second[key])
     assert job.architecture.title == "Qwen3-VL's tower on Qwen3" and encoder.feature_token == "<|image_pad|>"
+
+
+@pytest.mark.exhaustive
+def test_a_fresh_decoder_of_a_recipe_takes_a_tower_and_that_run_another_decoder(part, chats):
+    train_on_ranks(*tiny("qwen3_vl_2b", chats, f"model.vision_from={part('clip')}"))
+    assert "transformers gives the run's within" in export("run", "out")
+    for source in ("run", "out"):
+        job = make_job(*fine_tune(source, chats), f"model.language_from={part('llama')}")
+        key = "vision_model.position_table"
+        assert torch.equal(BaseWeights(job).homes[key].read(key), saved_tensors("run")[key])
+        assert task_encoder(job).feature_id == job.architecture.image_token_id == 320
+
+
+def test_a_text_model_may_be_named_as_pretrained(joined, part, chats):
+    job = make_job(*fine_tune(part("llama"), chats), f"model.vision_from={part('clip')}")
+    assert job.architecture == make_job(*joined("clip", "llama")).architecture
+    assert part_sources(job.config.model).keys() == {"language", "vision"}
+    BaseWeights(job).fill()
+    with pytest.raises(InputError, match=r"has no language part; add model\.language_from"):
+        make_job(f"model.vision_from={part('clip')}")
+
+
+def test_two_qwens_keep_the_decoders_token_ids_and_m_rope(joined, part, tmp_path):
+    tower = edit_config(shutil.copytree(part("qwen3_vl"), tmp_path / "tower"), image_token_id=7)
+    job = make_job(*joined("qwen3_vl", "qwen3_5", f"model.vision_from={tower}"))
+    assert job.architecture.image_token_id == json_in(part("qwen3_5"), "config.json")["image_token_id"]
+    encoder = task_encoder(job)
+    assert encoder.positions(encoder.image_tokens((2, 1)), [(2, 1)]).tolist() == [[0, 0, 0], [0, 1, 0]]
+    encoder = task_encoder(make_job(*joined("qwen3_vl", "llama")))
+    assert encoder.positions(encoder.image_tokens((2, 1)), [(2, 1)]).tolist() == [[0], [1]]
 
 
 @pytest.mark.parametrize("tower", ["siglip", "smolvlm", "qwen3_vl"])

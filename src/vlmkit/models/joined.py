@@ -32,6 +32,7 @@ _IN_LLAVA = {
     _VISION: (contrastive.CLIP, contrastive.SIGLIP),
     _TEXT: (*_TEXT_MODELS, "qwen3_vl_text", "qwen3_5_text", "llama4_text"),
 }
+_CONTROL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _OF_A_WHOLE_MODEL = ("_name_or_path", "architectures", "transformers_version", "tie_word_embeddings")
 
 
@@ -77,8 +78,9 @@ class JoinedArchitecture(Architecture):
         return "model." + published.replace(DECODER.model, "language_model").replace(TOWER, "vision_tower")
 
     def respelled(self, config: dict[str, Any]) -> dict[str, Any]:
-        """The serving engines count an image's tokens by this."""
-        return config | {"image_seq_length": self.tower.grid**2} if self.prompt_format is LLAVA else config  # type: ignore[attr-defined]
+        if not isinstance(self.tower, contrastive.SquareTower):
+            return config
+        return config | {"image_seq_length": self.tower.grid**2}
 
 
 def read_text(settings: Settings) -> tuple[Decoder, str]:
@@ -174,7 +176,7 @@ def language_settings(config: Mapping[str, Any], origin: str) -> dict[str, Any]:
     donor, text = read_architecture(config, origin), config.get(_TEXT) or {}
     kind = text["model_type"] if text.get("model_type") in _TEXT_MODELS else kind + _SUFFIXES[_TEXT]
     text = _part(text, kind) | donor.when_lent.get(_TEXT, {})
-    return {_TEXT: text, "tie_word_embeddings": donor.decoder.tied} | _token_ids(config, donor)
+    return {_TEXT: text, "tie_word_embeddings": donor.decoder.tied}
 
 
 def vision_settings(config: Mapping[str, Any], origin: str) -> dict[str, Any]:
@@ -189,7 +191,8 @@ def vision_settings(config: Mapping[str, Any], origin: str) -> dict[str, Any]:
         donor, vision = read_architecture(config, origin), config.get(_VISION) or {}
         if kind not in JOINED_TYPES:
             vision = _part(vision, kind + _SUFFIXES[_VISION]) | donor.when_lent.get(_VISION, {})
-        outer = {key: config[key] for key in donor.tower.outer_settings if key in config} | _token_ids(config, donor)
+        keys = (*donor.tower.outer_settings, *donor.prompt_format.token_settings)
+        outer = {key: config[key] for key in keys if key in config}
     else:
         known = alternatives(["clip", "siglip", "siglip2", *model_types()])
         raise InputError(f"{origin}: model_type is {kind}; a tower must come from {known}")
@@ -199,15 +202,23 @@ def vision_settings(config: Mapping[str, Any], origin: str) -> dict[str, Any]:
 
 
 def joined_config(language: Mapping[str, Any], vision: Mapping[str, Any]) -> dict[str, Any]:
-    """Takes the results of the two functions above. Token ids are the language part's, where it has them."""
-    of_tower = {key: value for key, value in vision.items() if "token" not in key or key not in language}
-    config = {"model_type": None, **language, **of_tower}
+    """Takes the results of the two functions above. A joined language part keeps its token ids for a like tower."""
+    config = {"model_type": None, **language, **vision}
+    if _VISION in language:
+        is_like = language[_VISION]["model_type"] == vision[_VISION]["model_type"]
+        config = with_token_ids(config, language if is_like else vision)
     return config | {"model_type": _LLAVA if _is_in_llava(config) else _OURS}
+
+
+def with_token_ids(config: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the config with the ids of the source's image tokens in place of its own, whose names may be others."""
+
+    def is_id(key: str) -> bool:
+        return key.endswith(("_token_id", "_token_index")) and key not in _CONTROL_IDS
+
+    own = {key: value for key, value in config.items() if not is_id(key)}
+    return own | {key: value for key, value in source.items() if is_id(key)}
 
 
 def _part(section: Mapping[str, Any], kind: str) -> dict[str, Any]:
     return {key: value for key, value in section.items() if key not in _OF_A_WHOLE_MODEL} | {"model_type": kind}
-
-
-def _token_ids(config: Mapping[str, Any], architecture: Architecture) -> dict[str, Any]:
-    return {key: config[key] for key in architecture.prompt_format.token_settings if key in config}

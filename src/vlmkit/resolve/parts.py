@@ -29,7 +29,6 @@ from vlmkit.resolve.refusals import refuse_misspelt, refuse_quantized, refuse_un
 
 TOKENIZER_NOTE = "_tokenizer"
 _OWN, _PARTS = "model.architecture", "the model's parts"
-_IMAGE_TOKEN_KEYS = ("image_token_id", "image_token_index")  # Some families take either, and the first wins.
 
 _Settings = Mapping[str, Any]
 
@@ -63,6 +62,8 @@ def assembled(
     if model.pretrained:
         refuse_quantized(source_of(model, "pretrained"), merged(base, overrides))
     if not base and not {"language", "vision"} <= named.keys():
+        if lacking := [part for part in ("language", "vision") if part not in named and named.keys() - {"projector"}]:
+            raise InputError(f"the model has no {lacking[0]} part; add model.{lacking[0]}_from=FOLDER or HUB_ID")
         raise InputError(
             "the recipe names no model; add model.pretrained=FOLDER, or pick one such as model=qwen3_vl_2b"
         )
@@ -88,7 +89,11 @@ def assembled(
             raise InputError(
                 f"{named['projector']} does not fit the other parts: {misfit}. Drop the key to start it fresh"
             )
-    elif model.pretrained and replaced and _projector_misfit(read_architecture(base, origin), architecture):
+    elif (
+        model.pretrained
+        and replaced
+        and (not _is_whole(base) or _projector_misfit(read_architecture(base, origin), architecture))
+    ):
         parts["projector"] = None
     notes = {"_name_or_path": model.pretrained, PARTS_NOTE: parts}
     return settings | {key: note for key, note in notes.items() if note}
@@ -132,8 +137,10 @@ def _with_image_tokens(settings: _Settings, language: tuple[_Settings, str], sou
     """Add the tokens of the tower's prompt format, unless the language part comes from a model that has them."""
     architecture = read_architecture(settings, _PARTS)
     prompt, decoder = architecture.prompt_format, architecture.decoder
-    if find_family(str(language[0].get("model_type"))) and read_architecture(*language).prompt_format == prompt:
-        return dict(settings)
+    if _is_whole(language[0]) and (own := read_architecture(*language)).prompt_format == prompt:
+        if settings["model_type"] == language[0]["model_type"]:
+            return dict(settings)
+        return joined.with_token_ids(settings, {**language[0], next(iter(prompt.token_settings)): own.image_token_id})
     from vlmkit.models.prompts.extension import extend_tokenizer, token_settings  # It imports transformers.
 
     tokenizer = load_tokenizer(replace(source, name=checked_source(source.key, source.name)))
@@ -144,9 +151,13 @@ def _with_image_tokens(settings: _Settings, language: tuple[_Settings, str], sou
     except InputError as error:
         raise InputError(f"{language[1]}: {error}") from None
     by_token = ["vocab_size", *(key for key in settings["text_config"] if key.startswith("vocab_size"))]
-    others = {key: value for key, value in settings.items() if key not in _IMAGE_TOKEN_KEYS}
-    note = {TOKENIZER_NOTE: change} if change else {}
-    return merged(others, {"text_config": dict.fromkeys(by_token, rows)}) | ids | note
+    grown = merged(settings, {"text_config": dict.fromkeys(by_token, rows)})
+    return joined.with_token_ids(grown, ids) | ({TOKENIZER_NOTE: change} if change else {})
+
+
+def _is_whole(config: _Settings) -> bool:
+    """Whether it is of a model with a tower and a decoder."""
+    return bool(find_family(str(config.get("model_type"))))
 
 
 def _projector_misfit(donor: Architecture, architecture: Architecture) -> str | None:
