@@ -28,6 +28,7 @@ from vlmkit.data.batch import Segments
 from vlmkit.engine.backend_choice import attention_kernels
 from vlmkit.job.job import Task
 from vlmkit.nn.backend import load_backend
+from vlmkit.nn.delta_rule import DeltaInputs, delta_rule
 from vlmkit.nn.linear import linear
 from vlmkit.nn.rows import summed_rows
 from vlmkit.parallel import groups
@@ -96,6 +97,7 @@ def cases(accelerator, backend):
     listed = {f"Packed attention, heads of {name}": (attention, spec) for name, spec in ATTENTIONS.items()}
     if backend == "torch":  # Both backends use these.
         listed |= {"An expert with no tokens": (idle_expert,), "Sums over a token's experts": (expert_sums,)}
+        listed["The packed delta rule"] = (delta_net,)
     listed |= {f"{name} against transformers, bf16": (family, recipe) for name, recipe in FAMILIES.items()}
     listed |= {f"Generation, {name}": (generation, recipe) for name, recipe in FAMILIES.items()}
     listed |= {
@@ -161,6 +163,24 @@ def attention(bench, spec):
         shapes = [(sum(lengths), heads, spec.head_dim) for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
         inputs = [torch.randn(shape, device=bench.device, dtype=BF16) for shape in shapes]
         return _against_plain(lambda *heads: kernel(*heads, queries, keys), plain, inputs)
+
+
+def delta_net(bench):
+    """flash-linear-attention's kernels, where it is installed, against torch's form on each sample alone."""
+    lengths, size = [1, 127, 2049 if bench.on_gpu else 257, 3, 130], 128
+
+    def rule(mixed, rate, step, taps):
+        return DeltaInputs(mixed, rate, -0.1 * step.float().sigmoid(), taps, size)
+
+    def plain(*inputs):
+        samples = zip(*(each.split(lengths) for each in inputs[:3]), lengths, strict=True)
+        with mock.patch("vlmkit.nn.delta_rule.has_fla", return_value=False):
+            return torch.cat([delta_rule(rule(*own, inputs[3]), Segments.of([length]))[0] for *own, length in samples])
+
+    torch.manual_seed(0)
+    shapes = (sum(lengths), 4, 4 * size), (sum(lengths), 4, 2), (sum(lengths), 4, 2), (4, 4 * size, 4)
+    inputs = [torch.randn(shape, device=bench.device, dtype=BF16) for shape in shapes]
+    return _against_plain(lambda *each: delta_rule(rule(*each), Segments.of(lengths))[0], plain, inputs)
 
 
 def idle_expert(bench):
