@@ -43,6 +43,7 @@ def parse_options() -> argparse.Namespace:
     add("--modes", nargs="+", choices=MODES, help="in place of each model's own")
     add("--pairs", type=int, default=15, help="the most for a row (%(default)s)")
     add("--minutes", type=float, default=math.inf, help=f"for all rows, though each takes {FEWEST_PAIRS} pairs")
+    add("--samples", type=int, choices=(2, 4), help="in a step, in place of each model's own, for a rehearsal")
     add("--search", nargs="*", choices=KEYS, help="find these of the peers' settings again, or all")
     add("--cpu-time", action="store_true", help="compare CPU seconds on one thread, as a busy machine allows")
     add("--swift", metavar="PYTHON", type=Path, help="the interpreter of an environment with ms-swift")
@@ -50,6 +51,8 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if options.pairs < 1:
         parser.error("--pairs must be 1 or more")
+    if options.samples and options.search is not None:
+        parser.error("--search needs whole steps; leave out --samples")
     options.search = KEYS if options.search == [] else options.search or ()
     return options
 
@@ -57,6 +60,7 @@ def parse_options() -> argparse.Namespace:
 def measure(
     model: str, work: Work, contenders: list[Contender], folder: Path, options: argparse.Namespace, deadline: float
 ) -> Race:
+    work = replace(work, per_step=options.samples or work.per_step)
     trial = trial_of(model, work, folder, options.pairs)
     rules = Rules(options.pairs, work.loss_tolerance, options.cpu_time, deadline)
     # On a GPU, memory bounds the batch, and each mode leaves another amount.

@@ -33,7 +33,7 @@ def best_trial(contender: Contender, trial: Trial, row: str, again: Sequence[str
             trial = _fastest(contender, trial, key, replace(rules, most_pairs=min(rules.most_pairs, _PAIRS)))
             kept[name] = kept.get(name, {}) | {key: getattr(trial, key)}
             _FILE.write_text(_HEADER + yaml.safe_dump(kept, default_flow_style=None, sort_keys=False, width=120))
-    return trial
+    return replace(trial, batch=min(trial.batch, trial.per_step))
 
 
 def _choices(trial: Trial, key: str) -> list[Any]:
