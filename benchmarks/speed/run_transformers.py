@@ -2,13 +2,14 @@
 
 import functools
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor, Trainer, TrainingArguments
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, Trainer, TrainingArguments
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from benchmarks.speed import trial as settings
@@ -23,9 +24,12 @@ class Collator:
         self.processor = AutoProcessor.from_pretrained(model, padding_side="right")
         question = [{"role": "user", "content": "?"}]
         asked, prompt = (self.processor.apply_chat_template(question, add_generation_prompt=add) for add in (0, 1))
-        header, think, rest = prompt[len(asked) :].partition("<think>")  # Only a last answer has that empty block.
-        encode = functools.partial(self.processor.tokenizer.encode, add_special_tokens=False)
-        self.header, self.supplied = torch.tensor(encode(header)), encode(think + rest)
+        # The prompt may end in an empty thought, which not every answer has.
+        header, *thought = re.split(r"(?=<think>|<\|channel>)", prompt[len(asked) :])
+        tokenizer = self.processor.tokenizer
+        encode = functools.partial(tokenizer.encode, add_special_tokens=False)
+        self.header, self.supplied = torch.tensor(encode(header)), encode("".join(thought))
+        self.end_of_turn = getattr(tokenizer, "eot_token_id", tokenizer.eos_token_id)
 
     def __call__(self, samples: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
         texts = [self.processor.apply_chat_template(list(map(_in_parts, each["messages"]))) for each in samples]
@@ -36,7 +40,7 @@ class Collator:
         for row, place in (ids.unfold(1, len(self.header), 1) == self.header).all(dim=2).nonzero().tolist():
             start = place + len(self.header)
             start += len(self.supplied) * (ids[row, start : start + len(self.supplied)].tolist() == self.supplied)
-            end = start + ids[row, start:].tolist().index(self.processor.tokenizer.eos_token_id) + 1
+            end = start + ids[row, start:].tolist().index(self.end_of_turn) + 1
             batch["labels"][row, start:end] = ids[row, start:end]
         return dict(batch.to(torch.float32))
 
@@ -48,7 +52,12 @@ def _in_parts(message: dict[str, str]) -> dict[str, Any]:
 
 def load_model(trial: Trial) -> Any:
     dtype = torch.bfloat16 if trial.on_gpu and trial.mode == "LoRA" else torch.float32
-    model = AutoModelForImageTextToText.from_pretrained(trial.model, dtype=dtype, attn_implementation=trial.attention)
+    config = AutoConfig.from_pretrained(trial.model)
+    if hasattr(config, "audio_config"):  # vlmkit builds no audio tower either.
+        config.audio_config = None
+    model = AutoModelForImageTextToText.from_pretrained(
+        trial.model, config=config, dtype=dtype, attn_implementation=trial.attention
+    )
     model.config.get_text_config().use_cache = False
     if trial.mode == "LoRA":
         lora = LoraConfig(

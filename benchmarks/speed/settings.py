@@ -20,19 +20,21 @@ _PAIRS = 3
 
 
 def best_trial(contender: Contender, trial: Trial, row: str, again: Sequence[str], rules: Rules) -> Trial:
-    """Search for the keys in `again`. A new row's batch and attention are searched for in any case."""
+    """Search for the keys in `again`. On a GPU, where memory decides, a new row is searched for in any case."""
     keys: Sequence[str] = KEYS
     if contender.name == "vlmkit":
         trial, keys = replace(trial, compile="layers"), ("batch",)
         if not trial.on_gpu:  # A step is about one row, as packing would make it.
             return replace(trial, batch=trial.per_step)
     name, kept = f"{row}, {contender.name}", yaml.safe_load(_FILE.read_text())
-    trial = replace(trial, **kept.get(name, {}))
+    trial = replace(trial, **{"batch": 1 if trial.on_gpu else 2} | kept.get(name, {}))
     for key in keys:
-        if key in again or (key != "compile" and key not in kept.get(name, ())):
+        if key in again or (trial.on_gpu and key not in kept.get(name, ())):
             trial = _fastest(contender, trial, key, replace(rules, most_pairs=min(rules.most_pairs, _PAIRS)))
             kept[name] = kept.get(name, {}) | {key: getattr(trial, key)}
             _FILE.write_text(_HEADER + yaml.safe_dump(kept, default_flow_style=None, sort_keys=False, width=120))
+    if name not in kept:
+        print(f"  {name}: its settings are a guess until --search has run", file=sys.stderr)
     return replace(trial, batch=min(trial.batch, trial.per_step))
 
 

@@ -7,4 +7,3 @@ CPU, llama4, transformers: {batch: 2, attention: eager}
 CPU, llama4, ms-swift: {batch: 2, attention: eager}
 CPU, mllama, transformers: {batch: 1, attention: sdpa}
 CPU, mllama, ms-swift: {batch: 1, attention: sdpa}
-CPU, smolvlm_256m, transformers: {batch: 2, attention: sdpa}

@@ -37,19 +37,19 @@ SMALL = Work(peers=("transformers", "ms-swift"))
 REAL_SHAPE = replace(
     SMALL, on_gpu=True, seq_length=8192, per_step=32, median_characters=600, longest_side=1024, loss_tolerance=1e-2
 )
-# Its tokenizer takes a word for a token, where the others take a byte.
-SMOLVLM = Work(
-    mode="LoRA", published="HuggingFaceTB/SmolVLM-256M-Instruct", per_step=2, epochs=3, median_characters=500
-)
+SMOLVLM = Work(mode="LoRA", published="HuggingFaceTB/SmolVLM-256M-Instruct", per_step=2, epochs=3)
 
 # By the kind of `small` checkpoint or, for a GPU, by the recipe.
 MODELS = {
     "qwen3_vl": SMALL,
     "qwen3_vl_moe": SMALL,
-    "qwen3_5": Work(),
-    "qwen3_5_moe": Work(),
     "llama4": SMALL,
     "mllama": SMALL,
+    "qwen3_5": Work(),
+    "qwen3_5_moe": Work(),
+    "gemma4": Work(),
+    "gemma4_e": Work(),
+    "gemma4_moe": Work(),
     "smolvlm_256m": SMOLVLM,
     "qwen3_vl_2b": REAL_SHAPE,
     "qwen3_vl_8b": REAL_SHAPE,
