@@ -99,6 +99,7 @@ def cases(accelerator, backend):
         listed |= {"An expert with no tokens": (idle_expert,), "Sums over a token's experts": (expert_sums,)}
         listed["The packed delta rule"] = (delta_net,)
     listed |= {f"{name} against transformers, bf16": (family, recipe) for name, recipe in FAMILIES.items()}
+    listed |= {"Fused kernels against transformers, bf16": (family, f"{FAMILIES['Qwen3-VL MoE']} train.compile=true")}
     listed |= {f"Generation, {name}": (generation, recipe) for name, recipe in FAMILIES.items()}
     listed |= {
         "Data workers, pinned on a GPU": (workers,),
