@@ -59,7 +59,7 @@ def assert_same_logits(transformers4, chats):
         assert difference < 1e-4
 
 
-@pytest.mark.parametrize("kind", [kind for kind in FAMILIES if not kind.startswith("qwen3_5")])  # It has none.
+@pytest.mark.parametrize("kind", [kind for kind in FAMILIES if not kind.startswith(("qwen3_5", "gemma4"))])
 def test_a_tuned_model(kind, transformers4, checkpoint, chats):
     train_on_ranks(*fine_tune(checkpoint(kind), chats), *ONE_STEP, "data.max_pixels=9000")
     assert_same_logits(transformers4, chats)

@@ -16,6 +16,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 FAMILIES = ("qwen3_vl", "qwen3_vl_tied", "qwen3_vl_moe", "llama4", "llama4_maverick", "mllama", "smolvlm")
 FAMILIES += ("qwen3_5", "qwen3_5_moe")
 GEMMA = ("gemma4", "gemma4_e", "gemma4_moe")
+FAMILIES += GEMMA
 MAX_POSITIONS = 8192
 Parts = tuple[hf.PreTrainedConfig, hf.ProcessorMixin]
 
@@ -481,7 +482,7 @@ def transpose_experts(path: Path) -> None:
 
 def make_checkpoint(family: str, out_dir: Path, size: str = "tiny", seed: int = 0) -> int:
     """Write the checkpoint and return its parameter count."""
-    if family not in FAMILIES + GEMMA:
+    if family not in FAMILIES:
         raise ValueError(f"unknown family {family!r}; choose from {', '.join(FAMILIES)}")
     if family == "mllama":
         config, processor = build_mllama(SIZES[size])

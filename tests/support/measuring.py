@@ -7,8 +7,8 @@ from tests.support.ranks import run_ranks
 from vlmkit.parallel import groups
 from vlmkit.verification.measure import compare_exactly, measure
 
-DENSE = ("qwen3_vl", "qwen3_vl_tied", "mllama", "smolvlm", "qwen3_5")
-MOE = ("qwen3_vl_moe", "llama4", "llama4_maverick", "qwen3_5_moe")
+DENSE = ("qwen3_vl", "qwen3_vl_tied", "mllama", "smolvlm", "qwen3_5", "gemma4", "gemma4_e")
+MOE = ("qwen3_vl_moe", "llama4", "llama4_maverick", "qwen3_5_moe", "gemma4_moe")
 KINDS = DENSE + MOE
 CPU = torch.device("cpu")
 

@@ -7,7 +7,7 @@ channels of the stream.
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,17 +18,16 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from vlmkit.data.batch import PackedBatch
 from vlmkit.nn.attention import PackedAttention, SequenceContext, Sight
 from vlmkit.nn.backend import BuildOptions
-from vlmkit.nn.elementwise import activate_gated, rms_norm
+from vlmkit.nn.elementwise import Activation, RMSNorm, activate_gated, normalized, rms_norm
+from vlmkit.nn.fusion import fused, is_fusing
 from vlmkit.nn.layers import RemakingLayer
 from vlmkit.nn.linear import linear, remade_by
 from vlmkit.nn.moe import RowBalancedRouter, ShardedMoELayer
-from vlmkit.nn.rotary import Rotation, text_rotation
+from vlmkit.nn.rotary import Rotation, rotated, text_rotation
 from vlmkit.parallel.band import Band
 from vlmkit.parallel.groups import Grid, sum_whole_parameters, tag
 from vlmkit.parallel.sequence import context_shards, take
 from vlmkit.specs.sandwich import BOUNDS, LayerInputs, NormedAttention, SandwichDecoder, SandwichLayer
-
-_Activation = Callable[[torch.Tensor], torch.Tensor]
 
 
 def unscaling(rotation: Rotation, head_dim: int) -> Rotation:
@@ -57,6 +56,55 @@ def _norm(options: BuildOptions, config: TransformerConfig, width: int | None = 
     return options.backend.norm(config=config, hidden_size=width or config.hidden_size, eps=config.layernorm_epsilon)
 
 
+class HeadNorm(RMSNorm):
+    """Norms and turns [tokens, heads, size], in one kernel where they are fused."""
+
+    def __init__(self, config: TransformerConfig, size: int) -> None:
+        super().__init__(size, config.layernorm_epsilon, dtype=config.params_dtype)
+        sum_whole_parameters(self)  # Each tensor rank has other queries.
+
+    def forward(self, heads: torch.Tensor, rotation: Rotation) -> torch.Tensor:  # type: ignore[override]
+        if is_fusing():
+            return _turned_heads(heads, self.weight, self.eps, rotation.cos, rotation.sin)
+        return rotation(_in_parts(super().forward(heads), rotation.cos)).flatten(2)
+
+
+def _in_parts(heads: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    """The tower's table is [patches, 1, axes, pairs]: each axis has a part of a head, and pairs channels within it."""
+    return heads.unflatten(2, (*table.shape[2:-1], 2 * table.shape[-1]))
+
+
+@fused
+def _turned_heads(
+    heads: torch.Tensor, weight: torch.Tensor, eps: float, cos: torch.Tensor, sin: torch.Tensor
+) -> torch.Tensor:
+    return rotated(_in_parts(normalized(heads, weight, eps), cos), cos, sin, False).flatten(2).to(heads.dtype)
+
+
+class AddingNorm(RMSNorm):
+    """Norms what a sublayer gives, and adds that to the stream."""
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__(config.hidden_size, config.layernorm_epsilon, dtype=config.params_dtype)
+        tag(self.weight, sequence_parallel=config.sequence_parallel)
+
+    def forward(  # type: ignore[override]
+        self, output: torch.Tensor, stream: torch.Tensor, scale: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        if is_fusing():
+            return _normed_and_added(output, self.weight, self.eps, stream, scale)
+        total = stream + super().forward(output)
+        return total if scale is None else total.mul_(scale)
+
+
+@fused
+def _normed_and_added(
+    output: torch.Tensor, weight: torch.Tensor, eps: float, stream: torch.Tensor, scale: torch.Tensor | None
+) -> torch.Tensor:
+    total = stream + normalized(output, weight, eps)
+    return (total if scale is None else total * scale).to(stream.dtype)
+
+
 def _split_linear(kind: Any, config: TransformerConfig, group: Any, inputs: int, outputs: int, **side: bool) -> Any:
     common = {"init_method": config.init_method, "bias": False, "skip_bias_add": False, "is_expert": False}
     return kind(inputs, outputs, config=config, tp_group=group, **common, **side)
@@ -75,6 +123,11 @@ class WholeLinear(torch.nn.Module):
 
 
 def _clipped(values: torch.Tensor, least: torch.Tensor, most: torch.Tensor) -> torch.Tensor:
+    return (_fused_clamp if is_fusing() else torch.clamp)(values, least, most)
+
+
+@fused
+def _fused_clamp(values: torch.Tensor, least: torch.Tensor, most: torch.Tensor) -> torch.Tensor:
     return values.clamp(least, most)
 
 
@@ -119,7 +172,7 @@ def _linear_pair(
 
 class ClippedMLP(MegatronModule):
     def __init__(
-        self, ffn: int, function: _Activation, options: BuildOptions, config: TransformerConfig, **details: Any
+        self, ffn: int, function: Activation, options: BuildOptions, config: TransformerConfig, **details: Any
     ) -> None:
         super().__init__(config)
         self.function, self.tp_group = function, details["pg_collection"].tp
@@ -136,10 +189,9 @@ class NormedSelfAttention(MegatronModule):
         super().__init__(config)
         self.spec, self.tp_group = spec, pg_collection.tp
         self.linear_qkv, output = _linear_pair(options, config, self.tp_group, spec.outputs, spec.clipped)
-        self.q_layernorm = _norm(options, config, spec.head_dim)
-        self.k_layernorm = None if spec.reuses_keys else _norm(options, config, spec.head_dim)
-        for norm in filter(None, (self.q_layernorm, self.k_layernorm)):  # Each tensor rank has other queries.
-            sum_whole_parameters(norm)
+        self.q_layernorm = HeadNorm(config, spec.head_dim)
+        if not spec.reuses_keys:
+            self.k_layernorm = HeadNorm(config, spec.head_dim)
         own = copy.copy(config)
         own.num_query_groups, own.kv_channels = max(spec.kv_heads, self.tp_group.size()), spec.head_dim
         kernel = options.backend.attention_kernel
@@ -156,8 +208,8 @@ class NormedSelfAttention(MegatronModule):
         query, *projected = self._project(hidden)
         if projected:
             value = rms_norm(projected[-1], None, self.config.layernorm_epsilon)
-            keys = rotation(self.k_layernorm(projected[0])), value  # type: ignore[misc]
-        attended = self.core_attention(rotation(self.q_layernorm(query)), *keys, packed_seq_params=context)
+            keys = self.k_layernorm(projected[0], rotation), value
+        attended = self.core_attention(self.q_layernorm(query, rotation), *keys, packed_seq_params=context)
         return self.linear_proj(attended.flatten(1).unsqueeze(1))[0], keys
 
     def _project(self, hidden: torch.Tensor) -> list[torch.Tensor]:
@@ -243,20 +295,19 @@ class PerLayerInputs(MegatronModule):
 
 class SandwichedLayer(RemakingLayer):
     def __init__(
-        self, spec: SandwichLayer, options: BuildOptions, gating: _Activation, skips: bool, **details: Any
+        self, spec: SandwichLayer, options: BuildOptions, gating: Activation, skips: bool, **details: Any
     ) -> None:
         """With `skips`, it passes over the rows that the loss does not read, from as early as it can."""
         super().__init__(**details)
         self.spec, self.layout, self.gating, self.skips, config = spec, options.grid.layout, gating, skips, self.config
         chunk_ends = itertools.accumulate(self.layout.stage_layers)
         self.hands_over = self.layer_number in chunk_ends
-        self.after_attention, self.after_mlp = _norm(options, config), _norm(options, config)
+        self.after_attention, self.after_mlp = AddingNorm(config), AddingNorm(config)
         if spec.inputs:
             self.input_gate = WholeLinear(config, config.hidden_size, spec.inputs.width)
             self.input_projection = WholeLinear(config, spec.inputs.width, config.hidden_size)
-            self.after_input = _norm(options, config)
-        if spec.scaled:
-            self.output_scale = torch.nn.Parameter(torch.empty(1, dtype=config.params_dtype))
+            self.after_input = AddingNorm(config)
+        self.output_scale = torch.nn.Parameter(torch.empty(1, dtype=config.params_dtype)) if spec.scaled else None
 
     def forward(
         self, stream: torch.Tensor, *, context: torch.Tensor | None, packed_seq_params: SequenceContext, **_: Any
@@ -281,12 +332,10 @@ class SandwichedLayer(RemakingLayer):
                 parts = [*([] if carried is None else [carried]), *(each.reshape(len(stream), 1, -1) for each in keys)]
                 carried = torch.cat(parts, dim=2)
         inner = self._run_mlp(self.pre_mlp_layernorm(hidden), hidden, None, None, packed_seq_params=packed_seq_params)
-        hidden = hidden + self.after_mlp(inner[0])
+        hidden = self.after_mlp(inner[0], hidden, None if spec.inputs else self.output_scale)
         if own_input is not None:
             gated = activate_gated(self.gating, torch.cat([self.input_gate(hidden), read(own_input)], dim=2))
-            hidden = hidden + self.after_input(self.input_projection(gated))
-        if spec.scaled:
-            hidden = hidden * self.output_scale
+            hidden = self.after_input(self.input_projection(gated), hidden, self.output_scale)
         if rows is not None:
             hidden = torch.zeros_like(stream).index_add_(0, rows, hidden)
         if carried is None or self.layer_number == self.config.num_layers:
@@ -297,7 +346,7 @@ class SandwichedLayer(RemakingLayer):
         self, hidden: torch.Tensor, keys: Sequence[torch.Tensor], context: SequenceContext
     ) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
         attended, keys = self.self_attention(self.input_layernorm(hidden), keys, context)
-        return hidden + self.after_attention(attended), keys
+        return self.after_attention(attended, hidden), keys
 
     def _shared_keys(self, carried: torch.Tensor | None) -> list[torch.Tensor]:
         spec, layout = self.spec.mixer, self.layout

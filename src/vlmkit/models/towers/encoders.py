@@ -145,13 +145,6 @@ class Llama4Encoder(PatchEncoder):
         return self.pick(hidden, (tile_starts.view(-1, 1, 1) + sources).flatten(0, 1))
 
 
-class _RotationByAxis(Rotation):
-    """Each axis has one half of a head, and pairs the channels within that."""
-
-    def __call__(self, heads: torch.Tensor) -> torch.Tensor:
-        return super().__call__(heads.unflatten(-1, (2, -1))).flatten(-2)
-
-
 class Gemma4Encoder(PatchEncoder):
     def __init__(self, tower: Gemma4Tower, options: BuildOptions) -> None:
         shape = tower.encoder
@@ -171,7 +164,7 @@ class Gemma4Encoder(PatchEncoder):
         rotation = unscaling(context.rotation, shape.head_dim)
         own = (take(each, tower_shards(self.options.grid), self.options.grid) for each in (rotation.cos, rotation.sin))
         cos, sin = (each.unflatten(-1, (2, -1)) for each in own)
-        (hidden,) = encode(self.encoder, hidden, replace(context, rotation=_RotationByAxis(cos, sin, False)))
+        (hidden,) = encode(self.encoder, hidden, replace(context, rotation=Rotation(cos, sin, False)))
         pooled = hidden.unflatten(0, (-1, self.merge**2)).mean(dim=1, dtype=torch.float32) * shape.hidden**0.5
         if self.standardized:
             pooled = (pooled - self.std_bias) * self.std_scale
