@@ -25,3 +25,5 @@ architecture:
     ]
   vision_config:
     use_clipped_linears: true
+  audio_config:
+    num_hidden_layers: 12

@@ -77,6 +77,12 @@ def test_layout_equals_one_rank(kind, axes, checkpoint, chats):
         ("qwen3_5", "parallel.cp=3 train.recompute=full"),  # Nor the delta net's.
         ("llama4", "parallel.cp=8"),  # More ranks than key-value heads, and than the tower's heads.
         ("llama4_maverick", "parallel.tp=2 parallel.etp=2 parallel.ep=2"),
+        # The keys of layers 1 and 2 join on two stages and are read on two. Its one key head is in halves.
+        ("gemma4_e", "parallel.pp=3 parallel.pp_layers=[2,2,2] parallel.tp=2 train.recompute=full"),
+        ("gemma4_e", "parallel.pp=2 parallel.tp=2 parallel.sp=false"),  # Layers that reuse keys skip rows.
+        rarely("gemma4_e", "parallel.cp=2 train.recompute=selective"),
+        rarely("gemma4", "parallel.tp=4 parallel.encoder_tp=2"),  # Two ranks for each global key head.
+        ("gemma4_moe", "parallel.tp=2 parallel.cp=2 parallel.ep=2 train.recompute=selective"),
         ("llama4", "parallel.tp=2 train.micro_batch=4"),
         ("qwen3_vl_moe", "train.micro_batch=4"),
         ("llama4", "launcher.devices=2 parallel.overlap=false"),

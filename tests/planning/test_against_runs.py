@@ -100,6 +100,9 @@ SETTINGS = {
     "smolvlm": ("freeze=none", f"{LORA} freeze=vision"),
     "qwen3_5": ("freeze=none", LORA, f"{BF16} {PROJECTOR}"),
     "qwen3_5_moe": (f"{LORA} {FULL}",),
+    "gemma4": ("freeze=none", f"{LORA} {SELECTIVE}"),
+    "gemma4_e": ("freeze=none", f"{LORA} {FULL}"),
+    "gemma4_moe": ("freeze=none", f"{BF16} {PROJECTOR}"),
 }
 SHORT, LONG = 100, 2000
 PEAK_CASES = [

@@ -73,9 +73,22 @@ def state_of(engine, optimizer):
     return State(sum(parameters.values()), sum(gradients.values()), own)
 
 
-def _attention(query, key, causal):
-    (batch, heads, queries, size), keys = query, key[2]
-    return 4 * batch * heads * size * (queries * keys - causal * keys * (keys - 1) // 2)
+def _attention(query, key, causal, mask):
+    """Pairs that are masked do not count."""
+    (batch, heads, queries, size), keys = query.shape, key.shape[2]
+    pairs = queries * keys - causal * keys * (keys - 1) // 2 if mask is None else int(mask.isfinite().sum())
+    return 4 * batch * heads * size * pairs
+
+
+def _forward(query, key, value, dropout=0, is_causal=False, attn_mask=None, **_):
+    return _attention(query, key, is_causal, attn_mask)
+
+
+def _backward(_, query, key, value, out, lse, dropout, is_causal, attn_mask=None, **__):
+    return 2 * _attention(query, key, is_causal, attn_mask)
+
+
+_forward._get_raw = _backward._get_raw = True  # The counter then gives them tensors, and not shapes.
 
 
 def _grouped(left, right, *_, **__):
@@ -87,12 +100,8 @@ def _grouped(left, right, *_, **__):
 _FORMULAS = {
     aten._grouped_mm: _grouped,
     aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1],
-    aten._scaled_dot_product_flash_attention_for_cpu: (
-        lambda query, key, value, dropout=0, is_causal=False, **_: _attention(query, key, is_causal)
-    ),
-    aten._scaled_dot_product_flash_attention_for_cpu_backward: (
-        lambda _, query, key, value, out, lse, dropout, is_causal, **__: 2 * _attention(query, key, is_causal)
-    ),
+    aten._scaled_dot_product_flash_attention_for_cpu: _forward,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward: _backward,
 }
 
 

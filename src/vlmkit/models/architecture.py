@@ -37,6 +37,7 @@ class Architecture(ABC):
     decoder: Decoder
     image_token_id: int
     extension: str | None = None  # A feature of this config that transformers' model of the family lacks.
+    carried_parameters: int = 0  # Of the carried tensors, those that transformers' model holds.
 
     def __post_init__(self) -> None:
         if not isinstance(self.tower, needed := self.prompt_format.tower):

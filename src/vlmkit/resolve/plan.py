@@ -45,7 +45,8 @@ def plan(words: Sequence[str], measure: Measure = lambda job: None) -> dict[str,
     best = search.best(layout.world, _LAYOUTS_SHOWN)
     return {
         "recipe": config.name,
-        "parameters": job.architecture.parameters,
+        "parameters": job.architecture.parameters + job.architecture.carried_parameters,
+        "carried_parameters": job.architecture.carried_parameters,
         "trainable_parameters": job.trainable_parameters,
         "precision": config.train.precision or "bf16",
         "backend": planned_backend(job),

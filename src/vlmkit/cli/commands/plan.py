@@ -43,7 +43,8 @@ def _job(facts: dict[str, Any]) -> Iterator[str]:
     sent = ", ".join(f"{axis} {_size(size)}" for axis, size in facts["sent_bytes"].items() if size)
     images, supervised = (f"{100 * rows[share]:.3g}%" for share in ("image_share", "supervised_share"))
     lines = {
-        "Model": f"{facts['recipe']}: {facts['parameters']:,} parameters, {facts['trainable_parameters']:,} trainable",
+        "Model": f"{facts['recipe']}: {facts['parameters']:,} parameters, {facts['trainable_parameters']:,} trainable"
+        + (f", {idle:,} only copied into the export" if (idle := facts["carried_parameters"]) else ""),
         "Devices": f"{facts['devices']:,} x {facts['device']}, on {nodes} node{'s' * (nodes > 1)}",
         "Layout": f"{facts['layout']}, recompute={facts['recompute']}, {facts['precision']}",
         "Backend": facts["backend"],

@@ -34,7 +34,8 @@ class Gemma4Architecture(Architecture):
         tied, names = settings.flag("tie_word_embeddings", True), DecoderNames("model.language_model")
         decoder = read_gemma4(settings.section("text_config"), names, tied)
         projector = LinearProjector("model.embed_vision.embedding_projection", tower, decoder.hidden)
-        return cls(tower, projector, decoder, settings.size("image_token_id", 258880))
+        audio = _audio_parameters(settings.section("audio_config"), decoder.hidden) if settings.has("audio_config") else 0
+        return cls(tower, projector, decoder, settings.size("image_token_id", 258880), carried_parameters=audio)
 
     def shallow_settings(self, sizes: SmallSizes, config: Mapping[str, Any]) -> dict[str, Any]:
         """Sliding and global layers take turns, and two of them make the keys that the rest share."""
@@ -68,3 +69,15 @@ class Gemma4Architecture(Architecture):
 
     def without_carried(self, config: dict[str, Any]) -> dict[str, Any]:
         return config | {"audio_config": None}
+
+
+def _audio_parameters(audio: Settings, decoder_width: int) -> int:
+    """Of the conformer and its projector, which are only counted."""
+    width, output = audio.size("hidden_size", 1024), audio.size("output_proj_dims", 1536)
+    if len(channels := audio.whole_numbers("subsampling_conv_channels", [128, 32])) != 2:
+        audio.refuse("subsampling_conv_channels", "must be two numbers")
+    first, second = channels
+    subsampling = 10 * first + (9 * first + 1) * second + first // 4 * second * width
+    vectors = (9 + audio.size("conv_kernel_size", 5)) * width + width // audio.size("num_attention_heads", 8)
+    layers = audio.size("num_hidden_layers", 12) * (24 * width**2 + vectors)
+    return subsampling + layers + (width + 1 + decoder_width) * output
