@@ -23,6 +23,9 @@ PUBLISHED_COUNTS = {
     "qwen3_5_9b": 9_409_813_744,
     "qwen3_5_27b": 27_356_728_560,
     "qwen3_5_35b_a3b": 35_107_181_936,
+    "gemma4_e2b": 5_104_297_504,
+    "gemma4_26b_a4b": 25_805_933_872,
+    "gemma4_31b": 31_273_086_512,
     "llama4_scout": 108_641_793_536,
     "llama4_maverick": 401_583_781_376,
     "llama4_omni_8b": 7_765_371_392,
@@ -46,7 +49,9 @@ def test_the_built_model_its_table_and_transformers_agree_on_the_count(recipe, c
 
     def check(grid):
         (model,) = build_chunks(job, dataclasses.replace(grid, device=torch.device("meta")), None)
-        assert sum(parameter.numel() for parameter in model.parameters()) == count
+        buffers = sum(weight.size for weight in job.architecture.weights.values() if weight.buffer)
+        held = sum(parameter.numel() for parameter in model.parameters()) - buffers
+        assert held == job.architecture.parameters == count - job.architecture.carried_parameters
         shapes = {placed.key: placed.global_shape for placed in placed_parameters([model])}
         assert shapes == {key: weight.shape for key, weight in job.architecture.weights.items()}
         with torch.device("meta"):
