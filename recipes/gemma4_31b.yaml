@@ -16,5 +16,6 @@ train:
   epochs: 1
   global_batch: 128
   recompute: full
+  cache_features: auto
 optim:
   lr: 2e-5

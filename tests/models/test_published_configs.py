@@ -66,6 +66,7 @@ PROBES = {
     "sliding_window": 2,
     "tie_word_embeddings": True,
     "use_cache": False,
+    "vocab_size_per_layer_input": 3,
     "vision_aspect_ratio": "anyres_max_9",
     "vision_config.is_causal": True,
     "vision_feature_layer": -2,
@@ -278,8 +279,9 @@ def saved_by_other_tools(config):
     generic = {"top_k": 50, "pruned_heads": {}, "id2label": {"0": "LABEL_0"}, "torch_dtype": "bfloat16", "prefix": None}
     config = merged(config, {"text_config": generic, "vision_config": generic | {"tie_word_embeddings": True}})
     text = config["text_config"]
-    text["rope_scaling"] = dict(text.pop("rope_parameters"))
-    text["rope_theta"] = text["rope_scaling"].pop("rope_theta")
+    if read_architecture(config).in_transformers_4:
+        text["rope_scaling"] = dict(text.pop("rope_parameters"))
+        text["rope_theta"] = text["rope_scaling"].pop("rope_theta")
     added = {"hidden_size": text["hidden_size"], "vocab_size": text["vocab_size"], "unsloth_optimized": True}
     return config | added | {"keys_to_ignore_at_inference": ["past_key_values"], "use_cache": False}
 

@@ -69,6 +69,7 @@ GEMMA_TOKENS = {
 }  # fmt: skip
 GEMMA_RANGES = {
     "[qk]_norm": (0.3, 0.6),  # Nothing else scales the attention's scores down.
+    r"language_model\.norm": (-1.5, 1.5),  # Or the scaled, tied embeddings would have each token predict itself.
     "layer_scalar": (0.6, 0.95),
     r"router\.scale": (8.0, 16.0),  # The router divides by the root of the hidden size.
     "per_expert_scale": (0.5, 1.5),
@@ -411,7 +412,7 @@ def build_gemma4(size: Size, edge: bool, moe: bool) -> Parts:
         text.update(moe_intermediate_size=size.expert_ffn, intermediate_size=size.ffn // 2)
     vision = dict(
         num_hidden_layers=size.vit_taps[0] * 2, hidden_size=size.vit_hidden, intermediate_size=3 * size.vit_hidden,
-        num_attention_heads=4, num_key_value_heads=4, head_dim=size.vit_hidden // 4, position_embedding_size=256,
+        num_attention_heads=4, num_key_value_heads=4, head_dim=size.vit_hidden // 4, position_embedding_size=512,
         patch_size=2 * size.grid, pooling_kernel_size=2 if size.grid < 8 else 3,
         use_clipped_linears=edge, standardize=not edge,
     )  # fmt: skip

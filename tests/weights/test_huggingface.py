@@ -11,6 +11,7 @@ from tests.support.commands import make_job, vlmkit
 from tests.support.measuring import DENSE, KINDS, fine_tune, on_grid
 from vlmkit.engine.engine import build_chunks
 from vlmkit.engine.starting_weights import starting_weights
+from vlmkit.models.family import read_architecture
 from vlmkit.verification.measure import gather_published
 from vlmkit.verification.oracle import load_oracle
 from vlmkit.weights.placement import placed_parameters
@@ -27,7 +28,8 @@ def loaded(*words):
 
 
 def assert_holds(ours, folder):
-    theirs = load_file(folder / "model.safetensors")
+    carried = read_architecture(json.loads((folder / "config.json").read_text())).carried
+    theirs = {name: each for name, each in load_file(folder / "model.safetensors").items() if name not in carried}
     assert ours.keys() == theirs.keys()
     assert all(torch.equal(ours[name], tensor.expand(2, *tensor.shape)) for name, tensor in theirs.items())
 

@@ -44,7 +44,9 @@ class Outline:
                 self.model: Any = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**copy.deepcopy(config)))
         except Exception as error:  # Its validators raise many kinds.
             raise RunError(f"transformers refuses the run's model.architecture: {one_line(error)}") from None
-        self._shapes = {name: tuple(parameter.shape) for name, parameter in self.model.named_parameters()}
+        saved = self.model.state_dict().keys()
+        tensors = (*self.model.named_parameters(), *(each for each in self.model.named_buffers() if each[0] in saved))
+        self._shapes = {name: tuple(tensor.shape) for name, tensor in tensors}
         # One of a layer's two expert matrices may be square, but never both, so all are judged together.
         self.holds_experts_as_we_do = all(self._shapes.get(self.name(each)) == each.shape for each in self._experts)
         if not architecture.beyond_transformers:

@@ -34,7 +34,7 @@ class Gemma4Architecture(Architecture):
         tied, names = settings.flag("tie_word_embeddings", True), DecoderNames("model.language_model")
         decoder = read_gemma4(settings.section("text_config"), names, tied)
         projector = LinearProjector("model.embed_vision.embedding_projection", tower, decoder.hidden)
-        audio = _audio_parameters(settings.section("audio_config"), decoder.hidden) if settings.has("audio_config") else 0
+        audio = _audio_parameters(settings, decoder.hidden)
         return cls(tower, projector, decoder, settings.size("image_token_id", 258880), carried_parameters=audio)
 
     def shallow_settings(self, sizes: SmallSizes, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,8 +71,11 @@ class Gemma4Architecture(Architecture):
         return config | {"audio_config": None}
 
 
-def _audio_parameters(audio: Settings, decoder_width: int) -> int:
+def _audio_parameters(settings: Settings, decoder_width: int) -> int:
     """Of the conformer and its projector, which are only counted."""
+    if settings.get("audio_config") is None:
+        return 0
+    audio = settings.section("audio_config")
     width, output = audio.size("hidden_size", 1024), audio.size("output_proj_dims", 1536)
     if len(channels := audio.whole_numbers("subsampling_conv_channels", [128, 32])) != 2:
         audio.refuse("subsampling_conv_channels", "must be two numbers")

@@ -50,7 +50,13 @@ LLAVA = NAFLEX_LLAVA._replace(
 GEMMA4 = PromptFormat(
     "vlmkit.models.prompts.gemma4:Gemma4TaskEncoder",
     Gemma4Tower,
-    {"image_token_id": "<|image|>", "boi_token_id": "<|image>", "eoi_token_id": "<image|>"},
+    {
+        "image_token_id": "<|image|>",
+        "boi_token_id": "<|image>",
+        "eoi_token_id": "<image|>",
+        "audio_token_id": "<|audio|>",
+        "video_token_id": "<|video|>",
+    },
     {"data.video_*": "vlmkit gives this model no video"},
     ("<|image>", "<|image|>", "<image|>", "<|video|>"),  # Its processor adds the last.
     {"image": "<|image|>"},

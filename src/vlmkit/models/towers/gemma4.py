@@ -54,7 +54,7 @@ class Gemma4Tower(Tower):
 
 
 def read_gemma4_tower(vision: Settings, published: str) -> Gemma4Tower:
-    vision.require(hidden_activation="gelu_pytorch_tanh", attention_dropout=0.0, is_causal=False)
+    vision.require(hidden_activation="gelu_pytorch_tanh", attention_dropout=0.0, is_causal=False, output_proj_dims=None)
     rotary, theta = rotary_settings(vision, default_theta=100.0)
     if rotary.get("rope_type") != "default":  # Which a tower takes as axial.
         rotary.require(rope_type="axial")
