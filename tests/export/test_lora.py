@@ -1,5 +1,6 @@
 """The merged export, the adapter under peft and the live model give the same logits."""
 
+import re
 import warnings
 from dataclasses import replace
 
@@ -69,7 +70,9 @@ def test_adapters_on_every_linear(kind, checkpoint, few_chats):
     before, after = tensors_in(checkpoint(kind)), tensors_in("merged")
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     pairs = len(config["target_modules"]) + len(config.get("target_parameters", []))
-    assert len(changed) == pairs and not any("norm" in name or "embed" in name for name in changed)
+    assert len(changed) == pairs and not any(
+        "norm" in name or re.search("embed(?!_vision|ding_projection)", name) for name in changed
+    )
 
 
 @pytest.mark.parametrize(

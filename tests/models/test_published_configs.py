@@ -168,6 +168,8 @@ def test_each_setting_that_transformers_reads_is_ours_too_or_changes_nothing(kin
     unread = {key: key.rpartition(".")[2] for key in read - our_keys(config)}
     assert not sorted(key for key, name in unread.items() if name not in PROBES)
     probed = merged(config, nested({key: PROBES.get(key, PROBES[name]) for key, name in unread.items()}))
+    if (vision := probed.get("vision_config", {})).get("layer_types") and "num_hidden_layers" in vision:
+        vision["layer_types"] = vision["layer_types"][: vision["num_hidden_layers"]]
     our_keys(probed)
     found = their_results(with_config(tmp_path / "probed", probed, weights=folder), inputs)
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
@@ -251,6 +253,8 @@ YARN = {"type": "yarn", "factor": 4.0, "mrope_section": [8, 4, 4]}
         ("qwen3_vl", {"vision_config.rope_parameters.rope_type": "default", "text_config.rope_theta": 7.0}),
         ("qwen3_vl", {"text_config.rope_parameters": None, "text_config.rope_scaling": YARN}),
         ("qwen3_vl_moe", {"text_config.num_experts": 3, "text_config.num_local_experts": 5}),
+        ("gemma4", {"text_config.per_layer_config": None}),
+        ("gemma4_e", {"text_config.per_layer_config": {str(layer): {"head_dim": 8} for layer in (1, 3, 5)}}),
         ("llama4", {"image_token_id": 5}),
         ("mllama", {"image_token_id": 5, "vision_config.num_attention_heads": 2}),
     ],

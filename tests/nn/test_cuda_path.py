@@ -27,6 +27,8 @@ FAMILIES = {
     "qwen3_vl_8b": (128, 72, 0),
     "qwen3_vl_30b_a3b": (128, 72, 2),
     "qwen3_5_35b_a3b": (256, 72, 2),
+    "gemma4_e2b": (256, 64, 0),
+    "gemma4_26b_a4b": (256, 72, 2),
     "llama4_maverick": (128, 88, 1),
     "mllama_11b": (128, 80, 0),
     "smolvlm_256m": (64, 64, 0),
@@ -40,6 +42,7 @@ USUAL = [
     ("llama4_maverick", f"{LORA} freeze=vision {FULL}"),
     ("mllama_11b", f"{WHOLE} {SELECTIVE} {SPLIT}"),
     ("smolvlm_256m", f"{LORA} freeze=vision"),
+    ("gemma4_e2b", f"{WHOLE} freeze=vision"),
 ]
 OTHERS = [
     *((recipe, words) for recipe in FAMILIES for words in (f"{WHOLE} {FULL}", f"{LORA} {SELECTIVE}")),
@@ -80,6 +83,8 @@ def test_a_step_stays_on_the_device_within_its_kernels_limits_and_waits_only_to_
 
     calls, heads, waits = on_fake_gpu(job, step)
     to_images = {(text_head, False)} if job.architecture.decoder.cross_layers else set()
+    if any(attention.two_way_images for attention in job.architecture.decoder.attentions):
+        to_images = {(text_head, False)}
     assert heads == {(text_head, True), (tower_head, False), *to_images}
     assert calls["_varlen_attn_backward"] >= 2 and calls["_fused_adamw_"]
     assert bool(calls["_grouped_mm"]) == bool(expert_layers)

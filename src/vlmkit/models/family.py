@@ -116,5 +116,5 @@ def _changed(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str,
     kept = {name: value for name, value in config.items() if name != "_name_or_path"}
     for section in ("text_config", "vision_config"):  # Some configs spell out what follows from the full sizes.
         values = config.get(section) or {}
-        kept[section] = {name: values[name] for name in values if name not in ("head_dim", "layer_types")}
+        kept[section] = {name: values[name] for name in values if name not in _DERIVED}
     return merged(kept, changes)

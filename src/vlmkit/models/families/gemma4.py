@@ -47,7 +47,6 @@ class Gemma4Architecture(Architecture):
             "layer_types": kinds,
             "num_kv_shared_layers": layers // 2 if decoder.reuses_keys else 0,
             "vocab_size_per_layer_input": sizes.text_settings()["vocab_size"],
-            "per_layer_config": None,
             "global_head_dim": last.head_dim,
             "num_global_key_value_heads": last.kv_heads,
         }

@@ -89,7 +89,7 @@ def _read_attentions(text: Settings) -> list[NormedAttention]:
 def _read_heads(text: Settings, kinds: list[str], key_is_value: bool) -> dict[str, tuple[int, int]]:
     """Return each kind's KV heads and head size. transformers saves the global layers' as `per_layer_config`."""
     usual = text.size("num_key_value_heads", 4), head_size(text, 256)
-    listed = text.get("per_layer_config")
+    listed = {} if text.is_null("per_layer_config") else text.get("per_layer_config")
     if listed is None:
         kv_heads = text.size("num_global_key_value_heads", usual[0])
         return {SLIDING: usual, GLOBAL: (kv_heads if key_is_value else usual[0], text.size("global_head_dim", 512))}
