@@ -9,7 +9,7 @@ import transformers as hf
 
 from tests.data.test_against_processors import pixels_of, processed
 from tests.support.commands import make_job, vlmkit
-from tests.support.data import encode_all, model_words, open_data, supervised_text
+from tests.support.data import conversations, encode_all, model_words, open_data, supervised_text
 from tests.support.marks import rarely
 from tests.support.measuring import assert_equal, fine_tune, measured
 from tests.support.samples import chat, noise_image, write_jsonl
@@ -56,6 +56,39 @@ def test_a_sample_with_audio_is_refused_by_name(fields, checkpoint):
     _, corpus = open_data(*model_words(checkpoint("gemma4_e")), f"data.train={data}")
     (problem,) = corpus.problems()
     assert "chats.jsonl:2" in str(problem) and "audio" in str(problem)
+
+
+# A call, its results and the answer are one turn, and a call that awaits its result ends by opening that.
+ONE_TURN = r"""
+{%- for turn in messages -%}
+  {%- if turn.role == 'user' -%}{{ '<|turn>user\n' ~ turn.content ~ '<turn|>\n' }}
+  {%- elif turn.role == 'tool' -%}{{ '<|channel>' ~ turn.content ~ '<channel|>' }}
+  {%- else -%}
+    {{- '<|turn>model\n' if loop.previtem.role == 'user' else '' -}}
+    {%- if turn.tool_calls -%}{{ 'call:' ~ turn.tool_calls[0].function.name ~ ('<|channel>' if loop.last else '') }}
+    {%- else -%}{{ turn.content ~ '<turn|>\n' }}{%- endif -%}
+  {%- endif -%}
+{%- endfor -%}
+{%- if add_generation_prompt and messages[-1].role == 'user' -%}{{ '<|turn>model\n' }}{%- endif -%}
+"""
+
+
+def test_tool_results_within_the_models_turn_are_not_supervised(checkpoint):
+    processor = hf.AutoProcessor.from_pretrained(checkpoint("gemma4"))
+    processor.chat_template = ONE_TURN
+    processor.save_pretrained("one_turn")
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+    (question, answer), result = chat("Why?", "So.")["messages"], {"role": "tool", "content": "<channel|> found"}
+    chats = [
+        [question, call, result, result, call, result, answer, question, call],
+        [question, call | {"content": "Wait."}, result, answer],
+    ]
+    data = write_jsonl(Path("chats.jsonl"), [{"messages": messages} for messages in chats])
+    encoder, corpus = open_data(*model_words(checkpoint("gemma4")), "model.processor=one_turn", f"data.train={data}")
+    (sample,), (problem,) = conversations(corpus), corpus.problems()
+    expected = "call:f<|channel>" * 2 + "So.<turn|>call:f<|channel>"
+    assert supervised_text(encoder, encoder.encode_sample(sample)) == expected
+    assert "chats.jsonl:2" in str(problem) and "own text after its result" in str(problem)
 
 
 def test_a_plan_counts_the_audio_weights_as_transformers_does(checkpoint):

@@ -194,14 +194,24 @@ class ChatTokenizer:
             following = text.find(self._opener, start)
             limit = following if following >= 0 else len(text)
             if (closing := text.find(self._end_of_turn, start, limit + len(self._opener))) >= 0:
-                spans.append((start, closing + len(self._end_of_turn)))
+                spans += self._around_results(text, start, closing + len(self._end_of_turn))
             elif others := list(self._spelling.finditer(text, start, limit)):  # Llama ends a tool call with <|eom|>.
-                spans.append((start, others[-1].end()))
+                spans += self._around_results(text, start, others[-1].end())
             start = text.find(self._header, start)
         answers = [turn for turn in turns if turn["role"] == "assistant"]
+        if self._results and any("calls" in turn and _text_of(turn).strip() for turn in turns[:-1]):
+            raise SampleError("the chat template would write a tool call's own text after its result; remove that text")
         if len(spans) != len(answers):
             raise SampleError("the chat template does not render each assistant turn once; merge or remove turns")
         return list(zip(answers, spans, strict=True))
+
+    def _around_results(self, text: str, start: int, end: int) -> list[tuple[int, int]]:
+        """Gemma 4's templates make one turn of a call, its results and the answer. A call ends by opening a result."""
+        spans = []
+        for results in self._results.finditer(text, start, end) if self._results else ():
+            spans.append((start, results.end(1)))
+            start = results.end()
+        return [*spans, (start, end)] if start < end else spans
 
     def _message(self, turn: Turn) -> dict[str, Any]:
         message: dict[str, Any] = {"role": turn["role"], "content": self._content(turn["parts"])}
@@ -252,6 +262,16 @@ class ChatTokenizer:
         if not opener or not end_of_turn:
             raise SampleError("the chat template does not open and close assistant turns with special tokens")
         self._header, self._opener, self._end_of_turn = header, opener[0], end_of_turn[0]
+        self._results = self._results_within_turns()
+
+    def _results_within_turns(self) -> re.Pattern[str] | None:
+        """Return what matches a run of tool results, if the answer that follows them has no header."""
+        text = self._tried([_QUESTION, _CALL, Turn(role="tool", parts=["RESULT"]), _ANSWER])
+        between = re.search("(?s)RESULT(.*)ANSWER", text)
+        if not between or self._header in between[1] or not (closing := self._spelling.findall(between[1])):
+            return None
+        opens, closes = map(re.escape, (self._spelling.findall(self._tried([_QUESTION, _CALL]))[-1], closing[-1]))
+        return re.compile(f"(?s)({opens}).*?{closes}(?:{opens}.*?{closes})*")
 
 
 def _is_json(content: Any) -> bool:
