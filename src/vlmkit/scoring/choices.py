@@ -1,0 +1,44 @@
+"""Which option of a multiple-choice question an answer picks."""
+
+import re
+
+from vlmkit.scoring.texts import normalized
+
+_LISTED = re.compile(r"(?:^|(?<=\s))\(?([A-Z])[.):][ \t]+(.+?)(?=\s+\(?[A-Z][.):][ \t]|[ \t]*$)", re.MULTILINE)
+_USUAL_LETTERS = "ABCDEFGH"  # "I" is more often a word.
+# From the surest sign to the weakest. Of several matches the last counts, as it follows any weighing of the options.
+_SIGNS = (
+    r"(?i:answer)\W*(?:(?i:is|option)\W+)*({letter})\b(?! [a-z])",
+    r"\A\W*({letter})[.):]",
+    r"\(({letter})\)",
+    r"(?<![\w'-])(?!(?:(?<![^\n])|(?<=[.!?:] ))[AI] (?!is\b)[a-z])({letter})(?![\w'-])",  # Not "A cat ...".
+)
+
+
+def options_in(prompt: str) -> dict[str, str]:
+    """Return their texts by their letters. Of several lists, the last one counts."""
+    options: dict[str, str] = {}
+    for letter, text in _LISTED.findall(prompt):
+        if letter == "A":
+            options = {}
+        if ord(letter) - ord("A") == len(options):
+            options[letter] = text
+    return options if len(options) > 1 else {}
+
+
+def picked(answer: str, options: dict[str, str]) -> str | None:
+    letters = "".join(options) or _USUAL_LETTERS
+    if (bare := re.fullmatch(r"\W*([A-Za-z])\W*", answer)) and bare[1].upper() in letters:
+        return bare[1].upper()
+    for plain in (str.lower, normalized):  # The first tells -1 from 1.
+        if same := [letter for letter, text in options.items() if plain(text) == plain(answer)]:
+            return same[0]
+    for sign in _SIGNS:
+        if found := re.findall(sign.format(letter=f"[{letters}]"), answer):
+            return found[-1]
+    mentions = [
+        (mention.end(), len(text), letter)
+        for letter, text in options.items()
+        for mention in re.finditer(rf"(?<!\w){re.escape(text.rstrip('.') or text)}(?!\w)", answer, re.IGNORECASE)
+    ]
+    return max(mentions)[2] if mentions else None
