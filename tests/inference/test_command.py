@@ -19,7 +19,7 @@ from tests.support.samples import chat, noise_image, write_jsonl
 from vlmkit.inference.options import Options
 from vlmkit.job.job import Task
 from vlmkit.resolve import loading
-from vlmkit.training.run import evaluate
+from vlmkit.training.evaluation import evaluate
 
 WIDE = "é猫🙂"  # Two, three and four tokens.
 

@@ -24,6 +24,7 @@ _EXAMPLES = """examples:
   vlmkit train recipe=llama4_omni_8b scale=tiny
   vlmkit train recipe=qwen3_vl_8b data.train=chats.jsonl freeze=vision
   vlmkit train recipe=qwen3_vl_32b data.train=chats.jsonl launcher=slurm launcher.partition=gpu
+  vlmkit eval runs/demo 'eval.scorers=[exact_match,cer]' --predictions answers.jsonl
   vlmkit generate runs/demo --image digit.png --prompt "Which digit is this?"
   vlmkit verify recipe=qwen3_vl_30b_a3b parallel=single parallel.ep=2
 
@@ -64,6 +65,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if hasattr(arguments, "cfg") and not arguments.cfg and (arguments.resolve or arguments.package):
         parser.error("--resolve and --package go with --cfg job")
     try:
+        if hasattr(arguments, "expand"):
+            arguments.overrides = arguments.expand(arguments.overrides)
         status: int = _print_config(arguments) if getattr(arguments, "cfg", None) else arguments.run(arguments)
         sys.stdout.flush()
         return status
@@ -76,5 +79,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return RunError(f"{error}. {way_out(error) or 'Check that path, its owner and its disk.'}").show()
     except KeyboardInterrupt:
         resumes = " The same command resumes from the last checkpoint." if arguments.command == "train" else ""
+        resumes += " The same command goes on from the answers so far." if arguments.command == "eval" else ""
         print(f"\nStopped.{resumes}", file=sys.stderr)
         return RunError.exit_status

@@ -23,6 +23,7 @@ from vlmkit.config.search import PRESET_GROUPS, SearchPath
 _CHOSEN_WITHOUT_RECIPE = (
     *("name", "sized_for.nodes", "sized_for.devices", "parallel.auto", "freeze.vision", "freeze.projector", "optim.lr"),
     *("data.max_sample_length", "data.seq_length", "train.epochs", "train.global_batch", "peft.modules_to_save"),
+    *("train.val_at_start", "data.val_fraction", "data.val_by"),
     *("plan.row_tokens", "plan.sample_tokens", "plan.image_share"),
 )
 
@@ -106,9 +107,14 @@ def _implied(below: keys.Tree, stated: Mapping[str, Any]) -> dict[str, Any]:
         taken.add("freeze.projector")
     if "peft.method" in stated and not stated.get("peft.modules_to_save"):  # A preset resets its whole section.
         taken.discard("peft.modules_to_save")
+    gives_val = (stated.get("data.val") or stated.get("data.val_split")) and "data.val_fraction" not in stated
+    if gives_val:
+        taken.add("data.val_fraction")
     implied: dict[str, Any] = {
         name: stated.get(name, [key for key in below[name] if key not in taken]) for name in ("choose", "chosen")
     }
+    if gives_val and "data.val_fraction" in below["chosen"]:
+        implied["data.val_fraction"] = 0.0
     if keys.AUTO_BATCH in stated.items():
         batch = keys.AUTO_BATCH[0]
         implied |= {"choose": [*implied["choose"], batch], batch: keys.value_at(below, batch)}

@@ -84,6 +84,7 @@ class DataConfig:
     blend: dict[str, Any] | None = field(default_factory=dict)  # Paths and their weights, in place of `train`.
     val: str | None = None
     val_fraction: float = at_least(0, 0.0)
+    val_by: str = one_of("sample", "sample", "image")  # What `val_fraction` keeps whole, on one side.
     subset: str | None = None  # Of a hub dataset or a folder; or a workbook's sheet.
     split: str | None = None
     val_split: str | None = None
@@ -125,6 +126,7 @@ class TrainConfig:
     compile: Any = field(default="auto", metadata=SWITCH)
     seed: int = at_least(0, 1234)
     val_every: int = at_least(0, 500)
+    val_at_start: bool = False
     max_skipped_updates: int = at_least(0, 3)  # In a row.
     stall_seconds: int = at_least(0, 1800)
     cache_features: Any = field(default=False, metadata=SWITCH)  # Without a recipe it is `auto`.
@@ -151,14 +153,26 @@ class CheckpointConfig:
     every: int = at_least(0, 500)
     keep: int = at_least(1, 2)
     keep_best: bool = False
+    best_by: str | None = None
     async_save: bool = True
+
+    @property
+    def keeps_best(self) -> bool:
+        return self.keep_best or bool(self.best_by)
 
 
 @dataclass
 class EvalConfig:
     generate: bool = False
+    scorers: list[str] = field(default_factory=list)
+    lower_is_better: list[str] = field(default_factory=list)  # Of the user's own scorers.
+    max_new_tokens: int | None = at_least(1, None)
     samples: int = at_least(0, 8)  # Answered for the report, at each validation of a training run.
     sample_tokens: int = at_least(1, 64)
+    # The rest are the arguments of `vlmkit eval`.
+    step: str | None = None
+    predictions: str | None = None
+    keep_scores: bool = False  # In the run's folder, for its report.
 
 
 @dataclass

@@ -1,12 +1,12 @@
-"""Build what a config entry names with `_target_`: a logger, a callback or an objective."""
+"""Find what a config names: a logger, a callback or an objective by its `_target_`, or a scorer."""
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from hydra.utils import get_class
+from hydra.utils import get_class, get_method
 
 from vlmkit.base.errors import InputError, one_line
 
@@ -17,17 +17,25 @@ def named_class[T](key: str, entry: dict[str, Any], base: type[T], example: str)
     target = arguments.pop("_target_")
     if nested := [name for name, value in arguments.items() if isinstance(value, dict) and "_target_" in value]:
         raise InputError(f"{key}.{nested[0]} is a _target_ too, and only the {noun} is built; give it a plain value")
-    sys.path.append(here := str(Path.cwd()))  # For a module that is not installed.
-    try:
-        kind = get_class(target)
-    except (ImportError, ValueError) as error:
-        reason = one_line(error.__cause__ or error)
-        raise InputError(f"{key}: {target} is no class that can be imported ({reason}); check or install it") from None
-    finally:
-        del sys.path[-1 - sys.path[::-1].index(here)]
+    kind = _imported(key, target, "class", get_class)
     if not issubclass(kind, base):
         raise InputError(f"{key}: {target} is not a subclass of {base.__name__}; name one, such as {example}")
     return kind, arguments
+
+
+def named_function(key: str, target: str) -> Callable[..., Any]:
+    return _imported(key, target, "function", get_method)
+
+
+def _imported(key: str, target: str, noun: str, find: Callable[[str], Any]) -> Any:
+    sys.path.append(here := str(Path.cwd()))  # For a module that is not installed.
+    try:
+        return find(target)
+    except (ImportError, ValueError) as error:
+        reason = one_line(error.__cause__ or error)
+        raise InputError(f"{key}: {target} is no {noun} that can be imported ({reason}); check or install it") from None
+    finally:
+        del sys.path[-1 - sys.path[::-1].index(here)]
 
 
 @contextlib.contextmanager

@@ -127,6 +127,8 @@ class Conversation(Sample):
     tools: list[dict[str, Any]] = field(default_factory=list)
     pixel_cap: int | None = None  # What each image and frame is shrunk to, to meet the sample's budget.
     sizes: list[list[int]] = field(default_factory=list)  # Each image's height and width; set by fitting.
+    references: list[str] = field(default_factory=list)  # All accepted last answers, if the sample lists them.
+    columns: dict[str, Any] = field(default_factory=dict)  # Its own keys, for scorers.
     boxes: list[Box] = field(default_factory=list)  # To draw; set by fitting, and not stored.
     image_tokens: list[int] = field(default_factory=list)  # Of each image and still; set by fitting, and not stored.
     notes: list[str] = field(default_factory=list)  # What the user should know was done to it; not stored.
@@ -155,7 +157,8 @@ class Conversation(Sample):
         return replace(self, images=list(map(change, self.images)), videos=list(map(changed, self.videos)))
 
     def to_record(self) -> bytes:
-        optional = {name: getattr(self, name) for name in ("entry", "videos", "tools", "pixel_cap", "sizes")}
+        names = ("entry", "videos", "tools", "pixel_cap", "sizes", "references", "columns")
+        optional = {name: getattr(self, name) for name in names}
         record = {"turns": self.turns, "images": self.images, "file": self.file, "line": self.line}
         return json.dumps(record | {name: value for name, value in optional.items() if value}).encode()
 
@@ -163,7 +166,8 @@ class Conversation(Sample):
 def first_turns(sample: Conversation, end: int) -> Conversation:
     turns = sample.turns[:end]
     images, videos = sample.images[: count_places(turns, None)], sample.videos[: count_places(turns, VIDEO)]
-    return replace(sample, turns=turns, images=images, videos=videos, notes=list(sample.notes))
+    references = [] if sample.turns[end:] else sample.references
+    return replace(sample, turns=turns, images=images, videos=videos, references=references, notes=list(sample.notes))
 
 
 def supervised_turns(sample: Conversation) -> list[int]:

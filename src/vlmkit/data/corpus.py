@@ -5,7 +5,7 @@ import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -18,23 +18,21 @@ from vlmkit.config.schema import DataConfig
 from vlmkit.data.cache import cached_folder
 from vlmkit.data.conversation import Problem
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
+from vlmkit.data.fingerprints import lots_by_image
 from vlmkit.data.index import SampleIndex, load_index
 from vlmkit.data.order import WINDOW, Cursor, Quota, RowPlan
 from vlmkit.data.paths import may_have_splits
 from vlmkit.data.readers.sources import DataSource, blended, find_sources
+from vlmkit.data.splits import held_out_bound
 
 _PROBLEMS_SHOWN = 5
 _SIDE = 32
 
 
-def held_out_bound(lots: Iterable[int], fraction: float) -> int:
-    """Samples whose lot is below this are held out. If chance holds out none, the nearest one is."""
-    bound, nearest = int(fraction * 2**32), 2**32
-    for lot in lots:
-        if lot < bound:
-            return bound
-        nearest = min(nearest, lot)
-    return nearest + 1
+def sample_lots(indexes: Sequence[SampleIndex], data: DataConfig) -> list[np.ndarray]:
+    if data.val_by == "image":
+        return lots_by_image([index.media() for index in indexes])
+    return [index.lots() for index in indexes]
 
 
 def nothing_to_train_on(fraction: float) -> InputError:
@@ -61,9 +59,9 @@ class Corpus:
         self.bad_samples = sum(member.index.bad_samples for member in members)
 
     @classmethod
-    def part_of(cls, indexes: Sequence[SampleIndex], fraction: float, held_out: bool) -> Self:
-        """A sample's side depends on its content alone."""
-        lots = [index.lots() for index in indexes]
+    def part_of(cls, indexes: Sequence[SampleIndex], data: DataConfig, held_out: bool) -> Self:
+        """A sample's side depends on its content alone, or on its images'."""
+        fraction, lots = data.val_fraction, sample_lots(indexes, data)
         bound = held_out_bound((int(each.min()) for each in lots if len(each)), fraction)
         held = [each < bound for each in lots]
         if all(each.all() for each in held) and any(map(len, held)):
@@ -100,6 +98,19 @@ class Corpus:
 
     def keys(self) -> np.ndarray:
         return np.concatenate([member.own(member.index.keys()) for member in self.members])
+
+    def questions(self) -> np.ndarray:
+        return np.concatenate([member.own(member.index.questions()) for member in self.members])
+
+    def media(self) -> np.ndarray:
+        """As `SampleIndex.media`, under the corpus's own numbers."""
+        parts = []
+        for member, start in zip(self.members, itertools.accumulate(self.sizes, initial=0), strict=False):
+            media, numbers = member.index.media(), member.own(np.arange(member.index.usable_samples, dtype=np.uint64))
+            media = media[np.isin(media[:, 0], numbers)]
+            media[:, 0] = np.searchsorted(numbers, media[:, 0]) + start
+            parts.append(media)
+        return np.concatenate(parts)
 
     def reader(self) -> "CorpusReader":
         return CorpusReader(self)
@@ -203,7 +214,7 @@ def open_corpus(split: str, encoder: ChatTaskEncoder, say: Callable[[str], None]
     data = encoder.data
     indexes = [load_index(source, encoder, say) for source in split_sources(data, split)]
     if data.val_fraction:
-        return Corpus.part_of(indexes, data.val_fraction, held_out=split == "val")
+        return Corpus.part_of(indexes, data, held_out=split == "val")
     return Corpus([Member(index) for index in indexes]) if indexes else None
 
 

@@ -25,6 +25,7 @@ from megatron.energon.flavors.jsonl.jsonl_prepare import JsonlPreparator
 from vlmkit.data.cache import cache_root, cached_folder, final_place
 from vlmkit.data.conversation import Conversation, Extract, Media, Problem, SampleError
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
+from vlmkit.data.fingerprints import fingerprints
 from vlmkit.data.readers.formats import parse, reading_keys
 from vlmkit.data.readers.record import BrokenFile, Record
 from vlmkit.data.readers.sources import DataSource
@@ -42,6 +43,7 @@ class SampleIndex:
     format: str
     notes: dict[str, int]  # What was done to samples, and to how many.
     unread_keys: list[str]
+    columns: list[str]  # The samples' own keys.
     usable_samples: int
     bad_samples: int
     media_folders: list[str]  # Between them they hold all the media files.
@@ -57,6 +59,14 @@ class SampleIndex:
     def keys(self) -> np.ndarray:
         """Return the start of each sample's `content_hash`."""
         return np.fromfile(self.folder / "keys.bin", "<u8")
+
+    def questions(self) -> np.ndarray:
+        """Return the fingerprint of each sample's last question, with its media."""
+        return np.fromfile(self.folder / "questions.bin", "<u8")
+
+    def media(self) -> np.ndarray:
+        """Return [places, 2]: a sample's number, and a fingerprint of its media. Each sample has at least one."""
+        return np.fromfile(self.folder / "fingerprints.bin", "<u8").reshape(-1, 2)
 
     def lots(self) -> np.ndarray:
         return self.keys().astype(np.uint32)  # As `lot_of` gives them.
@@ -151,6 +161,8 @@ class _Piece:
     lengths: list[int] = field(default_factory=list)
     image_tokens: list[tuple[int, int]] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)
+    fingerprints: list[tuple[int, list[int]]] = field(default_factory=list)
+    columns: set[str] = field(default_factory=set)
     problems: list[tuple[Problem, dict[str, Any]]] = field(default_factory=list)
     formats: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
@@ -179,6 +191,7 @@ def _index_chunk(
             if (parsed := parse(record, root, encoder.data)) is None:
                 continue
             fitted, length = encoder.fit(parsed.sample)
+            piece.fingerprints.append(fingerprints(fitted))
         except SampleError as error:
             paths = [path for path in parsed.sample.media() if isinstance(path, str)] if parsed else []
             piece.problems.append((record.problem(error), {path: _stamp(path) for path in paths}))
@@ -191,6 +204,7 @@ def _index_chunk(
         piece.hashes.append(content_hash(parsed.sample, root))
         piece.formats[parsed.format] += 1
         piece.notes.update(fitted.notes)
+        piece.columns.update(fitted.columns)
         piece.unread_keys.update(parsed.unread_keys)
         piece.media_folders.update(path.rpartition("/")[0] for path in fitted.media() if isinstance(path, str))
     return piece
@@ -214,6 +228,8 @@ def _build(source: DataSource, encoder: ChatTaskEncoder, out: Path, say: Callabl
         (out / "lengths.bin").open("wb") as lengths,
         (out / "image_tokens.bin").open("wb") as image_tokens,
         (out / "keys.bin").open("wb") as keys,
+        (out / "questions.bin").open("wb") as questions,
+        (out / "fingerprints.bin").open("wb") as media,
         (out / "problems.jsonl").open("w") as problems,
         (out / "problems.txt").open("w", encoding="utf-8") as problem_list,
     ):
@@ -222,6 +238,9 @@ def _build(source: DataSource, encoder: ChatTaskEncoder, out: Path, say: Callabl
             lengths.write(packed := np.array(piece.lengths, "<i4").tobytes())
             image_tokens.write(np.array(piece.image_tokens, "<f4").tobytes())
             keys.write(b"".join(each[:8] for each in piece.hashes))
+            questions.write(np.array([question for question, _ in piece.fingerprints], "<u8").tobytes())
+            numbered = enumerate(piece.fingerprints, total.formats.total())
+            media.write(np.array([(number, each) for number, (_, own) in numbered for each in own], "<u8").tobytes())
             content.update(b"".join(piece.hashes))
             sizes.update(packed)
             for problem, watched in piece.problems:
@@ -233,6 +252,7 @@ def _build(source: DataSource, encoder: ChatTaskEncoder, out: Path, say: Callabl
             total.notes += piece.notes
             total.media_folders = _few_folders(total.media_folders | piece.media_folders)
             total.unread_keys = set(sorted(total.unread_keys | piece.unread_keys)[:_UNREAD_KEYS_KEPT])
+            total.columns = set(sorted(total.columns | piece.columns)[:_UNREAD_KEYS_KEPT])
             if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
                 last_line = time.monotonic()
                 say(f"Indexing {source}, once: {total.formats.total() + bad_samples:,} samples so far")
@@ -244,6 +264,7 @@ def _build(source: DataSource, encoder: ChatTaskEncoder, out: Path, say: Callabl
         "format": f"{source.container()}: {formats}" if formats else source.container(),
         "notes": total.notes,
         "unread_keys": sorted(total.unread_keys),
+        "columns": sorted(total.columns),
         "usable_samples": total.formats.total(),
         "bad_samples": bad_samples,
         "media_folders": sorted(total.media_folders),

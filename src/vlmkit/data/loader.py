@@ -184,6 +184,12 @@ class StepBatch:
         """The "file:line" of each sample in the micro-batches."""
         return [source for text in self._texts for source in text.sources]
 
+    @property
+    def own_numbers(self) -> list[int]:
+        """The number of each sample in the micro-batches."""
+        hand = (_without(rows, text.failures) for rows, text in zip(self._hand, self._texts, strict=True))
+        return [number for rows in hand for row in rows for number in row]
+
     def leave_out(self, numbers: Collection[int]) -> None:
         for number in self.failures.keys() & numbers:
             del self.failures[number]

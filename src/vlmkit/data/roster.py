@@ -19,9 +19,19 @@ ROSTER_FORMAT = 1
 def write_roster(path: Path, corpus: Corpus) -> None:
     facts = {"format": ROSTER_FORMAT, "digest": corpus.digest, "draws": corpus.draws, "blend": _blend(corpus)}
     arrays = {"keys": corpus.keys(), "lengths": corpus.lengths, "image_tokens": corpus.image_tokens()}
+    arrays |= {"questions": corpus.questions(), "media": corpus.media()[:, 1]}
     np.savez(partial := path.with_name(f".{path.name}"), allow_pickle=False, facts=json.dumps(facts), **arrays)
     flush_to_disk(partial)
     partial.replace(path)
+
+
+def trained_on(path: Path) -> tuple[np.ndarray, np.ndarray] | None:
+    """Return the fingerprints of a run's questions and of its media, if its roster has them."""
+    try:
+        with np.load(path, allow_pickle=False) as stored:
+            return stored["questions"], stored["media"]
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        return None
 
 
 def _blend(corpus: Corpus) -> list[list[float | None]]:

@@ -5,7 +5,7 @@ import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,6 +97,16 @@ def pinned(given: str, recorded: Sequence[str] = ()) -> str:
         return kept[0]
     with _naming(given):
         return start + quote(hub.commit_of(url["name"], unquote(url["revision"] or hub.MAIN))) + end
+
+
+def held_out_bound(lots: Iterable[int], fraction: float) -> int:
+    """Samples whose lot is below this are held out. If chance holds out none, the nearest one is."""
+    bound, nearest = int(fraction * 2**32), 2**32
+    for lot in lots:
+        if lot < bound:
+            return bound
+        nearest = min(nearest, lot)
+    return nearest + 1
 
 
 def some_of(names: Sequence[str]) -> str:

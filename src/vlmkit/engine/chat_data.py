@@ -8,12 +8,21 @@ from typing import Any
 
 from megatron.core import parallel_state
 
-from vlmkit.data.corpus import Corpus
+from vlmkit.data.corpus import Corpus, is_demo
 from vlmkit.data.feature_store import FeatureStore
 from vlmkit.data.loader import Share, StepLoader
 from vlmkit.data.order import Cursor, RowPlan
+from vlmkit.data.roster import trained_on
 from vlmkit.data.tower_input import Sharing
-from vlmkit.engine.inputs import checked_corpora, data_lines, skipped_lines, task_encoder, total_steps, training_plan
+from vlmkit.engine.inputs import (
+    checked_corpora,
+    data_lines,
+    overlap_lines,
+    skipped_lines,
+    task_encoder,
+    total_steps,
+    training_plan,
+)
 from vlmkit.job.job import Job
 from vlmkit.planning.layout import micro_batch_multiple
 from vlmkit.planning.work import assumed_work, sample_costs
@@ -52,7 +61,15 @@ class ChatData:
             if corpus:
                 said_already = split == "val" and data.val_fraction and self.train_corpus
                 lines += data_lines(split, corpus, data) + ([] if said_already else skipped_lines(corpus))
-        return lines
+        if not self.val_corpus:
+            why = "as there are too few samples, or too few different images, to hold some out; add data.val=FILE"
+            return lines + [("Validation", f"none, {why}")] * (self._finds_none_to_hold_out())
+        train = self.train_corpus
+        known = (train.questions(), train.media()[:, 1]) if train else trained_on(self.job.run.roster)
+        return lines + (overlap_lines(self.val_corpus, *known) if known else [])
+
+    def _finds_none_to_hold_out(self) -> bool:
+        return "data.val_fraction" in self.job.config.chosen and not is_demo(self.job.config.data, "train")
 
     def identity(self) -> dict[str, Any]:
         """All that the order depends on. A checkpoint's cursor means nothing under another."""

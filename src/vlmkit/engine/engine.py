@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
@@ -27,7 +28,7 @@ from vlmkit.nn.lora import adapter_parameters, add_adapters
 from vlmkit.nn.loss import Head
 from vlmkit.parallel.gradient_buffers import claim_gradient_buffers
 from vlmkit.parallel.groups import Grid, sum_tower_slices
-from vlmkit.parallel.sequence import PlannedCommunicator, Shape
+from vlmkit.parallel.sequence import PlannedCommunicator, Shape, context_shards
 from vlmkit.weights.fresh import fill_fresh
 from vlmkit.weights.placement import placed_parameters
 
@@ -102,6 +103,7 @@ class Engine:
         self.losses: list[Loss] = []  # Of each, on the last stage.
         self.fuses = False  # Whether the coming steps take compiled kernels.
         self._overlap = False
+        self._by_sample: list[torch.Tensor] | None = None
         self._known_scale: torch.Tensor | None = None
 
     @functools.cached_property
@@ -143,12 +145,19 @@ class Engine:
         return self._totals(counts, self.losses, router_loss)
 
     @torch.no_grad()
-    def evaluate(self, batches: Sequence[PackedBatch]) -> Totals:
-        """Between training steps, call this inside `whole_parameters`."""
+    def evaluate(self, batches: Sequence[PackedBatch], by_sample: list[torch.Tensor] | None = None) -> Totals:
+        """Between training steps, call this inside `whole_parameters`.
+
+        Under supervised tuning, `by_sample` gets [samples, 2] for each micro-batch on the last stage: the sum of each
+        sample's losses on this context rank, and their count.
+        """
+        is_plain = not self.job.config.objective and not self.functions.may_read_pixels
+        self._by_sample = by_sample if is_plain else None
         for chunk in self.chunks:
             chunk.eval()
         batches = self.objective.prepare(batches)
         losses = self._run_schedule(batches, loss_scale=None)
+        self._by_sample = None
         return self._totals(self._counts(batches), losses, 0.0)
 
     @contextlib.contextmanager
@@ -195,10 +204,23 @@ class Engine:
     def _score(self, chunk: torch.nn.Module, inputs: tuple[PackedBatch], output: Head | torch.Tensor) -> Loss | None:
         if not isinstance(output, Head):
             return None
+        if self._by_sample is not None:
+            self._by_sample.append(sums := self._sample_sums(output, *inputs))
+            return Loss(sums[:, 0].sum().float())
         loss = self.objective.score(replace(output, known_scale=self._known_scale), *inputs)
         if not (isinstance(loss, Loss) and torch.is_tensor(loss.total) and loss.total.ndim == 0):
             raise InputError(f"{type(self.objective).__name__}.score must return vlmkit.Loss(the sum, as a tensor)")
         return loss
+
+    def _sample_sums(self, head: Head, batch: PackedBatch) -> torch.Tensor:
+        losses = head.map_log_probs(functools.partial(F.nll_loss, reduction="none"), head.labels).double()
+        places = batch.supervised.index[batch.supervised.span(context_shards(self.grid))]
+        ends = torch.tensor(batch.samples.lengths, device="cpu").cumsum(0).to(losses.device)
+        owners, counted = (
+            torch.searchsorted(ends, places, right=True),
+            torch.stack([losses, torch.ones_like(losses)], 1),
+        )
+        return losses.new_zeros(batch.sample_count, 2).index_add_(0, owners, counted)
 
     def _data_step(self, chunk: VisionLanguageModel, batch: PackedBatch) -> PackedBatch:
         if self.functions.may_read_pixels:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AutoProcessor
 
@@ -19,7 +20,7 @@ from vlmkit.config.schema import Config, DataConfig
 from vlmkit.data.batch import BatchForm
 from vlmkit.data.conversation import printable
 from vlmkit.data.corpus import Corpus, is_demo, open_corpus
-from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
+from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, cook_record
 from vlmkit.data.order import RowPlan
 from vlmkit.data.roster import as_the_run_began
 from vlmkit.job import sources
@@ -30,6 +31,7 @@ from vlmkit.runs.run import Run
 
 LABELS = {"train": "Data", "val": "Validation"}
 _FEW_STEPS = 20
+_OVERLAPS_NAMED = 5
 _FP8_TOKEN_MULTIPLE = 16
 ORIGINALS = "original"  # In a run's processor folder: the sources' own files, which an export starts from.
 
@@ -113,6 +115,8 @@ def data_lines(split: str, corpus: Corpus, data: DataConfig) -> list[tuple[str, 
     held_out = split == "val" and data.val_fraction
     verb = "held out from" if held_out else "from"
     lines = [f"{len(corpus.lengths):,} samples ({int(corpus.lengths.sum()):,} tokens) {verb} {whence}"]
+    if held_out and data.val_by == "image":
+        lines.append(f"they have no image in common with the rest (data.val_fraction={data.val_fraction:g})")
     for name, member, draw in zip(names, corpus.members, corpus.draws, strict=True):
         index = member.index
         if held_out:  # The rest is said of the training split.
@@ -125,6 +129,20 @@ def data_lines(split: str, corpus: Corpus, data: DataConfig) -> list[tuple[str, 
             lines.append(f"read as {index.format}{unread}")
         lines += [f"{count:,} of them {note}" for note, count in index.notes.items()]
     return [("" if number else LABELS[split], printable(line)) for number, line in enumerate(lines)]
+
+
+def overlap_lines(corpus: Corpus, questions: np.ndarray, media: np.ndarray) -> list[tuple[str, str]]:
+    """Name the validation samples that the model may know from training, whose fingerprints these are."""
+    repeated, own, reader = np.flatnonzero(np.isin(corpus.questions(), questions)), corpus.media(), corpus.reader()
+    sharing = np.setdiff1d(own[np.isin(own[:, 1], media), 0].astype(int), repeated)
+    lines = []
+    for numbers, what in ((repeated, "also in the training data"), (sharing, "with an image that is trained on")):
+        if len(numbers):
+            names = ", ".join(shown(cook_record(reader[number]).source) for number in numbers[:_OVERLAPS_NAMED])
+            more = f" and {len(numbers) - _OVERLAPS_NAMED:,} more" if len(numbers) > _OVERLAPS_NAMED else ""
+            found = f"{len(numbers):,} of {counted(len(corpus.lengths), 'validation sample')} {what}"
+            lines.append(("Warning", printable(f"{found}, which flatters the figures: {names}{more}")))
+    return lines
 
 
 def skipped_lines(corpus: Corpus) -> list[tuple[str, str]]:

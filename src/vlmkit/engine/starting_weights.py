@@ -98,6 +98,11 @@ class BaseWeights:
         """What a checkpoint records of the weights that it borrows."""
         return {"base": self._checksums} if self._job.borrowed else {}
 
+    def stamps(self) -> list[tuple[str, int, int]]:
+        """A cheap way to know its files again."""
+        files = (file for found in self._sources.values() for file in found.files.values())
+        return [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+
     @cached_property
     def _checksums(self) -> dict[str, dict[str, Any]]:
         sums = iter(shared_checksums([file for found in self._sources.values() for file in found.files.values()]))

@@ -99,6 +99,7 @@ def outlook(job: Job, data: ChatData, step: int) -> list[tuple[str, str]]:
 
 def _chosen(job: Job) -> list[tuple[str, str]]:
     values = {key: attrgetter(key)(job.config) for key in job.config.chosen if key.startswith(_TELLING_CHOICES)}
+    values.pop("train.val_at_start", None)  # The validation speaks for itself.
     words = as_words(dict(sorted((key, value) for key, value in values.items() if value)))
     return [("Chosen", " ".join(words))] if words else []
 

@@ -1,13 +1,11 @@
-"""The model's own answers to validation samples. All ranks call these together, with whole parameters."""
+"""The model's own answers to validation samples. All ranks ask together, with whole parameters."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import torch.distributed as dist
 from PIL import Image
 
 from vlmkit.base.process import heartbeat
@@ -21,104 +19,117 @@ from vlmkit.engine.engine import Engine
 from vlmkit.engine.ranks import from_all
 from vlmkit.inference.generator import Generator
 from vlmkit.inference.waiting import Completion
+from vlmkit.scoring.panel import Answered
+from vlmkit.scoring.scorers import split_reasoning
+
+Reply = tuple[str, bool]  # The text, and whether it was cut.
+_Limit = Callable[[list[str], list[int]], int]  # Of new tokens, from the accepted answers and the reference's tokens.
 
 _SPARE_TOKENS = 8  # Beyond a reference's length: for white space, and the token that ends the answer.
-_THUMBNAILS, _THUMBNAIL_SIDE = 4, 256
+_USUAL_TOKENS, _REASONING_TOKENS = 256, 4096
+_MOST_SLOTS = {"cpu": 16, "cuda": 64}
+_CACHED_PER_TRAINED = 8  # So many tokens' keys and values take no more room than one token's activations.
+_THUMBNAILS, _THUMBNAIL_SIDE = 4, 320
 
 
 @dataclass(frozen=True)
 class _Case:
     number: int
-    asked: Conversation  # The turns before the last supervised answer.
-    expected: str
     completion: Completion
+    accepted: list[str]  # If there are any, it is stopped once it can become none of them.
 
 
 class Examiner:
     def __init__(self, engine: Engine, encoder: ChatTaskEncoder, corpus: Corpus) -> None:
-        self._config, self._grid, self._encoder, self._corpus = engine.job.config, engine.grid, encoder, corpus
+        self._config, self._grid, self._encoder, self.corpus = engine.job.config, engine.grid, encoder, corpus
         self._generator = Generator(engine.chunks, encoder, encoder.end_ids, engine.functions.data_step)
         self._reader = corpus.reader()
+        room = _CACHED_PER_TRAINED * self._config.data.seq_length * self._config.train.micro_batch
+        self._slots = min(max(1, room // int(corpus.lengths.max())), _MOST_SLOTS[self._config.launcher.accelerator])
 
-    def judge(self, numbers: Sequence[int]) -> tuple[int, int]:
-        """Return how many of these samples the model answers with their reference, and how many could be asked."""
+    def replies(self, numbers: Sequence[int], only_if_exact: bool) -> dict[int, Reply]:
+        """With `only_if_exact`, an answer that can no longer be one of the accepted is cut."""
 
-        def limit(reference: list[int]) -> int:  # The same text may come in other tokens, of a byte each at worst.
-            return len(self._encoder.text_of(reference).encode()) + _SPARE_TOKENS
+        def limit(accepted: list[str], reference: list[int]) -> int:
+            if most := self._config.eval.max_new_tokens:
+                return most
+            if only_if_exact:  # The same text may come in other tokens, of a byte each at worst.
+                usual = max(len(each.encode()) for each in accepted) + _SPARE_TOKENS
+            else:
+                usual = max(_USUAL_TOKENS, 2 * len(reference))
+            return max(usual, _REASONING_TOKENS) if self._reasons(accepted) else usual
 
-        cases = self._answered(numbers, limit, stop_if_wrong=True)
-        exact = [case.completion.ended and self._answer(case).strip() == case.expected.strip() for case in cases]
-        return self._generator.sum_over_ranks(sum(exact)), self._generator.sum_over_ranks(len(exact))
+        return self._replies(numbers, limit, only_if_exact)
 
-    def examples(self) -> list[dict[str, Any]]:
-        """Return answers for people to read, to the same few samples each time."""
-        count, most = len(self._corpus.lengths), self._config.eval.sample_tokens
-        numbers = np.linspace(0, count - 1, min(count, self._config.eval.samples), dtype=int).tolist()
-        cases = self._answered(numbers, lambda reference: min(len(reference) + _SPARE_TOKENS, most))
-        speaks = self._grid.stage == 0 and self._grid.decoder.tp_cp.rank() == 0
-        own = {case.number: self._example(case) for case in cases if speaks}
-        shares = from_all(own) if dist.get_world_size() > 1 else [own]
-        return [share[number] for number in numbers for share in shares if number in share]
+    def glimpses(self, numbers: Sequence[int]) -> dict[int, Reply]:
+        """Return answers for people to read, which are not scored."""
+        most = self._config.eval.sample_tokens
+        return self._replies(numbers, lambda _, reference: min(len(reference) + _SPARE_TOKENS, most), False)
 
-    def _answered(
-        self, numbers: Sequence[int], limit: Callable[[list[int]], int], stop_if_wrong: bool = False
-    ) -> Iterator[_Case]:
-        """Yield this data-parallel rank's share. Ranks that run out keep step with the rest."""
-        batches = self._batches(numbers[self._grid.decoder.dp.rank() :: self._grid.layout.dp])
-        cases: list[_Case] = []
+    def answered(self, number: int, reply: Reply = ("", False)) -> Answered:
+        sample = cook_record(self._reader[number])
+        end = supervised_turns(sample)[-1]
+        expected = self._encoder.text_of(self._encoder.reference(sample, end))
+        prompt, accepted = _as_text(sample.turns[:end]), _accepted(sample, expected)
+        return Answered(shown(sample.source), prompt, expected, accepted, sample.columns, *reply)
+
+    def thumbnails(self, number: int) -> list[str]:
+        sample = cook_record(self._reader[number])
+        pictures = itertools.islice(_pictures(first_turns(sample, supervised_turns(sample)[-1])), _THUMBNAILS)
+        try:
+            return [thumbnail_url(image, _THUMBNAIL_SIDE) for image in pictures]
+        except SampleError:  # It has gone since it was judged. The next pass names it.
+            return []
+
+    def _reasons(self, accepted: list[str]) -> bool:
+        return self._encoder.chat.reasons or any(split_reasoning(each)[0] for each in accepted)
+
+    def _replies(self, numbers: Sequence[int], limit: _Limit, stop_if_wrong: bool) -> dict[int, Reply]:
+        """Each data-parallel rank answers a stretch of them, and all get all."""
+        share = np.array_split(numbers, self._grid.layout.dp)[self._grid.decoder.dp.rank()].tolist()
+        cases: dict[Completion, _Case] = {}
+        own: dict[int, Reply] = {}
+
+        def completions() -> Iterator[Completion]:
+            for case in self._loaded(share, limit, stop_if_wrong):
+                cases[case.completion] = case
+                yield case.completion
 
         def after_step() -> None:
             heartbeat.beat(self._config.train.stall_seconds)
-            for case in (case for case in cases if stop_if_wrong and case.completion.is_live):
-                if not case.expected.strip().startswith(self._answer(case).rstrip("\ufffd").strip()):
-                    case.completion.limit = 0
+            for completion, case in cases.items():  # A short wrong answer may end, so that a report can show it.
+                if case.accepted and completion.is_live and len(completion.tokens) >= _SPARE_TOKENS:
+                    begun = self._encoder.text_of(completion.tokens).rstrip("\ufffd").strip()
+                    if not any(each.strip().startswith(begun) for each in case.accepted):
+                        completion.limit = 0
 
-        while self._generator.sum_over_ranks(len(batch := next(batches, []))):
-            cases = self._load(batch, limit)
-            self._generator.answer([case.completion for case in cases], after_step)
-            yield from cases
+        for done in self._generator.finished(completions(), self._slots, after_step):
+            own[cases.pop(done).number] = self._encoder.text_of(done.tokens), not done.ended
+        shares = from_all(own) if self._grid.layout.world > 1 else [own]
+        return dict(sorted({number: reply for share in shares for number, reply in share.items()}.items()))
 
-    def _batches(self, numbers: Sequence[int]) -> Iterator[list[int]]:
-        """Each has at most the tokens of a micro-batch, or one sample."""
-        batch: list[int] = []
-        room = budget = self._config.data.seq_length * self._config.train.micro_batch
-        for number in numbers:
-            if batch and self._corpus.lengths[number] > room:
-                yield batch
-                batch, room = [], budget
-            batch.append(number)
-            room -= self._corpus.lengths[number]
-        yield batch
-
-    def _load(self, numbers: list[int], limit: Callable[[list[int]], int]) -> list[_Case]:
+    def _loaded(self, numbers: list[int], limit: _Limit, stop_if_wrong: bool) -> Iterator[_Case]:
         def load(number: int, sample: Conversation) -> _Case | None:
             end = supervised_turns(sample)[-1]
             try:
                 prompt, reference = self._encoder.encode_prompt(sample, end), self._encoder.reference(sample, end)
             except SampleError:  # The loss pass meets the same fault, and names it.
                 return None
-            completion = Completion(prompt, limit(reference))
-            return _Case(number, first_turns(sample, end), self._encoder.text_of(reference), completion)
+            accepted = _accepted(sample, self._encoder.text_of(reference))
+            stops = stop_if_wrong and not self._reasons(accepted)
+            return _Case(number, Completion(prompt, limit(accepted, reference)), accepted if stops else [])
 
-        samples = [cook_record(self._reader[number]) for number in numbers]
-        if not self._config.data.workers:
-            return list(filter(None, map(load, numbers, samples)))
-        with ThreadPoolExecutor(self._config.data.workers) as threads:
-            return list(filter(None, threads.map(load, numbers, samples)))
+        for some in itertools.batched(numbers, self._slots):
+            samples = [cook_record(self._reader[number]) for number in some]
+            with ThreadPoolExecutor(self._config.data.workers or 1) as threads:
+                cases = list((threads.map if self._config.data.workers else map)(load, some, samples))
+            yield from filter(None, cases)
 
-    def _answer(self, case: _Case) -> str:
-        return self._encoder.text_of(case.completion.tokens)
 
-    def _example(self, case: _Case) -> dict[str, Any]:
-        return {
-            "source": shown(case.asked.source),
-            "prompt": _as_text(case.asked.turns),
-            "expected": case.expected,
-            "answer": self._answer(case) + ("" if case.completion.ended else " [...]"),
-            "images": [
-                thumbnail_url(image, _THUMBNAIL_SIDE) for image in itertools.islice(_pictures(case.asked), _THUMBNAILS)
-            ],
-        }
+def _accepted(sample: Conversation, expected: str) -> list[str]:
+    """Repeats stay, as they are annotators' votes."""
+    listed = [each.strip() for each in sample.references]
+    return listed if expected.strip() in listed else [expected, *listed]
 
 
 def _as_text(turns: list[Turn]) -> str:

@@ -106,7 +106,8 @@ def _import_and_run(job: Job, console: Console, hooks: Hooks | None) -> dict[str
 
         job, backend_reason = choose_backend(job, in_script=hooks is not None)
         from vlmkit.engine.steps import StepFunctions
-        from vlmkit.training.run import evaluate, train
+        from vlmkit.training.evaluation import evaluate
+        from vlmkit.training.run import train
         from vlmkit.verification.run import verify
 
         if hooks is None:

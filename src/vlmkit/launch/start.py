@@ -30,6 +30,7 @@ from vlmkit.launch.rank import Hooks, run_rank
 from vlmkit.launch.status import Launch, launching, make_logs
 from vlmkit.resolve.defaults import SampleSizes
 from vlmkit.resolve.downloads import download_data, download_sources
+from vlmkit.resolve.evaluation import judges_the_start
 from vlmkit.resolve.settle import resolve
 from vlmkit.runs.checkpoint_files import state_damage
 from vlmkit.training.added_callbacks import check_recipe_callbacks
@@ -53,7 +54,7 @@ def prepare(asked: Sequence[str] | Command, task: Task, dry_run: bool = False) -
             meeting_point(job)
         # Here the user sees the download, and no GPU waits for it. Ranks with another cache fetch their own.
         if not dry_run and not {"HF_HOME", "HF_HUB_CACHE"} & job.config.launcher.env.keys():
-            download_sources(job, has_checkpoint=bool(job.run.saved_steps()))
+            download_sources(job, has_checkpoint=bool(job.run.saved_steps()) and not judges_the_start(job))
             download_data(job.config.data)
             if is_queued(job) and task != Task.VERIFY:
                 job = _with_indexed_data(job)
@@ -76,6 +77,8 @@ def on_allocation(words: Sequence[str]) -> Command:
 
 def _check_early(job: Job) -> None:
     """Refuse now what the ranks would refuse after a download or a wait in the queue, as far as that needs no data."""
+    if judges_the_start(job):
+        return
     checkpoint = job.run.latest_checkpoint()
     if checkpoint and job.task != Task.VERIFY and not state_damage(checkpoint):
         identity = training_identity(job) if job.task == Task.TRAIN and is_queued(job) else model_identity(job)
@@ -91,9 +94,11 @@ def _with_indexed_data(job: Job) -> Job:
     with quiet_console(sys.stderr) as console, changed(os.environ, cache):
         from vlmkit.engine.inputs import checked_corpora, task_encoder, total_steps, warning_of_few_steps
         from vlmkit.engine.steps import build_objective
+        from vlmkit.scoring.panel import Panel
 
         if not (launcher.container or launcher.python or launcher.setup):  # Then the ranks import what we can.
             build_objective(config)
+            Panel(config.eval)
         splits = ("train", "val") if job.task == Task.TRAIN else ("val",)
         corpora = checked_corpora(job, task_encoder(job), splits, console.say)
         if (train := corpora.get("train")) and (warning := warning_of_few_steps(config, total_steps(config, train))):
@@ -230,8 +235,15 @@ def sample_sizes(job: Job) -> SampleSizes | None:
     if launcher.kind == "local":  # A lone rank runs in this process, and torch reads its variables as it loads.
         os.environ.update({name: str(value) for name, value in launcher.env.items()})
     with quiet_console(sys.stderr) as console:
-        from vlmkit.data.corpus import open_corpus
+        import numpy as np
+
+        from vlmkit.data.corpus import is_demo, open_corpus, sample_lots, split_sources
         from vlmkit.engine.inputs import task_encoder
 
         corpus = open_corpus("train", task_encoder(job), print if tasks and tasks.rank else console.say)
-    return SampleSizes(corpus.lengths, corpus.image_tokens()[:, 0]) if corpus and len(corpus.lengths) else None
+    if not (corpus and len(corpus.lengths)):
+        return None
+    data, indexes = job.config.data, [member.index for member in corpus.members]
+    has_validation = is_demo(data, "train") or split_sources(data, "val")
+    lots = None if has_validation else np.concatenate(sample_lots(indexes, data))
+    return SampleSizes(corpus.lengths, corpus.image_tokens()[:, 0], lots)

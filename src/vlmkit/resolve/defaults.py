@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from vlmkit.config.files import typed_path
 from vlmkit.config.keys import FIELDS, with_keys
 from vlmkit.config.schema import Config
+from vlmkit.data.splits import held_out_bound
 from vlmkit.job.sources import SOURCE_KEYS, part_sources
 from vlmkit.models.architecture import Architecture
 from vlmkit.planning.layout import fewest_ranks
@@ -26,6 +27,8 @@ ENOUGH_STEPS = 100
 _MOST_ROWS = 128
 _USUAL_ROW, _ROW_MULTIPLE = 2048, 64  # Tokens.
 _LONGEST_SAMPLE = 32_768
+_HELD_OUT, _MOST_HELD_OUT = 0.1, 0.2  # Of the samples. Chance, and images with many questions, can make it more.
+_FEWEST_TO_HOLD_OUT_FROM, _ENOUGH_HELD_OUT = 20, 500
 _ENOUGH_SAMPLES, _MOST_EPOCHS = 3000, 3
 # The best rate falls with the decoder's width, and is about ten times as high for LoRA as for whole weights.
 _RATE_TIMES_WIDTH = {"lora": 0.6, "none": 0.06}
@@ -41,6 +44,7 @@ class SampleSizes:
 
     tokens: "np.ndarray"
     image_tokens: "np.ndarray"
+    lots: "np.ndarray | None" = None  # Which decide what is held out, if there is no other data to validate on.
 
 
 def choose_name(config: Config) -> Config:
@@ -69,6 +73,9 @@ def choose_for_model(config: Config, architecture: Architecture) -> Config:
     if method == "lora" and sources and "projector" not in sources:  # Adapters would leave most of it as drawn.
         projector = (weight.published[0].rpartition(".")[0] for weight in architecture.projector.weights())
         others["peft.modules_to_save"] = list(dict.fromkeys(projector))
+    others |= {"train.val_at_start": True, "data.val_by": "image"}
+    if not (config.data.train or config.data.blend):  # The demo set has its own validation samples.
+        others["data.val_fraction"] = 0.0
     longest = min(context or _LONGEST_SAMPLE, _LONGEST_SAMPLE)
     return _chosen(config, frozen | others | {"data.max_sample_length": longest})
 
@@ -76,6 +83,8 @@ def choose_for_model(config: Config, architecture: Architecture) -> Config:
 def choose_for_data(config: Config, sizes: SampleSizes | None, round_rows: int) -> Config:
     """A step has a multiple of `round_rows` rows. Without `sizes`, the data is taken to be plentiful."""
     rows = _MOST_ROWS
+    if sizes and "data.val_fraction" in config.choose:
+        config, sizes = _with_hold_out(config, sizes)
     if sizes:
         epochs = min(_MOST_EPOCHS, math.ceil(_ENOUGH_SAMPLES / len(sizes.tokens)))
         config = _chosen(config, {"train.epochs": epochs})
@@ -89,6 +98,20 @@ def choose_for_data(config: Config, sizes: SampleSizes | None, round_rows: int) 
         config = _with_heaviest_row(config, sizes)
     batch = max(1, rows // round_rows) * round_rows
     return _chosen(config, {"data.seq_length": _USUAL_ROW, "train.global_batch": batch})
+
+
+def _with_hold_out(config: Config, sizes: SampleSizes) -> tuple[Config, SampleSizes]:
+    """Return the sizes of what is left to train on."""
+    if sizes.lots is None:
+        return config, sizes
+    count = len(sizes.lots)
+    for share in (min(_HELD_OUT, _ENOUGH_HELD_OUT / count) / 2**halved for halved in range(3)):
+        fraction = float(f"{share:.2g}")
+        kept = sizes.lots >= held_out_bound([int(sizes.lots.min())], fraction)
+        if count >= _FEWEST_TO_HOLD_OUT_FROM and count - kept.sum() <= _MOST_HELD_OUT * count:
+            rest = SampleSizes(sizes.tokens[kept], sizes.image_tokens[kept])
+            return _chosen(config, {"data.val_fraction": fraction}), rest
+    return _chosen(config, {"data.val_fraction": 0.0}), sizes
 
 
 def finish_choosing(config: Config) -> Config:

@@ -43,6 +43,8 @@ def _of_data(job: Job) -> Iterator[tuple[str, str]]:
     if not (data.train or data.blend or data.val):
         for name in ("media_root", "*_key", "ignore_keys", "choice_answer", "caption_prompt", "pixel_boxes", "video_*"):
             yield f"data.{name}", "the run takes the demo set; add data.train=FILE"
+    if not data.val_fraction:
+        yield "data.val_by", "nothing is held out; add data.val_fraction=0.05"
     paths = [Path(path) for path in data_paths(data)]
     if not (data.train or data.blend):
         yield "data.split", "it is the split of data.train; that of data.val is data.val_split"
@@ -74,12 +76,16 @@ def _of_training(job: Job) -> Iterator[tuple[str, str]]:
         yield "optim.lr", "each part that trains has a rate of its own"
     if optim.schedule == "constant":
         yield "optim.min_lr", "optim.schedule=constant never lowers the rate"
-    if not config.checkpoint.every and not config.checkpoint.keep_best:
+    if not config.checkpoint.every and not config.checkpoint.keeps_best:
         yield "checkpoint.async_save", "checkpoint.every=0 saves only at the end, which waits"
     if not config.eval.samples:
         yield "eval.sample_tokens", "eval.samples=0 asks for no answers"
+    if not (config.eval.scorers or config.eval.generate):
+        yield "eval.max_new_tokens", "no answer is scored; add eval.scorers"
+    for name in ("step", "predictions", "keep_scores"):
+        yield f"eval.{name}", "only `vlmkit eval` reads it"
     yield "verify.*", "only `vlmkit verify` reads it"
     paths = [data.train] if data.train else list(data.blend or ())
     if paths and not (data.val or data.val_fraction or any(may_have_splits(Path(path)) for path in paths)):
-        for pattern in ("train.val_every", "eval.*"):
+        for pattern in ("train.val_*", "eval.*"):
             yield pattern, "there is nothing to validate on; add data.val=FILE or data.val_fraction=0.05"

@@ -29,11 +29,12 @@ from vlmkit.resolve import defaults, fit
 from vlmkit.resolve.architecture import architecture_of, at_small_width, is_on_hub, with_architecture
 from vlmkit.resolve.data import checked_data, data_paths
 from vlmkit.resolve.defaults import SampleSizes
+from vlmkit.resolve.evaluation import checked_evaluation
 from vlmkit.resolve.idle_keys import idle_keys
 from vlmkit.resolve.machine import is_elsewhere, on_cluster, on_machine, rank_count
 from vlmkit.runs.run import Run
 
-_BY_DATA = {"data.seq_length", "train.global_batch", "train.epochs"}
+_BY_DATA = {"data.seq_length", "train.global_batch", "train.epochs", "data.val_fraction"}
 
 Measure = Callable[[Job], SampleSizes | None]  # Reads a job's training data.
 
@@ -190,6 +191,7 @@ def _checked_job(config: Config, architecture: Architecture, task: Task, awaits_
     if processor := config.model.processor:
         config = with_keys(config, {"model.processor": checked_source("model.processor", processor)})
     _check_together(config, architecture)
+    config = checked_evaluation(config, task)
     job = Job(task, config, architecture, layout, *what_trains(config, architecture), awaits_data=awaits_data)
     if task != Task.EVAL and not job.trainable_parameters:
         raise InputError("the freeze keys leave nothing to train; use, for example, freeze=projector_only")

@@ -15,10 +15,12 @@ from vlmkit.base.files import read_json, read_versioned, write_whole
 from vlmkit.config.compose import read_config
 from vlmkit.config.files import typed_path
 from vlmkit.config.keys import with_keys
-from vlmkit.config.schema import CheckpointConfig, Config
+from vlmkit.config.schema import Config
 from vlmkit.runs.checkpoint_files import partial_folder
+from vlmkit.scoring.names import best_figure
 
 RUN_FORMAT = 1
+SHEET_KINDS = ("val", "eval")
 PACKAGES = ("vlmkit", "torch", "megatron-core", "megatron-energon", "lightning", "transformers")
 
 
@@ -72,25 +74,41 @@ class Run:
         steps = self.saved_steps()
         return self.checkpoint(steps[-1]) if steps else None
 
-    def step(self, wanted: int | str | None = None) -> int:
-        """`wanted` is a number, "best" for the lowest validation loss, or "latest" or None."""
+    def sheet(self, kind: str, step: int) -> Path:
+        """`kind` is "val" for the run's own validation, or "eval"."""
+        return self.path / "scores" / f"{kind}_step_{step}.json"
+
+    def scored_steps(self, kind: str) -> list[int]:
+        names = (re.fullmatch(rf"{kind}_step_(\d+)\.json", path.name) for path in self.path.glob("scores/*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def forget_scores(self, first_step: int) -> None:
+        """Steps from this one on are about to be taken again."""
+        for kind in SHEET_KINDS:
+            for step in (step for step in self.scored_steps(kind) if step >= first_step):
+                self.sheet(kind, step).unlink()
+
+    def step(self, wanted: int | str | None = None, config: Config | None = None) -> int:
+        """`wanted` is a number, "latest" or None, or "best" by the figure of `config` or else the run's own."""
         if not (steps := self.saved_steps()):
             raise InputError(f"{self.path} is a run with no checkpoint yet; train it first")
         if wanted in (None, "latest"):
             return steps[-1]
         if wanted == "best":
-            if not (best := self.best_saved()):
-                raise InputError(f"no checkpoint of {self.path} has a validation loss; use step {alternatives(steps)}")
+            config = config or (self.recorded if self.config.is_file() else Config())
+            if not (best := self.best_saved(config)):
+                figure = f"a validation {best_figure(config)[0]}"
+                raise InputError(f"no checkpoint of {self.path} has {figure}; use step {alternatives(steps)}")
             return best[1]
         if str(wanted) not in map(str, steps):
             raise InputError(f"{self.path} has no checkpoint of step {wanted}; use {alternatives([*steps, 'best'])}")
         return int(str(wanted))
 
-    def best_saved(self) -> tuple[float, int] | None:
-        """Return the lowest validation loss that a checkpoint has, and its step."""
-        saved = set(self.saved_steps())
-        lines = (line for line in self.read_metrics() if line["step"] in saved and line.get("val_loss") is not None)
-        return min(((line["val_loss"], line["step"]) for line in lines), default=None)
+    def best_saved(self, config: Config) -> tuple[float, int] | None:
+        """Return the best figure that a checkpoint has, signed so that less is better, and its step."""
+        saved, (name, sign) = set(self.saved_steps()), best_figure(config)
+        figures = ((line.get(f"val_{name}"), line["step"]) for line in self.read_metrics() if line["step"] in saved)
+        return min(((sign * value, step) for value, step in figures if value is not None), default=None)
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """Return the whole lines. A crash can leave the last one cut."""
@@ -118,11 +136,11 @@ class Run:
         for stale in self.path.glob("checkpoints/.step_*.partial"):
             shutil.rmtree(stale)
 
-    def prune(self, config: CheckpointConfig) -> None:
+    def prune(self, config: Config) -> None:
         """Delete the checkpoints that are no longer wanted. No save may be under way."""
         self.clear_partial()
-        best = self.best_saved() if config.keep_best else None
-        for step in self.saved_steps()[: -config.keep]:
+        best = self.best_saved(config) if config.checkpoint.keeps_best else None
+        for step in self.saved_steps()[: -config.checkpoint.keep]:
             if not best or step != best[1]:
                 shutil.rmtree(self.checkpoint(step).rename(partial_folder(self.checkpoint(step))))
 

@@ -23,6 +23,11 @@ def scorer_targets(config: EvalConfig) -> dict[str, str]:
     return targets
 
 
+def only_matches(config: EvalConfig) -> bool:
+    """Under `eval.generate` alone, nobody reads the rest of an answer that has gone wrong."""
+    return not (config.scorers or config.predictions)
+
+
 def lower_is_better(config: EvalConfig) -> list[str]:
     return ["loss", "cer", *map(_last_name, config.lower_is_better)]
 
@@ -36,6 +41,11 @@ def best_figure(config: Config) -> tuple[str, int]:
 def headline(config: Config) -> str:
     """The figure that says whether the model got better."""
     return best_figure(config)[0] if config.checkpoint.best_by else next(iter(scorer_targets(config.eval)), "loss")
+
+
+def is_share(name: str) -> bool:
+    """A user's scorer may have any scale."""
+    return name.partition(".")[0].removesuffix(PARSED) in BUILT_IN
 
 
 def check_scorers(config: EvalConfig) -> None:

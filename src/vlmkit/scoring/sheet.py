@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from vlmkit.base.errors import InputError
 from vlmkit.base.files import read_versioned, write_whole
-from vlmkit.scoring.names import BUILT_IN, PARSED
+from vlmkit.scoring.names import is_share
 from vlmkit.scoring.statistics import Change, Estimate, change, estimate
 
 SHEET_FORMAT = 1
@@ -101,26 +101,3 @@ class Sheet:
 
     def _weights(self, name: str, keys: list[str]) -> list[int]:
         return [self.entries[key].tokens if name == "loss" else 1 for key in keys]
-
-
-def is_share(name: str) -> bool:
-    """A user's scorer may have any scale."""
-    return name.partition(".")[0].removesuffix(PARSED) in BUILT_IN
-
-
-def spelled(name: str, value: float) -> str:
-    return f"{value:.1%}" if is_share(name) else f"{value:.4f}"
-
-
-def interval(name: str, of: Estimate) -> str:
-    return "" if of.low is None or of.high is None else f"{spelled(name, of.low)} to {spelled(name, of.high)}"
-
-
-def chance(p: float) -> str:
-    return "p < 0.001" if p < 0.001 else f"p = {p:.2g}"
-
-
-def in_words(found: Change) -> str:
-    if not found.better + found.worse:
-        return "no change"
-    return f"{f'{found.verdict}, by more than noise' if found.verdict else 'within noise'} ({chance(found.p)})"

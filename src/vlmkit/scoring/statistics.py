@@ -46,7 +46,9 @@ def estimate(values: Sequence[float], weights: Sequence[float]) -> Estimate:
     else:
         middle, half = mean, special.stdtrit(count - 1, tail) * _standard_error(shares * (scores - mean))
     least, most = 0 if scores.min() >= 0 else -math.inf, 1 if scores.max() <= 1 else math.inf
-    return Estimate(mean, count, float(min(mean, max(least, middle - half))), float(max(mean, min(most, middle + half))))
+    return Estimate(
+        mean, count, float(min(mean, max(least, middle - half))), float(max(mean, min(most, middle + half)))
+    )
 
 
 def change(before: Sequence[float], after: Sequence[float], weights: Sequence[float], is_lower_better: bool) -> Change:

@@ -9,9 +9,8 @@ from rapidfuzz.distance import Levenshtein
 _ANLS_THRESHOLD, _RELAXED_SHARE, _ENOUGH_VOTES = 0.5, 0.05, 3
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _VQA_MARKS = ';/[]"{}()=+\\_-><@`,?!'
-_VQA_NUMBERS = {"none": "0"} | {
-    word: str(value) for value, word in enumerate("zero one two three four five six seven eight nine ten".split())
-}
+_NUMBER_WORDS = "zero one two three four five six seven eight nine ten"
+_VQA_NUMBERS = {"none": "0"} | {word: str(value) for value, word in enumerate(_NUMBER_WORDS.split())}
 _ENDINGS = {
     "n't": "ai are ca could did does do had has have is might must need ought sha should was were wo would",
     "n't've": "could had might should would",
@@ -83,7 +82,9 @@ def _vqa_words(text: str) -> list[str]:
     has_long_number = re.search(r"\d,\d", text)
     marks = {mark: "" if has_long_number or f"{mark} " in text or f" {mark}" in text else " " for mark in _VQA_MARKS}
     words = re.sub(r"\.(?!\d)", "", text.translate(str.maketrans(marks))).lower().split()
-    return [_VQA_NUMBERS.get(word) or _VQA_CONTRACTIONS.get(word, word) for word in words if word not in ("a", "an", "the")]
+    return [
+        _VQA_NUMBERS.get(word) or _VQA_CONTRACTIONS.get(word, word) for word in words if word not in ("a", "an", "the")
+    ]
 
 
 def cer(answer: str, references: Sequence[str]) -> float:

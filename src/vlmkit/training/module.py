@@ -11,7 +11,6 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
 from megatron.core import parallel_state, tensor_parallel
 
-from vlmkit.base.errors import RunError
 from vlmkit.data.loader import StepBatch
 from vlmkit.engine.engine import Engine, Totals
 from vlmkit.engine.feature_cache import caches_features, open_store
@@ -20,6 +19,8 @@ from vlmkit.engine.starting_weights import Fill
 from vlmkit.engine.steps import Objective, StepFunctions
 from vlmkit.engine.throughput import Throughput
 from vlmkit.inference.answers import Examiner
+from vlmkit.inference.journal import Journal
+from vlmkit.inference.validation import Validation
 from vlmkit.job.job import Job
 from vlmkit.parallel.groups import Grid
 from vlmkit.training.data_module import ChatDataModule
@@ -29,15 +30,15 @@ class VisionLanguageModule(LightningModule):
     grid: Grid  # From the strategy.
     engine: Engine
     optimizer: ShardedAdamW
-    examiner: Examiner
     fuses = False
+    validation: Validation  # The latest, or the one under way.
+    journal: Journal | None = None
 
     def __init__(self, job: Job, data: ChatDataModule, fill: Fill | None, functions: StepFunctions) -> None:
         super().__init__()
         self.automatic_optimization = False  # Megatron's schedule runs the backward passes.
         self.job, self.data, self.fill, self.functions = job, data, fill, functions
         data.needs_all_pixels = functions.may_read_pixels
-        self.validation, self._skipped, self._exact, self._asked = Totals(), 0, 0, 0
         self._validating = contextlib.ExitStack()
         self._step_began = 0.0
         self.metrics: dict[str, float] = {}  # The last step's line of metrics.jsonl.
@@ -51,7 +52,7 @@ class VisionLanguageModule(LightningModule):
         if caches_features(self.data, self.functions):
             self.data.feature_store = functools.cache(lambda: open_store(self.data, self.engine.chunks[0]))
         if self.data.val_corpus:
-            self.examiner = Examiner(self.engine, self.data.encoder, self.data.val_corpus)
+            self._examiner = Examiner(self.engine, self.data.encoder, self.data.val_corpus)
 
     @property
     def steps_trained(self) -> int:
@@ -139,18 +140,20 @@ class VisionLanguageModule(LightningModule):
             self.log(name, exact, logger=False, batch_size=1, sync_dist=True, rank_zero_only=True)
 
     def on_validation_start(self) -> None:
-        self.validation, self._skipped, self._exact, self._asked = Totals(), 0, 0, 0
+        self.validation = Validation(self.job, self._examiner, self.steps_trained, self.journal)
         self._seed_step(0)
         self._validating.enter_context(self.engine.whole_parameters())
 
     def validation_step(self, batch: StepBatch, batch_idx: int) -> None:
-        totals, skipped = self.data.without_failures(
-            batch, lambda: self.engine.evaluate(batch.outlines), training=False
-        )
-        self.validation, self._skipped = self.validation + totals, self._skipped + skipped
-        if self.job.config.eval.generate:  # A step at a time, so that a signal need not wait for all the answers.
-            exact, asked = self.examiner.judge(batch.numbers)
-            self._exact, self._asked = self._exact + exact, self._asked + asked
+        by_sample: list[torch.Tensor] = []
+
+        def evaluate() -> Totals:
+            by_sample.clear()
+            return self.engine.evaluate(batch.outlines, by_sample)
+
+        totals, skipped = self.data.without_failures(batch, evaluate, training=False)
+        # Each tensor rank has the same.
+        self.validation.add(totals, skipped, batch.own_numbers, by_sample if self.grid.decoder.tp.rank() == 0 else [])
 
     def on_validation_epoch_end(self) -> None:
         self._log_figures({"val_skipped_samples": 0.0} | self.validation_metrics())
@@ -164,15 +167,21 @@ class VisionLanguageModule(LightningModule):
         return {f"val_{name}": value for name, value in self.validation_results().items()}
 
     def validation_results(self) -> dict[str, float]:
-        totals = self.validation
-        if not totals.samples:
-            raise RunError("no validation sample could be loaded; the log names each, and data.on_error=fail the first")
-        results = {"loss": totals.loss, "samples": totals.samples, "supervised_tokens": totals.supervised_tokens}
-        if self.job.config.eval.generate:
-            results["exact_match"] = self._exact / self._asked
-        if self._skipped:
-            results["skipped_samples"] = self._skipped
-        return results
+        return self.validation.results
+
+
+class Answering(Callback):
+    """Ends a validation before other callbacks look at its results."""
+
+    def __init__(self, module: VisionLanguageModule) -> None:
+        self._module = module
+
+    def on_validation_epoch_end(self, trainer: Trainer, *_: object) -> None:
+        for _round in self._module.validation.answer():
+            for callback in cast(Any, trainer).callbacks:
+                if hasattr(callback, "on_answers"):  # So that progress shows, and a signal need not wait for them all.
+                    callback.on_answers(trainer)
+        self._module.validation.finish()
 
 
 class Schedule(Callback):

@@ -1,4 +1,4 @@
-"""One rank's part in `train` and `eval`."""
+"""One rank's part in `train`."""
 
 import contextlib
 import shlex
@@ -22,12 +22,16 @@ from vlmkit.engine.inputs import store_processor
 from vlmkit.engine.ranks import check_same_data, check_shared, connected, newest_sound_step, was_validated
 from vlmkit.engine.starting_weights import BaseWeights
 from vlmkit.engine.steps import StepFunctions, build_objective
-from vlmkit.job.job import Job, check_same, check_same_model, model_identity, training_identity
-from vlmkit.job.sources import part_sources
+from vlmkit.job.job import Job, check_same, training_identity
 from vlmkit.runs.checkpoint_files import set_aside
+from vlmkit.runs.run import Run
+from vlmkit.scoring.names import scorer_targets
+from vlmkit.scoring.panel import Panel
+from vlmkit.scoring.sheet import Sheet
+from vlmkit.scoring.wording import before_and_after
 from vlmkit.training.added_callbacks import recipe_callbacks
 from vlmkit.training.callbacks.checkpointer import Stopped
-from vlmkit.training.callbacks.progress import Progress, describe_results
+from vlmkit.training.callbacks.progress import Progress
 from vlmkit.training.callbacks.writers import MetricsWriter
 from vlmkit.training.data_module import BadSamples, ChatDataModule
 from vlmkit.training.module import VisionLanguageModule
@@ -44,11 +48,17 @@ def train(
 ) -> dict[str, Any]:
     """Return the `step` that was saved last, and as `stopped` the name of the signal if one ended the run early."""
     build_objective(job.config)  # To refuse a bad one before data and weights are read.
+    Panel(job.config.eval)
     callbacks = [*recipe_callbacks(job.config), *callbacks]
     with handling((signal.SIGUSR1,), stop_request.note), contextlib.ExitStack() as handlers:
         data = ChatDataModule(job, ("train",) if _spares_validation(job) else ("train", "val"), console.say)
-        if job.config.checkpoint.keep_best and not data.validates:
-            raise InputError("checkpoint.keep_best=true goes by the validation loss; add data.val=FILE")
+        if job.config.checkpoint.keeps_best and not data.validates:
+            asked = (
+                "keep_best=true goes by the validation loss"
+                if not job.config.checkpoint.best_by
+                else "best_by goes by validation"
+            )
+            raise InputError(f"checkpoint.{asked}; add data.val=FILE")
         if not data.validates and any(isinstance(callback, EarlyStopping) for callback in callbacks):
             raise InputError("EarlyStopping judges after each validation; add data.val=FILE or data.val_fraction=0.05")
         with connected(job):
@@ -58,7 +68,7 @@ def train(
 def _spares_validation(job: Job) -> bool:
     """Nobody asked for the demo set's 360 held-out samples, and a large model on CPU would take hours over them."""
     config = job.config
-    unasked = is_demo(config.data, "val") and not (config.data.val_fraction or config.checkpoint.keep_best)
+    unasked = is_demo(config.data, "val") and not (config.data.val_fraction or config.checkpoint.keeps_best)
     return unasked and config.launcher.accelerator == "cpu" and job.architecture.parameters > 10**9
 
 
@@ -84,12 +94,13 @@ def _train(
         run.clear_partial()
     if step >= data.total_steps:
         if data.validates and not was_validated(run, step):  # The last step is saved before it is validated.
-            trainer = validating_trainer(module, [MetricsWriter(module), Progress(module, console)])
+            trainer = validating_trainer(module, console, [MetricsWriter(module), Progress(module, console)])
             trainer.validate(module, datamodule=data, ckpt_path=checkpoint, verbose=False)
         console.say(
             f"{shown(run.path)} is finished, at step {step}. "
             "Raise train.steps or train.epochs to go on, or set another run.dir."
         )
+        _say_before_and_after(run, step, console)
         return {"step": step}
 
     lines = summary.model_lines(job, checkpoint, backend_reason)
@@ -102,6 +113,9 @@ def _train(
     console.say(table(lines + summary.outlook(job, data, step)))
     if console.is_first_rank:
         run.path.mkdir(parents=True, exist_ok=True)
+        run.forget_scores(step + 1 if step else 0)
+        if not step:
+            write_whole(run.metrics, "")
         run.write_manifest(data.total_steps)
         write_whole(run.config, to_yaml(config))
         if data.train_corpus and not (checkpoint and run.roster.exists()):
@@ -115,7 +129,8 @@ def _train(
         with shielded_workers():
             trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
     except Stopped as stop:
-        console.say(f"Stopped by {stop.signal.name}. Saved {shown(run.checkpoint(trainer.global_step))}")
+        saved = f" Saved {shown(run.checkpoint(trainer.global_step))}" if trainer.global_step else ""
+        console.say(f"Stopped by {stop.signal.name}.{saved}")
         return {"step": trainer.global_step, "stopped": stop.signal.name}
     except BadSamples as error:
         saved = f"\nSaved {shown(run.checkpoint(trainer.global_step))}" if trainer.global_step else ""
@@ -125,26 +140,15 @@ def _train(
     if not trainer.global_step:
         return {"step": 0}
     console.say(f"Saved {shown(run.checkpoint(trainer.global_step))}")
-    next_command = ["vlmkit", "eval", f"recipe={shown(run.config)}", "eval.generate=true"]
-    console.say(f"Next: {shlex.join(next_command)}{'' if data.validates else ' data.val=FILE'}")
+    judging = ["eval", shown(run.path), "eval.scorers=[exact_match]", *["data.val=FILE"] * (not data.validates)]
+    is_judged = data.validates and scorer_targets(config.eval)
+    console.say(f"Next: vlmkit {shlex.join(['report', shown(run.path)] if is_judged else judging)}")
+    _say_before_and_after(run, trainer.global_step, console)
     return {"step": trainer.global_step}
 
 
-def evaluate(job: Job, console: Console, backend_reason: str) -> dict[str, Any]:
-    sources = dict.fromkeys(source.name for source in part_sources(job.config.model).values())
-    build_objective(job.config)
-    with connected(job):
-        step = newest_sound_step(job.run, console.say)
-        checkpoint = job.run.checkpoint(step) if step else None
-        if checkpoint:
-            check_same(checkpoint, model_identity(job), prefix="model.")
-            check_same_model(job, checkpoint)
-        data = ChatDataModule(job, ("val",), console.say)
-        module = VisionLanguageModule(job, data, BaseWeights(job, checkpoint).fill(), StepFunctions())
-        console.say(table(summary.model_lines(job, checkpoint, backend_reason) + data.summary()))
-        validating_trainer(module).validate(module, datamodule=data, ckpt_path=checkpoint, verbose=False)
-    results = module.validation_results()
-    console.say(table([("Result", describe_results(results))]))
-    if skipped := data.unreadable_validation_samples + results.get("skipped_samples", 0):
-        results["skipped_samples"] = skipped
-    return results | {"weights": str(checkpoint or " + ".join(sources))}
+def _say_before_and_after(run: Run, step: int, console: Console) -> None:
+    paths = [run.sheet("val", each) for each in (0, step)]
+    if console.is_first_rank and all(path.is_file() for path in paths):
+        with contextlib.suppress(InputError):  # The report names a damaged one.
+            console.say(before_and_after(*map(Sheet.read, paths)))

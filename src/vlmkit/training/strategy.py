@@ -142,7 +142,7 @@ class MegatronStrategy(DDPStrategy):
             flush_to_disk(run.metrics)
         save_checkpoint(folder, tensors, state, self._savers)
         if self.is_global_zero:
-            run.prune(self.job.config.checkpoint)
+            run.prune(self.job.config)
             pace = {"step_seconds": self.module.metrics["step_seconds"], "save_seconds": time.monotonic() - began}
             run.logs.mkdir(exist_ok=True)
             write_whole(run.pace, json.dumps(pace))

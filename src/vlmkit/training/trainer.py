@@ -15,9 +15,9 @@ from vlmkit.job.job import Job, Task
 from vlmkit.runs.run import Run
 from vlmkit.training.callbacks.checkpointer import Checkpointer
 from vlmkit.training.callbacks.guards import NonFiniteGuard, StallGuard
-from vlmkit.training.callbacks.progress import Progress
-from vlmkit.training.callbacks.writers import ExpertLoadWriter, MetricsWriter, Profile, SampleWriter
-from vlmkit.training.module import Schedule, VisionLanguageModule
+from vlmkit.training.callbacks.progress import Progress, ValidationProgress
+from vlmkit.training.callbacks.writers import ExpertLoadWriter, MetricsWriter, Profile, ScoreWriter
+from vlmkit.training.module import Answering, Schedule, VisionLanguageModule
 from vlmkit.training.strategy import MegatronStrategy
 
 _MAY_HOLD_PASSWORDS = ("launcher", "loggers", "callbacks")
@@ -34,9 +34,11 @@ def fitting_trainer(
         callbacks.insert(1, Profile(module, progress.say))
     return _trainer(
         strategy,
+        console,
         [*callbacks, ExpertLoadWriter(module), Checkpointer(strategy, handlers)],  # Last, to see who asked to stop.
         logger=[RunTensorBoard(job.run, step), *(recipe_loggers(job) if console.is_first_rank else [])],
         log_every_n_steps=1,
+        num_sanity_val_steps=-1 if job.config.train.val_at_start and data.validates and not step else 0,
         max_steps=data.total_steps,
         # The whole run is one Lightning epoch, and validation goes by the step.
         check_val_every_n_epoch=None,
@@ -45,20 +47,20 @@ def fitting_trainer(
     )
 
 
-def validating_trainer(module: VisionLanguageModule, callbacks: Sequence[Callback] = ()) -> Trainer:
-    return _trainer(MegatronStrategy(module, {}), callbacks, logger=False)
+def validating_trainer(module: VisionLanguageModule, console: Console, callbacks: Sequence[Callback] = ()) -> Trainer:
+    return _trainer(MegatronStrategy(module, {}), console, callbacks, logger=False, num_sanity_val_steps=0)
 
 
-def _trainer(strategy: MegatronStrategy, callbacks: Sequence[Callback], **options: Any) -> Trainer:
+def _trainer(strategy: MegatronStrategy, console: Console, callbacks: Sequence[Callback], **options: Any) -> Trainer:
     job = strategy.job
-    samples = [SampleWriter(strategy.module)] if job.task == Task.TRAIN and job.config.eval.samples else []
+    scores = [ScoreWriter(strategy.module)] if job.task == Task.TRAIN else []
+    validating = [Answering(strategy.module), ValidationProgress(strategy.module, console)]
     return Trainer(
         accelerator=job.config.launcher.accelerator,
         devices=1,  # Of this process.
         strategy=strategy,
-        callbacks=[StallGuard(job.config.train.stall_seconds), *samples, *callbacks],
+        callbacks=[StallGuard(job.config.train.stall_seconds), *validating, *scores, *callbacks],
         default_root_dir=job.run.path,
-        num_sanity_val_steps=0,
         use_distributed_sampler=False,
         inference_mode=False,
         enable_checkpointing=False,
@@ -71,7 +73,8 @@ def _trainer(strategy: MegatronStrategy, callbacks: Sequence[Callback], **option
 
 class RunTensorBoard(TensorBoardLogger):
     def __init__(self, run: Run, resumed_step: int) -> None:
-        super().__init__(run.path, "tensorboard", version="", default_hp_metric=False, purge_step=resumed_step + 1)
+        first_step = resumed_step + 1 if resumed_step else 0
+        super().__init__(run.path, "tensorboard", version="", default_hp_metric=False, purge_step=first_step)
 
     @property
     def log_dir(self) -> str:

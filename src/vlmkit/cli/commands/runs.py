@@ -23,7 +23,7 @@ def register(subparsers: Any) -> None:
     parser = add_command(subparsers, "export", export, "Write a checkpoint as a Hugging Face folder, and check it.")
     parser.add_argument("run_dir", metavar="RUN_DIR")
     parser.add_argument("out_dir", metavar="OUT_DIR", help="a new or empty folder")
-    parser.add_argument("--step", metavar="N|best", help="best has the lowest validation loss (default: the latest)")
+    parser.add_argument("--step", metavar="N|best", help="best goes by checkpoint.best_by (default: the latest)")
     parser.add_argument(
         "--dtype", choices=[*DTYPES, *DTYPES.values()], metavar="|".join(DTYPES), help="default: the run's"
     )

@@ -14,6 +14,7 @@ from vlmkit.job.job import Job, Task
 from vlmkit.launch.ssh import forward_job, remote_launcher
 from vlmkit.launch.start import describe_launch, prepare, start
 from vlmkit.launch.sweep import run_sweep
+from vlmkit.resolve.evaluation import evaluation_words
 
 
 def register(subparsers: Any) -> None:
@@ -23,11 +24,13 @@ def register(subparsers: Any) -> None:
     parser.add_argument("--dry-run", action="store_true", help="print the resolved config and the launch script")
     parser.add_argument("--multirun", "-m", action="store_true", help="one run for each of KEY=A,B,... in turn")
     add_word(parser, POINT, help=argparse.SUPPRESS)
-    for name, purpose in (
-        ("eval", "Loss on data.val of the latest checkpoint, or of model.pretrained."),
-        ("verify", "Compare a layout and backend with one rank and with transformers."),
-    ):
-        add_command(subparsers, name, check, purpose, overrides=True, json=True)
+    purpose = "Judge a run folder, a Hugging Face folder or a hub id: vlmkit eval MODEL 'eval.scorers=[anls]'."
+    parser = add_command(subparsers, "eval", check, purpose, overrides=True, json=True)
+    parser.set_defaults(expand=evaluation_words)
+    add_word(parser, "--step", key="eval.step", metavar="N|best", help="0 is before training (default: the latest)")
+    add_word(parser, "--predictions", key="eval.predictions", metavar="FILE", help="write each answer and its scores")
+    purpose = "Compare a layout and backend with one rank and with transformers."
+    add_command(subparsers, "verify", check, purpose, overrides=True, json=True)
 
 
 def train(arguments: argparse.Namespace) -> int:
@@ -61,4 +64,8 @@ def check(arguments: argparse.Namespace) -> int:
     result = start(prepare(arguments.overrides, Task(arguments.command)), sys.stderr if arguments.json else sys.stdout)
     if arguments.json:
         print(json.dumps(result))
+    if "errors" in result:
+        raise InputError(
+            "\n".join([*result["errors"], "Mend the scorer, and the same command scores the same answers."])
+        )
     return 0 if result.get("passed", True) else RunError.exit_status

@@ -116,10 +116,14 @@ class ChatTokenizer:
         start, end = self._answers(text, turns)[-1][1]
         return self.ids(text[self._after_prompt(text, start) : end])[:-1]
 
+    @property
+    def reasons(self) -> bool:
+        """Whether the template has a model reason first."""
+        return all(begun.strip().endswith("<think>") for begun in self._begun.values())
+
     def teaches_no_reasoning(self, turns: list[Turn]) -> bool:
         """Whether the template has a model reason first, and the last answer does not."""
-        reasons = all(begun.strip().endswith("<think>") for begun in self._begun.values())
-        return reasons and is_supervised(turns[-1]) and not _REASONING.match(_text_of(turns[-1]))
+        return self.reasons and is_supervised(turns[-1]) and not _REASONING.match(_text_of(turns[-1]))
 
     @property
     def has_switch(self) -> bool:

@@ -223,7 +223,7 @@ def _likeliest(answers: list[Any], row: Row, is_caption: bool) -> str:
     weights = [1] * len(answers) if weights is None else weights
     if not isinstance(weights, list) or len(weights) != len(answers) or not all(map(is_number, weights)):
         raise SampleError('"answer_weights" must hold one number for each answer')
-    votes: Counter[str] = Counter()
+    votes, row.accepted = Counter[str](), answers
     for answer, weight in zip(answers, weights, strict=True):
         votes[as_text(answer.get("answer", answer) if isinstance(answer, dict) else answer)] += weight
     return votes.most_common(1)[0][0] if votes else ""

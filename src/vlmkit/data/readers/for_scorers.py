@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+from PIL import Image
+
 from vlmkit.data.conversation import SampleError
 from vlmkit.data.readers.columns import CHAT_KEYS
 from vlmkit.data.readers.record import RawSample, as_text, is_number, maybe_list, parse_json, plain_key
@@ -21,7 +23,9 @@ def for_scorers(row: Row, raw: RawSample) -> dict[str, Any]:
         return dict(zip(("references", "columns"), kept.values(), strict=True))
     cells = {str(key): value for key, value in (raw.fields | raw.unread).items() if plain_key(key) not in CHAT_KEYS}
     columns = {key: value for key, value in cells.items() if not _is_embedded(value, row)}
-    return {"references": _texts(row.accepted or maybe_list(row.fields.get("answers"))), "columns": _as_json(columns)}
+    if listed := _texts(maybe_list(row.fields.get("answers"))):  # Beside the one that is learnt.
+        del row.fields["answers"]
+    return {"references": _texts(row.accepted) or listed, "columns": _as_json(columns)}
 
 
 def _texts(answers: Any) -> list[str]:
@@ -34,9 +38,13 @@ def _texts(answers: Any) -> list[str]:
 def _is_embedded(value: Any, row: Row) -> bool:
     if isinstance(value, list | dict):
         return any(_is_embedded(each, row) for each in (value.values() if isinstance(value, dict) else value))
-    return isinstance(value, bytes) or (isinstance(value, str) and len(value) > _LONGEST_PATH and bool(row.finder.kind(value)))
+    if isinstance(value, str):
+        return len(value) > _LONGEST_PATH and bool(row.finder.kind(value))
+    return isinstance(value, bytes | Image.Image)
 
 
 def _as_json(columns: dict[str, Any]) -> dict[str, Any]:
     """A date, say, becomes its text."""
-    return json.loads(json.dumps(columns, skipkeys=True, default=lambda value: float(value) if is_number(value) else str(value)))
+    return json.loads(
+        json.dumps(columns, skipkeys=True, default=lambda value: float(value) if is_number(value) else str(value))
+    )

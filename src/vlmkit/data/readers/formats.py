@@ -19,6 +19,7 @@ from vlmkit.data.readers.columns import (
     shown_columns,
 )
 from vlmkit.data.readers.finder import MediaFinder
+from vlmkit.data.readers.for_scorers import for_scorers
 from vlmkit.data.readers.media_columns import MEDIA_COLUMNS, take_media
 from vlmkit.data.readers.messages import MessageReader, is_message, read_tools, role_of
 from vlmkit.data.readers.record import (
@@ -78,7 +79,7 @@ def parse(record: Record, media_root: str, data: DataConfig, needs_answer: bool 
         check_preferences(row, data)
     reader = MessageReader(row.finder, data, ignored)
     format_, is_flat = _read_turns(row, reader, data, needs_answer)
-    turns = reader.turns
+    turns, scoring = reader.turns, for_scorers(row, raw)
 
     numbered, videos = _media(row, reader, data)
     row.notes += marks.settle_marks(turns, len(numbered), len(videos), data.literal_marks, is_flat)
@@ -90,9 +91,8 @@ def parse(record: Record, media_root: str, data: DataConfig, needs_answer: bool 
     marks.fill_objects(turns, row.fields)
     marks.join_plain(turns)
     tools = read_tools(take_one(row.fields, ("tools", "functions")))
-    sample = Conversation.of(
-        turns, images, record.file, record.line, entry=record.entry, videos=videos, tools=tools, notes=row.notes
-    )
+    others = {"entry": record.entry, "videos": videos, "tools": tools, "notes": row.notes, **scoring}
+    sample = Conversation.of(turns, images, record.file, record.line, **others)
 
     unread = by_lower_key(raw.unread) | row.fields | row.finder.unread
     left = [*(pair for pair in unread.items() if not _is_part_in_use(pair[1], row, sample)), *reader.unread]

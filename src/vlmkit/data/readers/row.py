@@ -17,6 +17,7 @@ class Row:
         self.cells = dict.fromkeys(map(plain_key, raw.fields)) | filled  # All of them, also the empty ones.
         self.fields = {key: value for key, value in filled.items() if not isinstance(value, Blank)}  # Not yet taken.
         self.set_aside = {key: self.fields.pop(key) for key in ignored if key in self.fields}  # At the user's word.
+        self.accepted: list[Any] = []  # The rival answers, of which one is learnt.
 
     def named(self, name: str, key: str) -> Any:
         """Take the column that the data key `key` names."""

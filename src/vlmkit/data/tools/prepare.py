@@ -20,16 +20,18 @@ from webdataset import ShardWriter
 from vlmkit.base.errors import InputError
 from vlmkit.config.schema import DataConfig
 from vlmkit.data.conversation import VIDEO, Conversation, Media, Problem, SampleError, TurnPart, supervised_turns
-from vlmkit.data.corpus import given_splits, held_out_bound, nothing_to_train_on, split_sources, too_many_skipped
+from vlmkit.data.corpus import given_splits, nothing_to_train_on, split_sources, too_many_skipped
 from vlmkit.data.index import content_hash, lot_of
 from vlmkit.data.media.boxes import write_boxes
 from vlmkit.data.media.images import media_name, open_media, upright_size
 from vlmkit.data.media.video import Sampling, sampled
 from vlmkit.data.paths import ENERGON_FOLDER, MEDIA_SUFFIXES, suffix_of
 from vlmkit.data.readers.containers.shards import FORMAT_KEY, SHARD_FORMAT
+from vlmkit.data.readers.for_scorers import SCORING_KEY
 from vlmkit.data.readers.formats import PROMPT_KEY, parse
 from vlmkit.data.readers.record import BrokenFile, Record
 from vlmkit.data.readers.sources import DataSource
+from vlmkit.data.splits import held_out_bound
 from vlmkit.data.workers import in_chunks, map_on_cores
 
 _SHARD_SAMPLES, _SHARD_BYTES = 10_000, 2**30
@@ -45,6 +47,8 @@ class Written:
 
 
 def sources_to_prepare(data: DataConfig) -> list[tuple[str, DataSource]]:
+    if data.val_fraction and data.val_by == "image":
+        raise InputError("data.val_by=image has to see all samples first; prepare them whole, and hold out in training")
     splits = ["train"] if data.val_fraction else given_splits(data)
     sources = [(split, source) for split in splits for source in split_sources(data, split)]
     if any(source.weight not in (None, 1) or source.repeats != 1 for split, source in sources if split == "train"):
@@ -147,6 +151,8 @@ def _as_files(sample: Conversation, prompt: str | None) -> dict[str, bytes]:
         return name
 
     row = _as_row(sample.with_media(part_name)) | ({PROMPT_KEY: prompt} if prompt else {})
+    if sample.references or sample.columns:
+        row[SCORING_KEY] = json.dumps({"references": sample.references, "columns": sample.columns})
     return files | {"json": json.dumps(row, ensure_ascii=False).encode()}
 
 

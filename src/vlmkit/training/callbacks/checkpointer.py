@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, Trainer
 
 from vlmkit.base.process import STOP_SIGNALS, handling, stop_request
 from vlmkit.engine.ranks import from_all, was_validated
+from vlmkit.scoring.names import best_figure
 from vlmkit.training import callback_states
 from vlmkit.training.data_module import BadSamples
 from vlmkit.training.strategy import MegatronStrategy
@@ -53,19 +54,24 @@ class Checkpointer(Callback):
     def on_validation_batch_end(self, trainer: Trainer, *_: object) -> None:
         self._stop_if_asked(trainer)
 
+    on_answers = on_validation_batch_end
+
     def on_validation_end(self, trainer: Trainer, *_: object) -> None:
         self._has_validated = True
+        if trainer.sanity_checking:  # At step 0, where there is nothing to save.
+            return
         if self._saved_step == trainer.global_step:
             self._save_later_states(trainer)
         if trainer.should_stop:  # Also where a callback ends the run on seeing the results.
             self._save(trainer, background=False)
-        if not self._job.config.checkpoint.keep_best:
+        if not self._job.config.checkpoint.keeps_best:
             return
         self._strategy.finish_saving()
-        if trainer.is_global_zero:  # This step's loss was not known when it was saved.
-            self._job.run.prune(self._job.config.checkpoint)
-        best = from_all(self._job.run.best_saved() if trainer.is_global_zero else None)[0]
-        if self._module.validation_results()["loss"] < (best[0] if best else math.inf):
+        if trainer.is_global_zero:  # This step's figure was not known when it was saved.
+            self._job.run.prune(self._job.config)
+        best = from_all(self._job.run.best_saved(self._job.config) if trainer.is_global_zero else None)[0]
+        name, sign = best_figure(self._job.config)
+        if sign * self._module.validation_results().get(name, math.nan) < (best[0] if best else math.inf):
             self._save(trainer, background=not trainer.should_stop)
 
     def on_exception(self, trainer: Trainer, module: object, exception: BaseException) -> None:

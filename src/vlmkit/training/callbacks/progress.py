@@ -7,6 +7,7 @@ from lightning.pytorch import Callback, Trainer
 from tqdm import tqdm
 
 from vlmkit.base.text import Console
+from vlmkit.scoring.wording import describe_results
 from vlmkit.training.module import VisionLanguageModule
 
 _SECONDS_BETWEEN_LINES = 15
@@ -40,7 +41,10 @@ class Progress(Callback):
             self.say(f"step {metrics['step']}/{self._data.total_steps}: {status}")
 
     def on_validation_end(self, *_: object) -> None:
-        self.say(f"step {self._module.steps_trained}: validation {describe_results(self._module.validation_results())}")
+        validation = self._module.validation
+        self.say(f"step {self._module.steps_trained}: validation {describe_results(validation.results)}")
+        for warning in [*validation.faults(), *validation.warnings()]:
+            self.say(f"Warning: {warning}")
 
     def on_train_end(self, *_: object) -> None:
         if self._bar:
@@ -55,7 +59,24 @@ class Progress(Callback):
         self._console.out.flush()
 
 
-def describe_results(results: dict[str, float]) -> str:
-    exact = f", exact match {results['exact_match']:.1%}" if "exact_match" in results else ""
-    skipped = f", {results['skipped_samples']:,} skipped" if "skipped_samples" in results else ""
-    return f"loss {results['loss']:.4f}{exact} on {results['samples']:,} samples{skipped}"
+class ValidationProgress(Callback):
+    """A validation that is over in a moment shows nothing."""
+
+    def __init__(self, module: VisionLanguageModule, console: Console) -> None:
+        self._module, self._console, self._last_line = module, console, 0.0
+
+    def on_validation_start(self, *_: object) -> None:
+        self._last_line = time.monotonic()
+
+    def on_validation_batch_end(self, *_: object) -> None:
+        self._show("took the loss of", self._module.validation.totals.samples)
+
+    def on_answers(self, *_: object) -> None:
+        self._show("answered", len(self._module.validation.answered))
+
+    def _show(self, what: str, done: int) -> None:
+        if time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            total = self._module.validation.count
+            tqdm.write(f"validation: {what} {done:,} of {total:,} samples", file=self._console.out)
+            self._console.out.flush()

@@ -1,4 +1,4 @@
-"""Write into the run folder: metrics.jsonl, whose lines the loggers get too, the experts' load, answers and traces."""
+"""Write into the run folder: metrics.jsonl, whose lines the loggers get too, the experts' load, scores and traces."""
 
 import json
 import math
@@ -23,7 +23,7 @@ class MetricsWriter(Callback):
         self._module, self._run = module, module.job.run
 
     def on_train_start(self, trainer: Trainer, *_: object) -> None:
-        if trainer.is_global_zero:  # Steps after the checkpoint are about to be taken again.
+        if trainer.is_global_zero and trainer.global_step:  # Steps after the checkpoint are about to be taken again.
             kept = (line for line in self._run.read_metrics() if line["step"] <= trainer.global_step)
             write_whole(self._run.metrics, "".join(json.dumps(line) + "\n" for line in kept))
 
@@ -53,14 +53,21 @@ class ExpertLoadWriter(Callback):
             write_whole(self._module.job.run.expert_load, json.dumps({"step": trainer.global_step, "layers": layers}))
 
 
-class SampleWriter(Callback):
+class ScoreWriter(Callback):
+    """Keeps the scores of the start, of each checkpoint and of the latest validation, and that one's sample answers."""
+
     def __init__(self, module: VisionLanguageModule) -> None:
         self._module, self._run = module, module.job.run
 
-    def on_validation_epoch_end(self, trainer: Trainer, *_: object) -> None:
-        samples = self._module.examiner.examples()
-        if trainer.is_global_zero:
-            write_whole(self._run.samples, json.dumps({"step": self._module.steps_trained, "samples": samples}))
+    def on_validation_end(self, trainer: Trainer, *_: object) -> None:
+        run, step, validation = self._run, self._module.steps_trained, self._module.validation
+        if not trainer.is_global_zero:
+            return
+        validation.keep_scores("val")
+        for old in set(run.scored_steps("val")) - {0, step, *run.saved_steps()}:
+            run.sheet("val", old).unlink()
+        if validation.examples:
+            write_whole(run.samples, json.dumps({"step": step, "samples": validation.examples}))
 
 
 class Profile(Callback):

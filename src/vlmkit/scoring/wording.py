@@ -1,0 +1,48 @@
+"""Figures, as the terminal and the report spell them."""
+
+from collections.abc import Mapping
+
+from vlmkit.base.text import counted
+from vlmkit.scoring.names import PARSED, is_share
+from vlmkit.scoring.sheet import Sheet
+from vlmkit.scoring.statistics import Change, Estimate
+
+_COUNTS = {"cut": "cut", "skipped_samples": "skipped"}
+
+
+def spelled(name: str, value: float) -> str:
+    return f"{value:.1%}" if is_share(name) else f"{value:.4f}"
+
+
+def interval(name: str, of: Estimate) -> str:
+    return "" if of.low is None or of.high is None else f"{spelled(name, of.low)} to {spelled(name, of.high)}"
+
+
+def in_words(found: Change) -> str:
+    if not found.better + found.worse:
+        return "no change"
+    chance = "p < 0.001" if found.p < 0.001 else f"p = {found.p:.2g}"
+    return f"{found.verdict}, by more than noise ({chance})" if found.verdict else f"within noise ({chance})"
+
+
+def describe_results(results: Mapping[str, float]) -> str:
+    others = ("loss", "samples", "supervised_tokens", *_COUNTS)
+    names = ["loss", *(name for name in results if not (name in others or "." in name or name.endswith(PARSED)))]
+    figures = ", ".join(
+        f"{name.replace('exact_match', 'exact match')} {spelled(name, results[name])}" for name in names
+    )
+    counts = "".join(f", {results[name]:,} {word}" for name, word in _COUNTS.items() if results.get(name))
+    return f"{figures} on {results['samples']:,} samples{counts}"
+
+
+def before_and_after(before: Sheet, after: Sheet) -> str:
+    """Two lines, of the first figure that both have."""
+    if not (changes := after.changes_from(before)):
+        return "Before and after were judged on other samples; `vlmkit eval RUN_DIR --step 0` judges the start again."
+    name, found = next(iter(changes.items()))
+
+    def line(of: Estimate, step: int) -> str:
+        within = f" ({interval(name, of)})" if of.low is not None else ""
+        return f"{name} {spelled(name, of.mean)}{within} on {counted(of.count, 'sample')}, at step {step:,}"
+
+    return f"Before: {line(found.before, before.step)}\nAfter:  {line(found.after, after.step)}: {in_words(found)}"
