@@ -12,7 +12,8 @@ import yaml
 
 from vlmkit.base.errors import InputError
 from vlmkit.base.files import read_json
-from vlmkit.runs.run import Run
+from vlmkit.runs.run import SHEET_KINDS, Run
+from vlmkit.scoring.sheet import Sheet
 
 Point = tuple[int, float | None]  # A step and its value, which is None where it was not finite.
 
@@ -31,7 +32,12 @@ class ReportContent:
     config: str | None = None
     answers: dict[str, Any] | None = None  # As samples.json has them, with images as data URLs.
     expert_load: dict[str, Any] | None = None  # A `step`, and in `layers` each expert's tokens.
+    sheets: dict[str, list[Sheet]] = field(default_factory=dict)  # By kind: those of step 0 and of the last step.
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def last_step(self) -> int:
+        return self.series["step"][-1][0] if self.series else 0
 
 
 def read_content(run: Run) -> ReportContent:
@@ -51,6 +57,10 @@ def read_content(run: Run) -> ReportContent:
     content.config = optional(run.config, _config)
     content.answers = optional(run.samples, _answers)
     content.expert_load = optional(run.expert_load, _expert_load)
+    for kind in SHEET_KINDS:
+        steps = sorted({0, *run.scored_steps(kind)[-1:]})
+        if sheets := [sheet for step in steps if (sheet := optional(run.sheet(kind, step), _sheet)) and sheet.figures]:
+            content.sheets[kind] = sheets
     return content
 
 
@@ -87,6 +97,19 @@ def _answers(path: Path) -> dict[str, Any]:
     if not all(_IMAGE.fullmatch(image) for sample in samples for image in sample["images"]):
         raise ValueError
     return {"step": _count(written["step"]), "samples": samples}
+
+
+def _sheet(path: Path) -> Sheet:
+    sheet = Sheet.read(path)
+    for entry in sheet.entries.values():
+        if not all(map(_IMAGE.fullmatch, entry.images)):
+            raise ValueError
+        entry.scores = {name: each for name, each in entry.scores.items() if each is not None and abs(each) < _LARGEST}
+        entry.texts = {
+            name: list(map(str, each)) if name == "references" else str(each or "")
+            for name, each in entry.texts.items()
+        }
+    return sheet
 
 
 def _expert_load(path: Path) -> dict[str, Any]:

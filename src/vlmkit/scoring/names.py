@@ -48,6 +48,11 @@ def is_share(name: str) -> bool:
     return name.partition(".")[0].removesuffix(PARSED) in BUILT_IN
 
 
+def is_scorer(name: str) -> bool:
+    """Whether a result is a scorer's own mean, and not a count, the loss or one of its details."""
+    return not (name in _TAKEN or "." in name or (is_share(name) and name.endswith(PARSED)))
+
+
 def check_scorers(config: EvalConfig) -> None:
     names = list(map(_last_name, config.scorers))
     for target, name in zip(config.scorers, names, strict=True):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from vlmkit.base.text import counted
-from vlmkit.scoring.names import PARSED, is_share
+from vlmkit.scoring.names import is_scorer, is_share
 from vlmkit.scoring.sheet import Sheet
 from vlmkit.scoring.statistics import Change, Estimate
 
@@ -26,8 +26,7 @@ def in_words(found: Change) -> str:
 
 
 def describe_results(results: Mapping[str, float]) -> str:
-    others = ("loss", "samples", "supervised_tokens", *_COUNTS)
-    names = ["loss", *(name for name in results if not (name in others or "." in name or name.endswith(PARSED)))]
+    names = ["loss", *filter(is_scorer, results)]
     figures = ", ".join(
         f"{name.replace('exact_match', 'exact match')} {spelled(name, results[name])}" for name in names
     )

@@ -32,9 +32,9 @@ def register(subparsers: Any) -> None:
     parser.add_argument("--shard-gb", type=float, default=5, metavar="GB", help="the size of each file (default: 5)")
     parser.add_argument("--skip-logits", action="store_true", help="never load the whole model to compare its logits")
 
-    parser = add_command(subparsers, "report", report, "Write one HTML page of a run, finished or live.")
-    parser.add_argument("run_dir", metavar="RUN_DIR")
-    parser.add_argument("--out", metavar="FILE", help="where the page goes (default: RUN_DIR/report.html)")
+    parser = add_command(subparsers, "report", report, "Write one HTML page of a run, or that compares runs.")
+    parser.add_argument("run_dirs", nargs="+", metavar="RUN_DIR", help="finished or live")
+    parser.add_argument("--out", metavar="FILE", help="default: report.html, or comparison.html, in the first RUN_DIR")
 
     purpose = "Follow or stop a run."
     actions = subparsers.add_parser("jobs", help=purpose, description=purpose).add_subparsers(
@@ -78,9 +78,11 @@ def export(arguments: argparse.Namespace) -> int:
 
 
 def report(arguments: argparse.Namespace) -> int:
-    run = Run.open(typed_path("RUN_DIR", arguments.run_dir).resolve(), even_if_damaged=True)  # The page names damage.
-    out = typed_path("--out", arguments.out) if arguments.out else run.path / "report.html"
-    for warning in write_report(run, out):
+    folders = dict.fromkeys(typed_path("RUN_DIR", name).resolve() for name in arguments.run_dirs)
+    runs = [Run.open(folder, even_if_damaged=True) for folder in folders]  # The page names damage.
+    usual = runs[0].path / ("comparison.html" if runs[1:] else "report.html")
+    out = typed_path("--out", arguments.out) if arguments.out else usual
+    for warning in write_report(runs, out):
         print(f"Warning: {warning}", file=sys.stderr)
     print(f"Wrote {shown(out)}")
     return 0
