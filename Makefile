@@ -4,7 +4,7 @@ UV := .uv/bin/uv
 BIN := .venv/bin
 PYTEST := -m pytest --numprocesses 2 --dist worksteal -rs
 
-.PHONY: install demo lint test test-all test-faults test-gpu test-gpu-layouts test-te test-transformers4 bench pins
+.PHONY: install demo lint test test-all test-faults test-gpu test-gpu-layouts test-scorers test-te test-transformers4 bench pins
 
 install: .venv/.installed
 
@@ -20,7 +20,7 @@ lint: install
 test: install
 	$(BIN)/python $(PYTEST) -m "not exhaustive and not gpu and not te and not transformers4" $(ARGS)
 
-test-all: install .venv-transformers4/.installed
+test-all: install .venv-transformers4/.installed .venv-scorers/.installed
 	$(BIN)/python $(PYTEST) -m "not gpu and not te" $(ARGS)
 
 # Kills a rank or a launcher at 30 random moments. VLMKIT_FAULT_SEED picks others.
@@ -33,6 +33,9 @@ test-gpu: install
 
 test-gpu-layouts: install
 	$(BIN)/python -m pytest -rs -m gpu $(ARGS)
+
+test-scorers: install .venv-scorers/.installed
+	$(BIN)/python -m pytest -rs tests/scoring/test_scorers.py tests/scoring/test_against_peers.py $(ARGS)
 
 test-te: .venv-te/.installed
 	.venv-te/bin/python -m pytest -rs -m te $(ARGS)
@@ -72,6 +75,10 @@ endef
 	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(@D)
 	$(UV) pip sync --quiet --python $(@D) requirements/transformers4.txt
 	$(BIN)/python -c 'import site; print(*site.getsitepackages())' > $$(echo $(@D)/lib/*/site-packages)/dev.pth
+	touch $@
+
+.venv-scorers/.installed: requirements/scorers.txt | .venv/.installed
+	$(UV) pip install --quiet --no-deps --python $(BIN)/python --target $(@D) --requirement $<
 	touch $@
 
 .venv-swift/.installed: requirements/swift.txt | $(UV)

@@ -1,10 +1,12 @@
 """`vlmkit report`, judged by what an HTML parser finds in its page."""
 
 import base64
+import html
 import io
 import json
 import math
 import re
+import shutil
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -16,10 +18,11 @@ from PIL import Image
 from tests.support.commands import train_on_ranks, vlmkit
 from tests.support.runs import short_run, write_samples
 from tests.support.samples import write_jsonl
+from vlmkit.scoring.sheet import Entry, Sheet
 
 MARKUP = """</dd></pre></title><script>alert(1)</script><img src=x onerror="alert('2')"> &amp; <!-- {0}"""
 OUR_TAGS = """html meta title style h1 h2 p dl dt dd div small b i span pre figure figcaption article img
-    svg path text polygon polyline rect"""
+    svg g path text polygon polyline rect table thead tr th td mark"""
 
 
 class Page(HTMLParser):
@@ -185,7 +188,58 @@ def test_a_wrong_path_is_refused_and_nothing_is_replaced(run):
     assert json.loads((run / "manifest.json").read_text())["format"] == 1
 
 
+def write_sheet(run, step, figure, samples, kind="val"):
+    """Each sample is what was expected, the answer and its score."""
+    entries = {}
+    for number, (expected, answer, score) in enumerate(samples):
+        texts = {"source": f"{MARKUP}:{number}", "prompt": MARKUP, "expected": expected, "answer": answer}
+        entries[str(number)] = Entry({figure: score, f"{figure}_parsed": 1}, 1, texts, [image_url()])
+    Sheet(step, MARKUP, figure, [], entries).write(run / "scores" / f"{kind}_step_{step}.json")
+
+
+def test_the_page_opens_with_a_paired_verdict_and_shows_what_got_worse(run):
+    wanted = ["cat", MARKUP[:39]] * 6
+    write_sheet(run, 0, "exact_match", [(each, "?", number == 11) for number, each in enumerate(wanted)])
+    write_sheet(run, 9, "exact_match", [(each, each, 1) for each in wanted[:11]] + [(wanted[11], "Cat.", 0)])
+    page = report(run)
+    verdict = "exact_match went from 8.3% to 91.7%:\n   better, by more than noise (p = 0.0063)"  # 2 x 13 / 2**12
+    assert (
+        page.text.index(verdict) < page.text.index("The worst answers") < page.text.index("1 of 12 samples got worse")
+    )
+    assert len(page.named("article")) == 2 and {tag for tag, _ in page.tags} <= set(OUR_TAGS.split())
+    table = page.source[page.source.index('class="confusion"') :]
+    assert re.findall(r"<td[^>]*>(\d*)</td>", table) == ["5", "1", "", "", "6", ""]
+
+
+def test_wrong_fields_are_marked_and_boxes_are_drawn(run):
+    answer = json.dumps({"a": 1, "b": MARKUP, MARKUP: 1})
+    write_sheet(run, 1, "json_fields", [('{"a": 1, "b": 2, "c": 3}', answer, 0.3)])
+    page = report(run)
+    marked = list(map(html.unescape, re.findall("<mark>(.*?)</mark>", page.source)))
+    assert marked == [MARKUP, "(missing)", "1"] and {tag for tag, _ in page.tags} <= set(OUR_TAGS.split())
+    write_sheet(run, 1, "box_iou", [("[100, 200, 300, 600]", "[0, 0, 50, 70]", 0)], kind="eval")
+    drawn = [
+        [box["class"], *(float(box[key]) for key in ("x", "y", "width", "height"))] for box in report(run).named("rect")
+    ]
+    assert drawn == [["wanted", 100, 200, 200, 400], ["given", 0, 0, 50, 70]]
+
+
+def test_runs_are_overlaid_with_only_the_keys_in_which_they_differ(run):
+    other = shutil.copytree(run, run.with_name("other"))
+    for folder, rate, right in ((run, 1, 3), (other, 2, 4)):
+        config = {"optim": {"lr": rate, "clip": 77}, "name": f"{MARKUP}{rate}", "token": f"hush{rate}"}
+        (folder / "config.yaml").write_text(json.dumps(config))
+        write_jsonl(folder / "metrics.jsonl", [{"step": step, "loss": rate / step} for step in (1, 2)])
+        write_sheet(folder, 2, "anls", [("a", "a", number < right) for number in range(8)])
+    page = report(run, other, "--out", "both.html")
+    assert "from 37.5% to 50.0%" in page.text and "within noise (p = 1)" in page.text
+    assert len({line["points"] for line in page.named("polyline")}) == 2
+    assert {"optim.lr", f"{MARKUP}2"} <= set(page.texts) and "optim.clip" not in page.text and "hush" not in page.source
+    assert {tag for tag, _ in page.tags} <= set(OUR_TAGS.split())
+
+
 def test_it_loads_no_torch(run):
+    write_sheet(run, 1, "anls", [("a", "b", 0)])
     script = "import sys; from vlmkit.cli.main import main; sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", script, "report", run], check=True)
     assert "No step has ended yet" in Page(run / "report.html").text

@@ -95,7 +95,7 @@ def test_a_run_folder_has_its_documented_files_and_its_config_repeats_the_run(da
     words = ["train", *short_run(data, run, "train.steps=3", f"data.val={data}")]
     assert vlmkit(*words).status == 0
     names = {"config.yaml", "manifest.json", "metrics.jsonl", "checkpoints", "logs", "processor", "tensorboard"}
-    assert {path.name for path in run.iterdir()} == {*names, "samples.json", "roster.npz"}
+    assert {path.name for path in run.iterdir()} == {*names, "samples.json", "roster.npz", "scores"}
     assert list(tmp_path.glob("run*")) == [run]
     assert list(run.glob("tensorboard/events.out.tfevents.*")) and (run / "logs/rank_0.log").exists()
     manifest = json.loads((run / "manifest.json").read_text())
