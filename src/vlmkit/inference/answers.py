@@ -129,7 +129,7 @@ class Examiner:
 def _accepted(sample: Conversation, expected: str) -> list[str]:
     """Repeats stay, as they are annotators' votes."""
     listed = [each.strip() for each in sample.references]
-    return listed if expected.strip() in listed else [expected, *listed]
+    return listed if split_reasoning(expected)[1].strip() in listed else [expected, *listed]
 
 
 def _as_text(turns: list[Turn]) -> str:
