@@ -8,6 +8,7 @@ import statistics
 import typing
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torchmetrics.functional.text import char_error_rate, squad
@@ -81,7 +82,8 @@ def test_anls_is_that_of_its_package():
 def test_vqa_accuracy_is_that_of_lmms_eval():
     words = theirs("lmms_eval/tasks/_task_utils/vqa_eval_metric.py", "EvalAIAnswerProcessor")
     judge = theirs("lmms_eval/tasks/textvqa/utils.py", "textvqa_process_results", EvalAIAnswerProcessor=words)
-    contractions = [(short, [whole] * 10) for short, whole in words.CONTRACTIONS.items()]
+    # This peer splits off "'s" before it looks a word up, and VQA's own script does not.
+    contractions = [(short, [whole] * 10) for short, whole in words.CONTRACTIONS.items() if "'s" not in short + whole]
     assert_agree(
         "vqa_accuracy",
         [*phrases(10), *contractions],
@@ -99,7 +101,7 @@ def test_relaxed_accuracy_is_that_of_lmms_eval():
 
 @pytest.mark.exhaustive
 def test_choice_is_mmmus_in_lmms_eval():
-    parse = theirs("lmms_eval/tasks/_task_utils/mmmu_mcq_utils.py", "parse_mmmu_multi_choice_response")
+    parse = theirs("lmms_eval/tasks/_task_utils/mmmu_mcq_utils.py", "parse_mmmu_multi_choice_response", np=np)
     options = {"A": "red", "B": "green", "C": "dark blue", "D": "white"}
     prompt = "Colour?\n" + "\n".join(f"{letter}. {text}" for letter, text in options.items())
     forms = (
