@@ -69,6 +69,7 @@ def _without(round_: Round, numbers: Collection[int]) -> Round:
 class _Text(NamedTuple):
     outline: PackedBatch
     sources: list[str]
+    numbers: list[int]
     failures: Failures
     uses: list[Use]  # Of the outline's images.
     pooled: list[list[Use]]  # Of each rank of the pool. They count samples whose text fails, as the others cannot tell.
@@ -105,7 +106,8 @@ class _Reader:
                 except SampleError as error:
                     failures[number] = sample.problem(error)
         uses = [use for use in pooled[place] if use.sample not in failures]
-        return _Text(self.encoder.batch(encoded), sources, failures, uses, pooled)
+        numbers = [number for row in round_[place] for number in row if number not in failures]
+        return _Text(self.encoder.batch(encoded), sources, numbers, failures, uses, pooled)
 
     def orders(self, texts: list[_Text]) -> list[tuple[Order, range]]:
         """Return what each micro-batch loads, and the span that it is part of, which may be empty."""
@@ -187,8 +189,7 @@ class StepBatch:
     @property
     def own_numbers(self) -> list[int]:
         """The number of each sample in the micro-batches."""
-        hand = (_without(rows, text.failures) for rows, text in zip(self._hand, self._texts, strict=True))
-        return [number for rows in hand for row in rows for number in row]
+        return [number for text in self._texts for number in text.numbers]
 
     def leave_out(self, numbers: Collection[int]) -> None:
         for number in self.failures.keys() & numbers:
