@@ -53,8 +53,8 @@ def write_split(out: Path, split: str, count: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--train", type=int, default=48, help="how many receipts to train on")
-    parser.add_argument("--test", type=int, default=24, help="how many to judge by")
+    parser.add_argument("--train", type=int, default=32, help="how many receipts to train on")
+    parser.add_argument("--test", type=int, default=16, help="how many to judge by")
     arguments = parser.parse_args()
     write_split(arguments.out, "train", arguments.train)
     write_split(arguments.out, "test", arguments.test)

@@ -15,7 +15,7 @@ _ENDINGS = {
     "n't": "ai are ca could did does do had has have is might must need ought sha should was were wo would",
     "n't've": "could had might should would",
     "'ve": "could might must not should they we what where who would you",
-    "'d": "he how it someone something there they where who you",
+    "'d": "he how it somebody someone something there they where who you",
     "'d've": "he it she somebody someone something there they we who you y'all",
     "'ll": "how it somebody someone something they what who why you y'all",
     "'re": "there they what why you",
