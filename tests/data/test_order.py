@@ -17,6 +17,7 @@ from vlmkit.base.errors import InputError
 from vlmkit.data import order
 from vlmkit.data.loader import Share, StepLoader
 from vlmkit.data.order import Cursor, Quota, RowPlan, deal
+from vlmkit.data.pools import Costs
 
 
 def numbered(name, count, start=0):
@@ -179,15 +180,19 @@ def test_no_code_or_pickle_in_a_dataset_is_run(qwen):
 
 @pytest.mark.parametrize("ranks", [8, 64, 512])
 def test_with_four_rows_each_the_slowest_rank_is_within_5_percent_of_the_mean(ranks):
-    lengths, costs, flops = _mix()
-    assert (
-        slowest_over_mean(lengths, costs, flops, ranks, 4) < 1.05 < slowest_over_mean(lengths, lengths, flops, ranks, 4)
-    )
+    job, mix = _mix()
+    by_tokens = mix._replace(guessed=Costs(0 * mix.lengths, mix.lengths))
+    assert slowest_over_mean(job, mix, ranks, 4, False) < 1.05 < slowest_over_mean(job, by_tokens, ranks, 4, False)
+
+
+def test_with_one_row_each_pooled_towers_keep_the_slowest_of_64_ranks_within_10_percent():
+    assert slowest_over_mean(*_mix(), 64, 1) < 1.1 < 1.5 < slowest_over_mean(*_mix(), 64, 1, False)
 
 
 @functools.cache
 def _mix():
-    return heavy_tailed_mix(make_job("recipe=qwen3_vl_2b", "data.max_pixels=null"), 8000)
+    job = make_job("recipe=qwen3_vl_2b", "data.max_pixels=null")
+    return job, heavy_tailed_mix(job, 8000)
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "llama4", "mllama", "smolvlm"])

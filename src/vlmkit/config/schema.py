@@ -131,6 +131,7 @@ class TrainConfig:
     stall_seconds: int = at_least(0, 1800)
     cache_features: Any = field(default=False, metadata=SWITCH)  # Without a recipe it is `auto`.
     feature_cache_gb: float = at_least(0, 20.0)
+    pool_towers: Any = field(default="auto", metadata=SWITCH)
 
 
 @dataclass

@@ -26,12 +26,14 @@ from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.data.encoding.visuals import Visual, key_of
 from vlmkit.data.order import Cursor, Row, RowPlan, deal
 from vlmkit.data.parcels import made_ahead
+from vlmkit.data.pools import MOST_PATCHES, Costs, Hand, has_room, pool_time, pooled
 from vlmkit.data.repeats import Use, distinct, spans
 from vlmkit.data.tower_input import Failures, ImageReader, ImageStream, Order, SharedImages, Sharing, Span, TowerInput
 from vlmkit.data.workers import check_room_for
 
 Rows = list[Row]  # A micro-batch's.
 Round = list[Rows]  # The micro-batches that the ranks of a pool run at one time.
+_LEAST_GAIN, _STEPS_TO_JUDGE_BY = 1.1, 10
 _KEY_THREADS = 8  # Of the text's worker, which would otherwise wait for one file after another.
 
 
@@ -44,7 +46,7 @@ class Share:
     rank: int = 0
     ranks: int = 1
     micro_batch_multiple: int = 1
-    costs: np.ndarray | None = None  # Of each sample; without them, its length stands in.
+    costs: Costs | None = None  # Of each sample; without them, its length stands in.
     patch_shards: range | None = None  # Those of a micro-batch's patches that it takes, if not all.
     pool: int = 1  # So many consecutive ranks share their towers' work.
 
@@ -55,11 +57,33 @@ class Share:
 
     def of(self, rows: list[Row], corpus: Corpus) -> list[Round]:
         """Collectives must match, so all ranks get as many micro-batches, some empty in a short step."""
-        hands = deal(rows, corpus.lengths if self.costs is None else self.costs, self.ranks)
+        hands = self.hands(rows) if self.costs else deal(rows, corpus.lengths, self.ranks)
         rounds = math.ceil(len(rows) / (self.ranks * self.micro_batch * self.micro_batch_multiple))
         starts = range(0, rounds * self.micro_batch_multiple * self.micro_batch, self.micro_batch)
-        pooled = ([hands[self.rank + mate][at : at + self.micro_batch] for mate in self.mates] for at in starts)
-        return [_without(each, corpus.lost) for each in pooled]
+        whole = ([hands[self.rank + mate][at : at + self.micro_batch] for mate in self.mates] for at in starts)
+        return [_without(each, corpus.lost) for each in whole]
+
+    def hands(self, rows: list[Row]) -> list[Hand]:
+        """Return each rank's rows."""
+        assert self.costs
+        hands = deal(rows, self._whole_costs, self.ranks)
+        return pooled(hands, self.costs, self.pool) if 1 < self.pool < self.ranks else hands
+
+    @functools.cached_property
+    def _whole_costs(self) -> np.ndarray:
+        assert self.costs
+        return self.costs.tower + self.costs.decoder
+
+    def with_pool_that_repays(self, size: int, plan: RowPlan) -> "Share":
+        """A pool's ranks trade heads in each layer of the tower, which a few percent would not make up for."""
+        steps = [rows for rows, _ in itertools.islice(plan.steps(Cursor(), self.global_batch), _STEPS_TO_JUDGE_BY)]
+        wider = replace(self, pool=size)
+        return wider if _LEAST_GAIN * sum(map(wider._time, steps)) < sum(map(self._time, steps)) else self
+
+    def _time(self, rows: list[Row]) -> float:
+        assert self.costs
+        pools = itertools.batched(self.hands(rows), self.pool)
+        return max(pool_time(hands, self.costs, self.micro_batch) for hands in pools)
 
 
 def _without(round_: Round, numbers: Collection[int]) -> Round:
@@ -82,7 +106,7 @@ class _Reader:
         self.corpus, self.encoder, self._mates = corpus, encoder, share.mates
         shards = range(encoder.form.shards) if share.patch_shards is None else share.patch_shards
         self.sharing = sharing if shards else None
-        self.images = ImageReader(self._sample, encoder, shards, share.mates, sharing and sharing.store)
+        self.images = ImageReader(self._sample, encoder, shards, sharing.store if sharing else None)
         self._readers: dict[int, Any] = {}  # By process, since forked workers would share a file position.
 
     def texts(self, rounds: list[Round], mapping: Callable[..., Iterator[str]] = map) -> list[_Text]:
@@ -94,7 +118,7 @@ class _Reader:
 
     def text(self, round_: Round, mapping: Callable[..., Iterator[str]] = map) -> _Text:
         samples = [{number: self._sample(number) for row in rows for number in row} for rows in round_]
-        pooled = [self._uses(rows, own, mapping) for rows, own in zip(round_, samples, strict=True)]
+        of_ranks = [self._uses(rows, own, mapping) for rows, own in zip(round_, samples, strict=True)]
         place = self._mates.index(0)
         encoded: list[list[Any]] = [[] for _ in round_[place]]
         sources, failures = [], {}
@@ -105,24 +129,32 @@ class _Reader:
                     sources.append(sample.source)
                 except SampleError as error:
                     failures[number] = sample.problem(error)
-        uses = [use for use in pooled[place] if use.sample not in failures]
+        uses = [use for use in of_ranks[place] if use.sample not in failures]
         numbers = [number for row in round_[place] for number in row if number not in failures]
-        return _Text(self.encoder.batch(encoded), sources, numbers, failures, uses, pooled)
+        return _Text(self.encoder.batch(encoded), sources, numbers, failures, uses, of_ranks)
 
     def orders(self, texts: list[_Text]) -> list[tuple[Order, range]]:
         """Return what each micro-batch loads, and the span that it is part of, which may be empty."""
         orders = [(Order(text.uses), range(0)) for text in texts]
         if not self.sharing:
             return orders
-        rounds = [[use for uses in text.pooled for use in uses] for text in texts]
+        pool, counted = self._mates, self.sharing.most_patches
+        patches = [[sum(use.patches for use in uses) for uses in text.pooled] for text in texts]
         # No more is held than the heaviest micro-batch would take alone, or than the planner has counted.
-        heaviest = max(sum(use.patches for use in uses) for uses in rounds)
-        most = self.sharing.most_patches and max(self.sharing.most_patches * len(self._mates), heaviest)
-        for span in spans(rounds, most):
+        most = max(counted, *map(max, patches))
+        if len(pool) > 1 and has_room(patches, counted):
+            most *= MOST_PATCHES * len(pool)
+        else:
+            pool = range(1)
+        of_ranks = [[text.pooled[self._mates.index(mate)] for mate in pool] for text in texts]
+        rounds = [[use for uses in each for use in uses] for each in of_ranks]
+        for span in spans(rounds, most if self.sharing.keeps_order else 0):
             uses = [use for place in span for use in rounds[place]]
-            if self.sharing.store or len(self._mates) > 1 or len(distinct(uses)) < len(uses):
+            if self.sharing.store or len(pool) > 1 or len(distinct(uses)) < len(uses):
+                shown = zip(*(of_ranks[place] for place in span), strict=True)
+                first = Order(uses, pool, [{use.key for each in own for use in each} for own in shown])
                 for place in filter(rounds.__getitem__, span):
-                    orders[place] = Order(uses, is_shared=True) if place == span.start else Order(), span
+                    orders[place] = first if place == span.start else Order(), span
         return orders
 
     def _uses(self, rows: Rows, samples: dict[int, Conversation], mapping: Callable[..., Iterator[str]]) -> list[Use]:
@@ -163,10 +195,8 @@ class StepBatch:
         load: Callable[[torch.device], Patches]
         orders = self._reader.orders(self._texts)
         for place, (text, (order, span)) in enumerate(zip(self._texts, orders, strict=True), first):
-            if order.is_shared:
-                of_ranks = zip(*(self._texts[each].pooled for each in span), strict=True)
-                wanted = [{use.key for uses in own for use in uses} for own in of_ranks]
-                shared = Span(self._stream, range(place, place + len(span)), order, wanted, self.failures)
+            if order.pool:
+                shared = Span(self._stream, range(place, place + len(span)), order, self.failures)
             if span:
                 load = SharedImages(shared, place, text.uses)
             else:

@@ -4,7 +4,7 @@ import copy
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,7 +24,8 @@ Failures = dict[int, Problem]  # By the sample's number.
 class Sharing:
     """How far one pass of the tower may serve several uses of an image."""
 
-    most_patches: float = 0  # That may be held from one micro-batch to a later one.
+    most_patches: float = 0  # That the planner has counted for a micro-batch.
+    keeps_order: bool = True  # Whether the micro-batches run as they come, so that one may serve a later one.
     store: FeatureStore | None = None
 
 
@@ -32,7 +33,10 @@ class Order(NamedTuple):
     """What to load in a micro-batch's turn."""
 
     uses: Sequence[Use] = ()
-    is_shared: bool = False  # Each image once, and none that the store has. Otherwise each use, in its place.
+    # With none, each use is loaded in its place. Otherwise these data-parallel ranks, counted from this one, together
+    # encode each image once, and none that the store has.
+    pool: range = range(0)
+    wanted: Sequence[set[str]] = ()  # The keys that each of them shows.
 
 
 class TowerInput(NamedTuple):
@@ -46,37 +50,31 @@ class TowerInput(NamedTuple):
 
 class ImageReader:
     def __init__(
-        self,
-        sample: Callable[[int], Conversation],
-        encoder: ChatTaskEncoder,
-        shards: range,
-        pool: range,
-        store: FeatureStore | None,
+        self, sample: Callable[[int], Conversation], encoder: ChatTaskEncoder, shards: range, store: FeatureStore | None
     ) -> None:
-        """`shards` are this rank's of a micro-batch. `pool` is counted from this data-parallel rank."""
+        """`shards` are this rank's of a micro-batch."""
         self._sample, self.encoder, self.shards, self.store = sample, encoder, shards, store
-        self._pool_encoder, first = copy.copy(encoder), -pool.start * encoder.form.shards
-        self._pool_encoder.form = replace(encoder.form, shards=encoder.form.shards * len(pool), min_length=1)
-        self._pool_shards = range(first + shards.start, first + shards.stop)
 
     def read(self, order: Order) -> TowerInput:
-        if not order.is_shared:
+        if not order.pool:
             return self.each_use(order.uses, self.shards)
         found = {use.key: self.store.read(use.key) for use in distinct(order.uses)} if self.store else {}
-        return self.lacking(order.uses, {key: rows for key, rows in found.items() if rows is not None}, {})
+        return self.lacking(order, {key: rows for key, rows in found.items() if rows is not None}, {})
 
     def each_use(self, uses: Sequence[Use], shards: range) -> TowerInput:
         return self._input(self.encoder, list(uses), shards, {})
 
     def lacking(
-        self, uses: Sequence[Use], stored: dict[str, torch.Tensor], decoded: Mapping[Use, list[PixelRun]]
+        self, order: Order, stored: dict[str, torch.Tensor], decoded: Mapping[Use, list[PixelRun]]
     ) -> TowerInput:
         """Each image once, but for those that are `stored`. What has been `decoded` is not decoded again."""
-        held = [use for use in distinct(uses) if use.key not in stored]
-        made = self._input(self._pool_encoder, held, self._pool_shards, decoded)
+        held = [use for use in distinct(order.uses) if use.key not in stored]
+        encoder, each = copy.copy(self.encoder), self.encoder.form.shards
+        encoder.form, first = replace(encoder.form, shards=each * len(order.pool)), each * order.pool.index(0)
+        made = self._input(encoder, held, range(first + self.shards.start, first + self.shards.stop), decoded)
         if made.failures:  # Each sample that shows a bad image is named, with its own name for the image.
             suspects = {use.key for use in held if use.sample in made.failures}
-            others = [use for use in uses if use.key in suspects and use.sample not in made.failures]
+            others = [use for use in order.uses if use.key in suspects and use.sample not in made.failures]
             made.failures.update(self.each_use(others, range(self.encoder.form.shards)).failures)
         return made._replace(stored=stored)
 
@@ -141,9 +139,7 @@ class Span:
     stream: ImageStream
     places: range
     order: Order
-    wanted: list[set[str]]  # The keys that each data-parallel rank of the pool shows.
     failures: Failures
-    features: Any = None  # The engine's, until the last one's turn.
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from vlmkit.data.feature_store import FeatureStore
 from vlmkit.data.loader import Share, StepLoader
 from vlmkit.data.order import Cursor, RowPlan
 from vlmkit.data.roster import trained_on
+from vlmkit.data.pools import Costs
 from vlmkit.data.tower_input import Sharing
 from vlmkit.engine.inputs import (
     checked_corpora,
@@ -24,7 +25,7 @@ from vlmkit.engine.inputs import (
     training_plan,
 )
 from vlmkit.job.job import Job
-from vlmkit.planning.layout import micro_batch_multiple
+from vlmkit.planning.layout import micro_batch_multiple, tower_pool
 from vlmkit.planning.work import assumed_work, sample_costs
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ class ChatData:
                 log.warning("skipped %s", problem)
         self.train_workers, self.val_workers = ExitStack(), ExitStack()  # Closing one ends them.
         self.needs_all_pixels = False  # On every rank, and not only those of its own part of the tower.
+        self.caches_features = False
         self.feature_store: Callable[[], FeatureStore | None] = lambda: None  # Asked once the weights are loaded.
         self.cursor, self.steps_taken = Cursor(), 0  # Where the training loader starts.
         self.total_steps = total_steps(job.config, train) if train else 0
@@ -99,20 +101,32 @@ class ChatData:
     def _loader(self, index: Corpus, plan: RowPlan) -> StepLoader:
         config, layout = self.job.config, self.job.layout
         rank = parallel_state.get_data_parallel_rank()
-        costs = sample_costs(self.job, index.lengths, index.image_tokens()) if layout.dp > 1 else None
-        share = Share(
-            config.train.global_batch, config.train.micro_batch, rank, layout.dp, micro_batch_multiple(layout), costs
-        )
+        train, sharing = config.train, self._sharing()
+        share = Share(train.global_batch, train.micro_batch, rank, layout.dp, micro_batch_multiple(layout))
+        if layout.dp > 1:
+            costs = Costs(*sample_costs(self.job, index.lengths, index.image_tokens()))
+            share = balanced(share, self.job, costs, plan, self.caches_features, may_pool=sharing is not None)
         if layout.world > 1 and not self.needs_all_pixels:
             shard = parallel_state.get_tensor_and_context_parallel_rank()
             has_tower = parallel_state.get_pipeline_model_parallel_rank() == 0
             share = replace(share, patch_shards=range(shard, shard + has_tower))
         workers, pinned = config.data.workers or 0, config.launcher.accelerator == "cuda"
-        return StepLoader(index, self.encoder, plan, share, workers, pinned, self._sharing())
+        return StepLoader(index, self.encoder, plan, share, workers, pinned, sharing)
 
     def _sharing(self) -> Sharing | None:
         if self.needs_all_pixels:  # A user's step may change each use of an image in its own way.
             return None
+        config, architecture = self.job.config, self.job.architecture
+        counted = assumed_work(config, architecture)
         # A user's objective may run the micro-batches in another order.
-        most = 0 if self.job.config.objective else assumed_work(self.job.config, self.job.architecture).images.patches
-        return Sharing(most, self.feature_store())
+        return Sharing(counted.images.patches, not config.objective, self.feature_store())
+
+
+def balanced(share: Share, job: Job, costs: Costs, plan: RowPlan, is_cached: bool, may_pool: bool) -> Share:
+    """Return the share with the costs to deal by, and with the towers pooled if that is wanted."""
+    if is_cached:
+        return replace(share, costs=costs._replace(tower=0 * costs.tower))
+    share, size = replace(share, costs=costs), tower_pool(job.config, job.architecture, job.layout) if may_pool else 1
+    if size == 1 or job.config.train.pool_towers is True:
+        return replace(share, pool=size)
+    return share.with_pool_that_repays(size, plan)

@@ -14,7 +14,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from vlmkit.base.errors import InputError, RunError
 from vlmkit.data.batch import PackedBatch
-from vlmkit.engine.features import with_features
+from vlmkit.engine.features import ImageFeatures
 from vlmkit.engine.inputs import parameter_dtype
 from vlmkit.engine.optimizer import ShardedAdamW
 from vlmkit.engine.starting_weights import Fill
@@ -97,6 +97,7 @@ class Engine:
             for chunk in self.chunks:
                 transform(chunk)
         self.parameters = placed_parameters(self.chunks) + adapter_parameters(self.chunks)
+        self.images = ImageFeatures(job, self.chunks[0])
         self.wrapped: list[Any] = list(self.chunks)
         self.expert_tokens: dict[int, list[int]] = {}  # Of the last step, by layer and expert, over all ranks.
         self.batches: Sequence[PackedBatch] = []  # The last step's micro-batches, as the objective prepared them.
@@ -172,6 +173,7 @@ class Engine:
 
     def _run_schedule(self, batches: Sequence[PackedBatch], loss_scale: torch.Tensor | None) -> list[Loss]:
         """Return a loss for each micro-batch on the last stage, and none elsewhere."""
+        self.images.spared.clear()
         iterators = [map(functools.partial(self._data_step, chunk), batches) for chunk in self.chunks]
 
         def shape_into(micro_batch: int, chunk: int) -> Shape:
@@ -226,7 +228,7 @@ class Engine:
         if self.functions.may_read_pixels:
             batch = batch.with_images(torch.device("cpu"))
         elif chunk.pre_process:
-            batch = with_features(batch, chunk, self.job.architecture)
+            batch = self.images.into(batch)
         moved = self.functions.data_step(batch, self.grid.device)
         if (len(moved.tokens), moved.image_slots.before_shard) != (len(batch.tokens), batch.image_slots.before_shard):
             raise RunError("the data step changed a batch's length or image slots, which other ranks rely on")

@@ -1,83 +1,128 @@
-"""Give micro-batches the features of images that they share with each other, or that the feature cache holds.
+"""Give micro-batches the features of images that they share, that a pool of ranks encodes, or that the cache holds.
 
 The tower runs once for a span of micro-batches, in the first one's turn. If it trains, the earlier ones add up their
 gradients of its output, and the last one's backward pass takes the sum through it.
 """
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from megatron.core import tensor_parallel
 
 from vlmkit.data.batch import PackedBatch
 from vlmkit.data.repeats import Use, distinct
 from vlmkit.data.tower_input import SharedImages, Span, TowerInput
-from vlmkit.models.architecture import Architecture
+from vlmkit.engine.ranks import patience
+from vlmkit.job.job import Job
 from vlmkit.models.vision_language import VisionLanguageModel
 from vlmkit.nn.layers import trains
-from vlmkit.parallel.groups import Grid
-from vlmkit.parallel.sequence import gather_shards, own_shard, take
+from vlmkit.nn.rows import copied_rows
+from vlmkit.parallel.groups import Grid, pool_grid
+from vlmkit.parallel.sequence import own_shard, take
+from vlmkit.planning.layout import tower_pool
+from vlmkit.specs.costs import ImageWork
 
 
-def with_features(batch: PackedBatch, model: VisionLanguageModel, architecture: Architecture) -> PackedBatch:
-    """Return an outline with what the model needs of its images, on the device: their features, or their pixels."""
-    shared, grid = batch.images.load, model.grid
-    if not isinstance(shared, SharedImages):
-        return batch.with_images(grid.device)
-    span, is_last = shared.span, shared.place == shared.span.places[-1]
-    if shared.place == span.places.start:
-        span.features = SpanFeatures(span, model, architecture)
-    features = span.features.of(shared.uses, batch, is_last)
-    if is_last:
-        span.features = None
-    return replace(batch, images=replace(batch.images, encoded=features))
+class _SpanRows:
+    """The features of the images that this rank's micro-batches of a span show."""
 
+    def __init__(self, stored: dict[str, torch.Tensor], fresh: torch.Tensor | None, sizes: dict[str, int]) -> None:
+        self._stored, self._fresh, self._sizes = stored, fresh, sizes
+        self._stand_in = None if fresh is None else fresh.detach().requires_grad_(fresh.requires_grad)
 
-class SpanFeatures:
-    def __init__(self, span: Span, model: VisionLanguageModel, architecture: Architecture) -> None:
-        reader, grid = span.stream.reader, model.grid
-        self._model, self._by_patch = model, bool(architecture.decoder.cross_layers)
-        self._projects_later = bool(reader.store) and trains(model.projector)
-        made = _agreed(span, grid)
-        self._stored = {key: rows.to(grid.device, non_blocking=True) for key, rows in made.stored.items()}
-        self._held, self._output, self._stand_in = made.held, None, None
-        if not made.held:
-            return
-        batch = made.batch.to(grid.device)
-        output = model.vision_model(replace(batch, images=reader.on_device(made._replace(batch=batch), grid.device)))
-        rows = _as_rows(output, architecture.tower.output_width) if self._projects_later else model.projected(output)
-        self._output = gather_shards(rows, grid)
-        self._stand_in = self._output.detach().requires_grad_(self._output.requires_grad)
-        writes = own_shard(grid).start == 0 or grid.device.index == 0  # One on each node, which may have its own disk.
-        if reader.store and _on_all([made.is_sound], grid)[0] and writes:
-            reader.store.write(self._by_key(self._output)[0])
-
-    def of(self, uses: Sequence[Use], batch: PackedBatch, is_last: bool) -> torch.Tensor:
-        """Return what the model's `image_features` would."""
+    def of(self, uses: Sequence[Use], is_last: bool) -> torch.Tensor:
         pieces, nothing = self._stored, [rows[:0] for rows in itertools.islice(self._stored.values(), 1)]
-        if self._output is not None and self._stand_in is not None:
-            if is_last and (stand_in := self._stand_in).requires_grad:
-                self._output.register_hook(lambda own: own if stand_in.grad is None else own + stand_in.grad)
-            fresh, rest = self._by_key(self._output if is_last else self._stand_in)
-            pieces, nothing = pieces | fresh, [rest[:0]]  # Other ranks wait for this one's backward pass.
-        rows, grid = torch.cat([*(pieces[use.key] for use in uses), *nothing]), self._model.grid
+        if self._fresh is not None and (stand_in := self._stand_in) is not None:
+            if is_last and stand_in.requires_grad:
+                self._fresh.register_hook(lambda own: own if stand_in.grad is None else own + stand_in.grad)
+            # The empty piece ties even a micro-batch of text to the tower, whose other ranks wait for its gradient.
+            *fresh, empty = (self._fresh if is_last else stand_in).split([*self._sizes.values(), 0])
+            pieces, nothing = pieces | dict(zip(self._sizes, fresh, strict=True)), [empty]
+        return torch.cat([*(pieces[use.key] for use in uses), *nothing])
+
+
+class ImageFeatures:
+    """All ranks build it together. Only the first stage's is asked."""
+
+    def __init__(self, job: Job, model: VisionLanguageModel) -> None:
+        self._model, self._grid, self._tower = model, model.grid, job.architecture.tower
+        self._by_patch = bool(job.architecture.decoder.cross_layers)  # Whether each patch is a feature.
+        size = tower_pool(job.config, job.architecture, job.layout)
+        self._pool_grid = pool_grid(model.grid, size, patience(job)) if size > 1 else model.grid
+        self._rows: _SpanRows | None = None  # Of the span under way.
+        self.spared: list[ImageWork] = []  # Its sum is what the micro-batches show, less what the tower did for them.
+
+    def into(self, batch: PackedBatch) -> PackedBatch:
+        """Return an outline with what the model needs of its images, on the device: their features, or their pixels."""
+        shared, grid = batch.images.load, self._grid
+        if not isinstance(shared, SharedImages):
+            return batch.with_images(grid.device)
+        span, is_last = shared.span, shared.place == shared.span.places[-1]
+        projects_later = bool(span.stream.reader.store) and trains(self._model.projector)
+        if shared.place == span.places.start:
+            self._rows = self._encode(span, projects_later)
+        assert self._rows
+        rows = self._rows.of(shared.uses, is_last)
+        if is_last:
+            self._rows = None
+        self._spare(batch, 1, projects_later)
+
         shards = grid.layout.sequence_shards
         length = len(batch.images.pixels) if self._by_patch else -(-max(len(rows), 1) // shards) * shards
         if length > len(rows):
             rows = F.pad(rows, (0, 0) * (rows.ndim - 1) + (0, length - len(rows)))
         own = take(rows, own_shard(grid), grid)
-        if not self._projects_later:
-            return own
-        return self._model.projected(own if own.ndim == 2 else [level.contiguous() for level in own.unbind(1)])
+        if projects_later:
+            own = self._model.projected(own if own.ndim == 2 else [level.contiguous() for level in own.unbind(1)])
+        return replace(batch, images=replace(batch.images, encoded=own))
 
-    def _by_key(self, output: torch.Tensor) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
-        """Return each image's rows, and the padding."""
-        sizes = [use.patches if self._by_patch else use.features for use in self._held]
-        *pieces, rest = output.split([*sizes, len(output) - sum(sizes)])
-        return {use.key: piece for use, piece in zip(self._held, pieces, strict=True)}, rest
+    def _encode(self, span: Span, projects_later: bool) -> _SpanRows:
+        reader, order, device, tower = span.stream.reader, span.order, self._grid.device, self._model.vision_model
+        made = _agreed(span, self._grid)
+        stored = {key: rows.to(device, non_blocking=True) for key, rows in made.stored.items()}
+        if not made.held:
+            return _SpanRows(stored, None, {})
+        batch, is_pooled = made.batch.to(device), len(order.pool) > 1
+        self._spare(batch, -1 / len(order.pool), projects_later)
+        with tower.pooled_over(self._pool_grid) if is_pooled else contextlib.nullcontext():
+            output = tower(replace(batch, images=reader.on_device(made._replace(batch=batch), device)))
+        shard = _as_rows(output, self._tower.output_width) if projects_later else self._model.projected(output)
+
+        sizes = {use.key: use.patches if self._by_patch else use.features for use in made.held}
+        wanted = [np.repeat([key in keys for key in sizes], list(sizes.values())) for keys in order.wanted]
+        rows = _fetched(shard, wanted, (self._pool_grid if is_pooled else self._grid).decoder.tp_cp)
+        sizes = {key: size for key, size in sizes.items() if key in order.wanted[order.pool.index(0)]}
+        writes = own_shard(self._grid).start == 0 or device.index == 0  # One on each node, which may have its own disk.
+        if reader.store and _on_all([made.is_sound], self._grid)[0] and writes:
+            reader.store.write(dict(zip(sizes, rows.split(list(sizes.values())), strict=True)))
+        return _SpanRows(stored, rows, sizes)
+
+    def _spare(self, batch: PackedBatch, times: float, projects_later: bool) -> None:
+        work = self._tower.batch_work(batch)
+        # Cross-attention's keys are counted by the features too, and are made for each use.
+        features = 0 if projects_later or self._by_patch else work.features
+        self.spared.append(ImageWork(times * work.patches, times * features, times * work.tower_pairs))
+
+
+def _fetched(shard: torch.Tensor, wanted: list[np.ndarray], group: dist.ProcessGroup) -> torch.Tensor:
+    """Return the rows that this rank wants, of a sequence that the group holds in shards.
+
+    `wanted` has a mask for each data-parallel rank in the group. It ends where the sequence's padding begins.
+    """
+    if group.size() == 1:
+        return shard[: len(wanted[0])]
+    masks = np.pad(wanted, ((0, 0), (0, len(shard) * group.size() - len(wanted[0]))))
+    masks = masks.repeat(group.size() // len(wanted), axis=0).reshape(group.size(), group.size(), -1)  # To, from, row.
+    sent, received = masks[:, group.rank()], masks[group.rank()]
+    index = torch.from_numpy(sent.nonzero()[1].copy()).to(shard.device, non_blocking=True)
+    counts = received.sum(axis=1).tolist(), sent.sum(axis=1).tolist()
+    return tensor_parallel.all_to_all(group, copied_rows(shard, index), *counts)
 
 
 def _as_rows(output: torch.Tensor | list[torch.Tensor], width: int) -> torch.Tensor:
@@ -100,7 +145,7 @@ def _agreed(span: Span, grid: Grid) -> TowerInput:
     kept = itertools.compress(found.items(), _on_all([rows is not None for rows in found.values()], grid))
     stored = {key: rows for key, rows in kept if rows is not None}
     if stored.keys() != made.stored.keys():
-        made = reader.lacking(uses, stored, made.decoded)
+        made = reader.lacking(span.order, stored, made.decoded)
         span.failures.update(made.failures)
     return made
 

@@ -16,6 +16,7 @@ from vlmkit.parallel.accelerator import accelerator_of
 from vlmkit.parallel.groups import Grid, local_device
 from vlmkit.planning.devices import known_gpu
 from vlmkit.planning.work import FlopCount, sample_costs
+from vlmkit.specs.costs import ImageWork
 
 _LONG_ENOUGH = 0.003  # Seconds, for one product to show the device's rate.
 _USUAL_MFU = {"cpu": 0.75, "cuda": 0.3}  # Measured on CPU, and assumed for GPUs.
@@ -29,9 +30,11 @@ class Throughput:
         self._peak, source = _peak_flops(job, grid.device)
         print(f"mfu is against {self._peak / 1e12:.3g} TFLOP/s, {source}")  # To the rank's log.
 
-    def of_step(self, batches: Sequence[PackedBatch], seconds: float) -> dict[str, float]:
+    def of_step(
+        self, batches: Sequence[PackedBatch], seconds: float, spared: Sequence[ImageWork] = ()
+    ) -> dict[str, float]:
         """Every rank calls this, once the step is over. `batches` are its own, on the host."""
-        flops, layout = self._count.of_batches(batches), self._grid.layout
+        flops, layout = self._count.of_batches(batches) - sum(map(self._count.of_images, spared)), self._grid.layout
         if layout.dp > 1:
             total = torch.tensor(flops, dtype=torch.float64, device=self._grid.device)
             dist.all_reduce(total, group=self._grid.decoder.dp)
@@ -44,7 +47,8 @@ def step_flops(data: ChatData) -> float:
     """Return the mean of a run's first steps."""
     job, corpus = data.job, data.train_corpus
     assert corpus
-    costs, plan = sample_costs(job, corpus.lengths, corpus.image_tokens()), training_plan(job.config, corpus, None)
+    tower, decoder = sample_costs(job, corpus.lengths, corpus.image_tokens())
+    costs, plan = tower + decoder, training_plan(job.config, corpus, None)
     first_steps = itertools.islice(plan.steps(Cursor(), job.config.train.global_batch), _STEPS_TO_JUDGE_BY)
     return sum(costs[row].sum() for rows, _ in first_steps for row in rows) / _STEPS_TO_JUDGE_BY
 

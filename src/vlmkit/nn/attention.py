@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention
@@ -61,6 +62,7 @@ class SequenceContext(PackedSeqParams):
     segments: Segments
     rotation: Rotation | None
     windows: Windows | None = None
+    pool: dist.ProcessGroup | None = None  # A tower's context ranks for this pass, if they are not its usual ones.
     cache: Cache | None = None  # While generating.
     chunk: int | None = None  # The tokens in a chunk of attention.
     sights: dict[Attention, Sight] = field(default_factory=dict)
@@ -92,7 +94,8 @@ class PackedAttention(torch.nn.Module):
         heads, kv_heads = (
             count // pg_collection.tp.size() for count in (config.num_attention_heads, config.num_query_groups)
         )
-        self.kernel = kernel(config, *exchanged_heads(heads, kv_heads, pg_collection.cp.size()), spec)
+        self._kernel_for = functools.cache(lambda ranks: kernel(config, *exchanged_heads(heads, kv_heads, ranks), spec))
+        self.kernel = self._kernel_for(pg_collection.cp.size())
 
     def forward(
         self,
@@ -104,7 +107,9 @@ class PackedAttention(torch.nn.Module):
         **__: Any,
     ) -> torch.Tensor:
         context, heads = packed_seq_params, query.shape[1]
-        query, key, value = tokens_to_heads(query, key, value, self.context_group)
+        group = context.pool or self.context_group
+        kernel = self._kernel_for(group.size()) if context.pool else self.kernel
+        query, key, value = tokens_to_heads(query, key, value, group)
         segments = context.segments
         if self.spec.rotary and context.rotation:
             query, key = context.rotation(query), context.rotation(key)
@@ -118,7 +123,7 @@ class PackedAttention(torch.nn.Module):
         store = KeyStore(context.cache, self.spec.key_owner or self, self._reach(context)) if context.cache else None
         if store and context.cache and context.cache.is_step:
             store.append(key, value)
-            return heads_to_tokens(store.attend(query), heads, self.context_group)
+            return heads_to_tokens(store.attend(query), heads, group)
         key_segments = segments
         if self.spec.windowed and (windows := context.windows):
             segments, key_segments = windows.queries, windows.keys
@@ -127,8 +132,8 @@ class PackedAttention(torch.nn.Module):
         if store:
             store.fill(key, value, segments, key_segments)
         if (sight := context.sights.get(self.spec)) and not sight.band.is_plain:
-            return heads_to_tokens(_attend_in_band(query, key, value, sight.band), heads, self.context_group)
-        return heads_to_tokens(self.kernel(query, key, value, segments, key_segments), heads, self.context_group)
+            return heads_to_tokens(_attend_in_band(query, key, value, sight.band), heads, group)
+        return heads_to_tokens(kernel(query, key, value, segments, key_segments), heads, group)
 
     def _reach(self, context: SequenceContext) -> Reach:
         return Reach(
@@ -141,7 +146,7 @@ class FusingSelfAttention(SelfAttention):
 
     def forward(self, hidden: torch.Tensor, *, packed_seq_params: SequenceContext, **options: Any) -> Any:
         context, core = packed_seq_params, self.core_attention
-        rotation = context.rotation if core.spec.rotary and core.context_group.size() == 1 else None
+        rotation = context.rotation if core.spec.rotary and (context.pool or core.context_group).size() == 1 else None
         has_whole_groups = self.config.num_query_groups >= self.tp_group.size()
         if not (is_fusing() and rotation and isinstance(self.q_layernorm, RMSNorm) and has_whole_groups):
             return super().forward(hidden, packed_seq_params=context, **options)

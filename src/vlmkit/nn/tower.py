@@ -1,6 +1,8 @@
 """What vision towers share: patch embedding, a learned position table and Megatron's block over packed patches."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +15,7 @@ from vlmkit.nn.backend import BuildOptions
 from vlmkit.nn.builders import layer_module, tower_config
 from vlmkit.nn.layers import block_input
 from vlmkit.nn.rotary import image_rotation
+from vlmkit.parallel.groups import Grid
 from vlmkit.parallel.sequence import gather_shards, own_shard, take
 from vlmkit.specs.stack import Stack
 
@@ -22,7 +25,7 @@ class PatchEncoder(MegatronModule):
 
     def __init__(self, shape: Stack, options: BuildOptions, patch_values: int, table_rows: int, bias: bool) -> None:
         super().__init__(tower_config(shape, options))
-        self.shape, self.options = shape, options
+        self.shape, self.options, self._is_pooled = shape, options, False
         self.position_table = torch.nn.Parameter(torch.empty(table_rows, shape.hidden, dtype=options.dtype))
         self.patch_embedding = torch.nn.Linear(patch_values, shape.hidden, bias=bias, dtype=options.dtype)
 
@@ -34,8 +37,19 @@ class PatchEncoder(MegatronModule):
     def build_norm(self) -> torch.nn.LayerNorm:
         return torch.nn.LayerNorm(self.shape.hidden, self.shape.norm.eps, dtype=self.options.dtype)
 
+    @contextlib.contextmanager
+    def pooled_over(self, grid: Grid) -> Iterator[None]:
+        """Forward passes within this split their patches among all the ranks of a pool."""
+        usual, self._is_pooled = self.options, True
+        self.options = replace(usual, grid=grid)
+        try:
+            yield
+        finally:
+            self.options, self._is_pooled = usual, False
+
     def shard(self, per_patch: torch.Tensor) -> torch.Tensor:
-        return take(per_patch, own_shard(self.options.grid), self.options.grid)
+        own = take(per_patch, own_shard(self.options.grid), self.options.grid)
+        return own.clone() if self._is_pooled else own  # A view would keep the whole pool's until the backward pass.
 
     def embed(self, images: Patches) -> torch.Tensor:
         """Return [own patches, width]."""
@@ -53,7 +67,8 @@ class PatchEncoder(MegatronModule):
     def context(self, images: Patches, windows: Windows | None = None) -> SequenceContext:
         rotary = self.shape.rotary
         rotation = image_rotation(rotary, self.shape.head_dim, images.coordinates) if rotary else None
-        return SequenceContext(segments=images.segments, rotation=rotation, windows=windows)
+        pool = self.options.grid.tower.cp if self._is_pooled else None
+        return SequenceContext(segments=images.segments, rotation=rotation, windows=windows, pool=pool)
 
 
 def encode(

@@ -5,7 +5,7 @@ import copy
 import os
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -84,6 +84,17 @@ def join(layout: Layout, device: torch.device, seed: int) -> Grid:
     tower.cp = _strided_group(layout.world, span=layout.sequence_shards, stride=layout.encoder_tp)
     copies = _strided_group(layout.world, span=layout.tp, stride=layout.encoder_tp)
     return Grid(layout, device, decoder, tower, copies)
+
+
+def pool_grid(grid: Grid, size: int, timeout: timedelta) -> Grid:
+    """The grid as a tower sees it when `size` data-parallel ranks pool their patches. All ranks call this."""
+    layout = replace(grid.layout, dp=grid.layout.dp // size, cp=grid.layout.cp * size)
+    decoder, tower = copy.copy(grid.decoder), copy.copy(grid.tower)
+    decoder.tp_cp = _strided_group(layout.world, span=layout.sequence_shards, stride=1)
+    tower.cp = _strided_group(layout.world, span=layout.sequence_shards, stride=layout.encoder_tp)
+    for group in (decoder.tp_cp, tower.cp):
+        parallel_state.update_pg_timeout(timeout, group)
+    return replace(grid, layout=layout, decoder=decoder, tower=tower)
 
 
 def _strided_group(world: int, span: int, stride: int) -> dist.ProcessGroup:

@@ -4,10 +4,11 @@ import functools
 import math
 
 from vlmkit.base.errors import InputError, alternatives
-from vlmkit.config.schema import Layout, ParallelConfig, TrainConfig
+from vlmkit.config.schema import Config, Layout, ParallelConfig, TrainConfig
 from vlmkit.models.architecture import Architecture
 
 _MOST_SUGGESTED = 128
+_POOL_RANKS = 8  # The GPUs that NVLink usually joins.
 
 
 @functools.cache
@@ -114,6 +115,17 @@ def stage_layers(parallel: ParallelConfig, layers: int) -> tuple[int, ...]:
 def micro_batch_multiple(layout: Layout) -> int:
     """The interleaved schedule takes micro-batches in rounds of one per stage."""
     return layout.stages if layout.vpp > 1 else 1
+
+
+def tower_pool(config: Config, architecture: Architecture, layout: Layout) -> int:
+    """Return how many data-parallel ranks can share their towers' work: those of a node, as far as the heads go."""
+    wish = config.train.pool_towers
+    if not wish or layout.encoder_pp or (wish == "auto" and layout.dp < _POOL_RANKS):
+        return 1
+    heads = math.gcd(*(attention.heads for attention in architecture.tower.encoder.attentions))
+    whole = math.gcd(heads, config.launcher.devices or layout.world)
+    fits = [size for size in divisors(layout.dp) if whole % (size * layout.sequence_shards) == 0]
+    return max((size for size in fits if size * layout.sequence_shards <= _POOL_RANKS), default=1)
 
 
 def check_batch(train: TrainConfig, layout: Layout) -> None:

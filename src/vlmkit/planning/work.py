@@ -115,14 +115,19 @@ class FlopCount:
         return sum(self.of_work(batch_work(batch, self._architecture)) for batch in batches)
 
     def of_work(self, work: Work) -> float:
-        return sum(rate * work.count(name, self._skips) for name, rate in self._rates(work.image_tokens > 0).items())
+        rates = self._rates(bool(work.image_tokens))  # With NumPy's, True + True would be 1.
+        return sum(rate * work.count(name, self._skips) for name, rate in rates.items())
 
-    def of_sample(self, tokens: Any, patches: Any, tower_pairs: Any) -> Any:
-        """A sample's rough cost, to share out rows by. It takes numbers, or arrays of them."""
-        rates, tower = self._rates(True), self._architecture.tower
+    def of_images(self, images: ImageWork) -> Any:
+        """The tower's and the projector's. This and `of_text` take numbers, or arrays of them."""
+        rates = self._rates(True)
+        return sum(1.0 * rates[name] * getattr(images, name) for name in ("patches", "features", "tower_pairs"))
+
+    def of_text(self, tokens: Any, supervised: Any) -> Any:
+        """A sample's rough cost in the decoder, to share out rows by."""
+        rates = self._rates(True)
         pairs = (rates["causal_pairs"] + rates["local_pairs"]) / 2 * tokens * tokens
-        per_patch = rates["patches"] + rates["features"] / tower.merge**2
-        return 1.0 * rates["tokens"] * tokens + pairs + per_patch * patches + 1.0 * rates["tower_pairs"] * tower_pairs
+        return 1.0 * rates["tokens"] * tokens + pairs + 1.0 * (rates["supervised"] + rates["read"]) * supervised
 
 
 def _rates(job: Job, images: bool) -> Counter[str]:
@@ -133,12 +138,16 @@ def _rates(job: Job, images: bool) -> Counter[str]:
     return rates
 
 
-def sample_costs(job: Job, lengths: "np.ndarray", images: "np.ndarray") -> "np.ndarray":
-    """`images` is [samples, 2]: the sum of its images' tokens, and of their squares. Returns FLOPs."""
+def sample_costs(job: Job, lengths: "np.ndarray", images: "np.ndarray") -> tuple["np.ndarray", "np.ndarray"]:
+    """`images` is [samples, 2]: the sum of its images' tokens, and of their squares.
+
+    Returns each sample's FLOPs in the tower, and in the decoder, where half of the text is taken to be supervised.
+    """
     import numpy as np  # `vlmkit plan` does without it.
 
     tower, (tokens, squares) = job.architecture.tower, images.astype(np.float64).T
     typical, places = np.unique(np.rint(squares / np.maximum(tokens, 1)), return_inverse=True)
     spans = np.array([tower.span(size, job.config.data) for size in typical.tolist()])[places]
-    patches = tokens * tower.patches_per_token
-    return FlopCount(job).of_sample(lengths.astype(np.float64), patches, patches * spans)
+    patches, count = tokens * tower.patches_per_token, FlopCount(job)
+    work = ImageWork(patches, patches / tower.merge**2, patches * spans)
+    return count.of_images(work), count.of_text(lengths.astype(np.float64), (lengths - tokens) / 2)

@@ -49,7 +49,8 @@ class VisionLanguageModule(LightningModule):
         self.engine.fuses = self.fuses
         for number, chunk in enumerate(self.engine.chunks):
             self.add_module(f"chunk_{number}", chunk)
-        if caches_features(self.data, self.functions):
+        self.data.caches_features = caches_features(self.data, self.functions)
+        if self.data.caches_features:
             self.data.feature_store = functools.cache(lambda: open_store(self.data, self.engine.chunks[0]))
         if self.data.val_corpus:
             self._examiner = Examiner(self.engine, self.data.encoder, self.data.val_corpus)
@@ -130,7 +131,7 @@ class VisionLanguageModule(LightningModule):
             metrics["skipped_update"] = True
         if loads := self.engine.expert_tokens.values():
             metrics["expert_load"] = sum(max(each) * len(each) / max(1, sum(each)) for each in loads) / len(loads)
-        return metrics | self._throughput.of_step(self.engine.batches, seconds)
+        return metrics | self._throughput.of_step(self.engine.batches, seconds, self.engine.images.spared)
 
     def _log_figures(self, figures: dict[str, float]) -> None:
         """Fill `trainer.callback_metrics`. The figures are on the host, and already summed over the ranks."""
