@@ -44,7 +44,7 @@ def stored(cache):
 
 
 def cases():
-    usual = {("smolvlm", "lora"), ("qwen3_vl", "projector"), ("mllama", "projector"), ("llama4", "lora")}
+    usual = {("smolvlm", "lora"), ("qwen3_vl", "projector")}
     for case in ((kind, trained) for kind in KINDS for trained in ("lora", "projector")):
         yield pytest.param(*case, marks=[] if case in usual else pytest.mark.exhaustive)
 
@@ -66,7 +66,7 @@ def test_an_image_is_decoded_and_encoded_once_over_epochs_validations_and_runs(k
     ("kind", "layout"),
     [
         ("qwen3_vl", "launcher.devices=4 parallel.tp=2 data.workers=1"),
-        ("mllama", "parallel.cp=2 parallel.pp=2 freeze.projector=true"),
+        pytest.param("mllama", "parallel.cp=2 parallel.pp=2 freeze.projector=true", marks=pytest.mark.exhaustive),
         *(pytest.param(kind, "parallel.tp=2 parallel.cp=2", marks=pytest.mark.exhaustive) for kind in KINDS),
     ],
 )
@@ -114,6 +114,7 @@ def test_a_changed_image_setting_or_tower_misses(words, checkpoint, tmp_path):
     assert counted_run(*common, copy_with_changed("decoder", "language_model.layers"), "train.seed=1").decoded == []
 
 
+@pytest.mark.exhaustive
 def test_clips_of_one_video_are_told_apart(checkpoint, tmp_path):
     write_video(tmp_path / "film.mp4", 40)
 
@@ -143,6 +144,7 @@ def test_it_is_not_used_where_features_may_change(more, functions, words, cache,
     assert "train.cache_features has no effect" in capfd.readouterr().out
 
 
+@pytest.mark.exhaustive
 def test_a_bad_image_is_never_cached_as_a_blank_one(words, tmp_path, cache):
     common = (*words(shown=["ab", "b", "c", "a"]), "data.on_error=skip", "data.max_skipped=1", "parallel.cp=2")
     content = (tmp_path / "b.png").read_bytes()
@@ -175,7 +177,7 @@ def test_a_kill_in_a_write_and_damaged_files_cost_only_misses(words, cache, monk
     assert_same_losses(again, counted_run(*common, OFF))
 
 
-@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EROFS])
+@pytest.mark.parametrize("number", [errno.ENOSPC, pytest.param(errno.EROFS, marks=pytest.mark.exhaustive)])
 def test_a_disk_that_takes_no_more_warns_once_and_still_serves(number, words, cache, monkeypatch, capfd):
     counted_run(*words(shown=["a", "b"]), ON)
     without = counted_run(*words(), OFF)

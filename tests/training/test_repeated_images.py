@@ -33,7 +33,7 @@ def test_the_tower_takes_each_of_a_steps_images_once(checkpoint, tmp_path):
     [
         ("qwen3_vl", "launcher.devices=4 parallel.pp=2 parallel.vpp=2 train.recompute=full"),
         ("mllama", "parallel.tp=2 train.micro_batch=2"),
-        ("llama4", "launcher.devices=4 parallel.cp=2 parallel.ep=2"),
+        pytest.param("llama4", "launcher.devices=4 parallel.cp=2 parallel.ep=2", marks=pytest.mark.exhaustive),
         *(
             pytest.param(kind, layout, marks=pytest.mark.exhaustive)
             for kind in KINDS

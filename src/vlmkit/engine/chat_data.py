@@ -89,6 +89,8 @@ class ChatData:
         loader = self._loader(corpus, training_plan(config, corpus, config.train.epochs))
         loader.start, loader.steps = self.cursor, self.total_steps - self.steps_taken
         loader.stops = self.train_workers
+        if loader.share.pool > 1:
+            self.say(f"Each {loader.share.pool} data-parallel ranks pool their towers' work (train.pool_towers).")
         return loader
 
     def val_dataloader(self) -> StepLoader | list[Any]:

@@ -108,6 +108,7 @@ def _import_and_run(job: Job, console: Console, hooks: Hooks | None) -> dict[str
         from vlmkit.engine.steps import StepFunctions
         from vlmkit.training.evaluation import evaluate
         from vlmkit.training.run import train
+        from vlmkit.parallel.busy_cores import yielding_cores
         from vlmkit.verification.run import verify
 
         if hooks is None:
@@ -116,9 +117,10 @@ def _import_and_run(job: Job, console: Console, hooks: Hooks | None) -> dict[str
     finally:
         if collects:
             gc.enable()
-    if hooks:
-        return train(job, console, backend_reason, StepFunctions(**hooks.functions), hooks.callbacks)
-    return {Task.TRAIN: train, Task.EVAL: evaluate, Task.VERIFY: verify}[job.task](job, console, backend_reason)
+    with yielding_cores() if job.config.launcher.accelerator == "cpu" else contextlib.nullcontext():
+        if hooks:
+            return train(job, console, backend_reason, StepFunctions(**hooks.functions), hooks.callbacks)
+        return {Task.TRAIN: train, Task.EVAL: evaluate, Task.VERIFY: verify}[job.task](job, console, backend_reason)
 
 
 def _set_environment(job: Job) -> None:

@@ -8,6 +8,7 @@ from vlmkit.data.paths import may_have_splits
 from vlmkit.job.job import Job, Task
 from vlmkit.job.sources import part_sources
 from vlmkit.job.trainable import matched_keys
+from vlmkit.planning.layout import tower_pool
 from vlmkit.resolve.data import data_paths
 
 
@@ -60,6 +61,10 @@ def _of_machine(job: Job) -> Iterator[tuple[str, str]]:
         yield "parallel.sp", "it works within tensor parallelism; set parallel.tp"
     if layout.dp * layout.cp * layout.vpp == 1 and config.parallel.overlap:
         yield "parallel.overlap", "no ranks exchange gradients"
+    if config.train.pool_towers is True and tower_pool(config, job.architecture, layout) == 1:
+        yield "train.pool_towers", "no data-parallel ranks of one node can split the tower's heads in this layout"
+    if not config.train.cache_features:
+        yield "train.feature_cache_gb", "train.cache_features is false"
     for name in ("options", "dir", "python"):  # With a host, the command has gone there and runs without one.
         if config.launcher.kind == "local":
             yield f"launcher.ssh_{name}", "launcher.ssh_host is not set"

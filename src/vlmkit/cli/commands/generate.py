@@ -58,7 +58,10 @@ def generate(arguments: argparse.Namespace) -> int:
         stack.enter_context(output_to(Path(os.devnull)))
         model = load_job(job, checkpoint)
         from vlmkit.inference.commands import answer_file, answer_prompt
+        from vlmkit.parallel.busy_cores import yielding_cores
 
+        if job.config.launcher.accelerator == "cpu":
+            stack.enter_context(yielding_cores())
         if isinstance(asked, Path):
             answer_file(model, asked, pipe, options, out, notes)
         else:
