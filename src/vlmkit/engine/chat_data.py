@@ -12,8 +12,8 @@ from vlmkit.data.corpus import Corpus, is_demo
 from vlmkit.data.feature_store import FeatureStore
 from vlmkit.data.loader import Share, StepLoader
 from vlmkit.data.order import Cursor, RowPlan
-from vlmkit.data.roster import trained_on
 from vlmkit.data.pools import Costs
+from vlmkit.data.roster import trained_on
 from vlmkit.data.tower_input import Sharing
 from vlmkit.engine.inputs import (
     checked_corpora,

@@ -106,9 +106,9 @@ def _import_and_run(job: Job, console: Console, hooks: Hooks | None) -> dict[str
 
         job, backend_reason = choose_backend(job, in_script=hooks is not None)
         from vlmkit.engine.steps import StepFunctions
+        from vlmkit.parallel.busy_cores import yielding_cores
         from vlmkit.training.evaluation import evaluate
         from vlmkit.training.run import train
-        from vlmkit.parallel.busy_cores import yielding_cores
         from vlmkit.verification.run import verify
 
         if hooks is None:

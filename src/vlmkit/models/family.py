@@ -21,6 +21,7 @@ from vlmkit.models.families.smolvlm import SmolVLMArchitecture
 from vlmkit.models.settings import Settings, SmallSizes, check_decoder, check_loading
 
 _ENTRY_POINTS = "vlmkit.families"
+_DERIVED = ("head_dim", "layer_types", "per_layer_config")
 # Any tower on any decoder: what transformers runs, and what only vlmkit does. Their family asks the others.
 JOINED_TYPES = ("llava", "vlmkit_joined")
 _JOINED = "vlmkit.models.joined:JoinedArchitecture"
