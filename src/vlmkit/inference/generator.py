@@ -84,7 +84,7 @@ class Generator:
     def evaluating(self, cache: Cache | None = None) -> Iterator[None]:
         with contextlib.ExitStack() as undo, torch.no_grad(), self.grid.accelerator.fast_products(self._dtype):
             for chunk in self.chunks:
-                undo.enter_context(changed(vars(chunk.language_model), {"cache": cache}))
+                undo.enter_context(changed(chunk.language_model.__dict__, {"cache": cache}))
             # An expert's capacity is a share of the batch, which in a step of a few tokens would drop most of them.
             for layer in self._expert_layers:
                 undo.enter_context(changed(vars(layer.config), {"moe_expert_capacity_factor": None}))

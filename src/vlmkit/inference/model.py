@@ -101,7 +101,8 @@ class Model:
 
         def ready() -> Iterator[tuple[T, Answer | None]]:
             while asked and not ((done := asked[0][1]) and done.is_live):
-                yield asked.popleft()[0], done and Answer(self._text(done, options), done.tokens, not done.ended)
+                answer = Answer(self._text(done, options), done.tokens, not done.ended) if done else None
+                yield asked.popleft()[0], answer
 
         stream, grid = self._streamer(options), self._generator.grid
 

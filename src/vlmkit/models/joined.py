@@ -175,7 +175,7 @@ def language_settings(config: Mapping[str, Any], origin: str) -> dict[str, Any]:
         raise InputError(f"{origin}: model_type is {kind}; a language part must be {known}")
     donor, text = read_architecture(config, origin), config.get(_TEXT) or {}
     kind = text["model_type"] if text.get("model_type") in _TEXT_MODELS else kind + _SUFFIXES[_TEXT]
-    text = _part(text, kind) | donor.when_lent.get(_TEXT, {})
+    text = _part(text, kind) | dict(donor.when_lent.get(_TEXT, {}))
     return {_TEXT: text, "tie_word_embeddings": donor.decoder.tied}
 
 
@@ -190,7 +190,7 @@ def vision_settings(config: Mapping[str, Any], origin: str) -> dict[str, Any]:
     elif find_family(kind):
         donor, vision = read_architecture(config, origin), config.get(_VISION) or {}
         if kind not in JOINED_TYPES:
-            vision = _part(vision, kind + _SUFFIXES[_VISION]) | donor.when_lent.get(_VISION, {})
+            vision = _part(vision, kind + _SUFFIXES[_VISION]) | dict(donor.when_lent.get(_VISION, {}))
         keys = (*donor.tower.outer_settings, *donor.prompt_format.token_settings)
         outer = {key: config[key] for key in keys if key in config}
     else:

@@ -218,7 +218,8 @@ class _ChunkedRule(torch.autograd.Function):
         output = convolved.new_empty(tokens + 1, heads, convolved.shape[2] - 2 * key_dim)
         shape = (len(lengths), heads * served, key_dim, output.shape[2] // served)
         last_states = decay.new_empty(shape) if keeps_states else None
-        ctx.turns, ctx.key_dim, state, kept = _turns(lengths, rate.device), key_dim, None, []
+        ctx.turns, ctx.key_dim, kept = _turns(lengths, rate.device), key_dim, []
+        state: Tensor | None = None
         for turn in ctx.turns:
             chunk = _Chunk(*inputs, key_dim, turn._replace(going_on=len(turn.rows)) if keeps_states else turn)
             inverse, read = chunk.inverse(), None if state is None else chunk.readers() @ state
@@ -238,7 +239,8 @@ class _ChunkedRule(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-        inputs, kept, of_state = ctx.saved_tensors[:3], ctx.saved_tensors[3:], None
+        convolved, rate, decay, *kept = ctx.saved_tensors
+        inputs, of_state = (convolved, rate, decay), None
         totals = [each.new_empty(len(each) + 1, *each.shape[1:]) for each in inputs]
         gradient = gradient.contiguous().view(*inputs[1].shape[:2], -1)
         for turn, (inverse, state) in reversed(list(zip(ctx.turns, itertools.batched(kept, 2), strict=True))):
@@ -255,7 +257,8 @@ def _gradients(
     """Return those of the chunk's three inputs and of the state before it, from those of its output and the next."""
     size, going_on, key_dim = chunk.size, chunk.going_on, chunk.pairs.shape[-1]
     readers = None if state is None else chunk.readers()
-    corrections = chunk.corrections(inverse, None if readers is None else readers[:, :, size:] @ state)
+    predicted = None if readers is None or state is None else readers[:, :, size:] @ state
+    corrections = chunk.corrections(inverse, predicted)
     of_reads = corrections.new_empty(*corrections.shape[:2], 2 * size, corrections.shape[3])  # By queries, then keys.
     of_output = of_output.unflatten(-1, (chunk.served, -1)).transpose(1, 2)
     of_output = torch.mul(of_output, chunk.is_real * key_dim**-0.5, out=of_reads[:, :, :size])

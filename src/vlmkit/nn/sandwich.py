@@ -310,7 +310,7 @@ class SandwichedLayer(RemakingLayer):
         self.output_scale = torch.nn.Parameter(torch.empty(1, dtype=config.params_dtype)) if spec.scaled else None
 
     def forward(
-        self, stream: torch.Tensor, *, context: torch.Tensor | None, packed_seq_params: SequenceContext, **_: Any
+        self, stream: torch.Tensor, *, context: torch.Tensor | None, packed_seq_params: SequenceContext, **unused: Any
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         spec, width, carried, own_input = self.spec, self.config.hidden_size, context, None
         if stream.shape[2] > width:
@@ -318,7 +318,7 @@ class SandwichedLayer(RemakingLayer):
             stream = stream.contiguous()
         if spec.inputs and carried is not None:
             own_input, carried = carried.split([spec.inputs.width, carried.shape[2] - spec.inputs.width], dim=2)
-        rows = packed_seq_params.read_rows if self.skips else None  # type: ignore[attr-defined]
+        rows = packed_seq_params.read_rows if self.skips else None
 
         def read(whole: torch.Tensor) -> torch.Tensor:
             return whole if rows is None else whole.index_select(0, rows)

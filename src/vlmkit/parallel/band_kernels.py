@@ -32,13 +32,11 @@ def with_flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, band
     def attend(queries: torch.Tensor, two_way: bool) -> Any:
         _, rows, own, seen = band.packed(two_way, query.device)
         # Indexing adds up a row's gradients in fp32 and in order, which `index_select` does not.
-        inputs = (
-            each.contiguous() for each in (queries, *(each if rows is None else each[rows] for each in (key, value)))
-        )
+        keys, values = ((each if rows is None else each[rows]).contiguous() for each in (key, value))
         most = max(own.lengths), max(seen.lengths)
         options: dict[str, Any] = {"enable_gqa": True} if query.shape[1] > key.shape[1] else {}
         options["window_size"] = band.window - 1 if band.window else -1, most[0] if two_way else 0
-        return varlen.varlen_attn(*inputs, own.boundaries, seen.boundaries, *most, **options)
+        return varlen.varlen_attn(queries.contiguous(), keys, values, own.boundaries, seen.boundaries, *most, **options)
 
     output = attend(query, two_way=False)
     if not band.images:
@@ -55,7 +53,7 @@ def with_sdpa(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, band:
     else:
         masks = [causal_lower_right(len(queries), len(keys)) for queries, keys, _ in stretches]
     outputs = (
-        F.scaled_dot_product_attention(*map(_as_batch, (query[own], key[seen], value[seen])), mask)
+        F.scaled_dot_product_attention(_as_batch(query[own]), _as_batch(key[seen]), _as_batch(value[seen]), mask)
         for (own, seen), mask in zip(_pieces(stretches), masks, strict=True)
     )
     return torch.cat([output[0].transpose(0, 1) for output in outputs])

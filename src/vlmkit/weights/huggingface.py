@@ -157,7 +157,7 @@ def weight_files(folder: Path, unused: Container[str] = frozenset()) -> list[Pat
 
 def tensors_named(folder: Path, names: Container[str]) -> dict[str, torch.Tensor]:
     """Return those of these names that the folder has, as they are: views of the mapped files."""
-    found = {}
+    found: dict[str, torch.Tensor] = {}
     for file in weight_files(folder, AllBut(names)):
         try:
             with safe_open(file, "pt") as tensors:

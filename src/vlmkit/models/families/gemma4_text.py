@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from vlmkit.models.settings import Settings, head_size, rotary_scaling
-from vlmkit.specs.layers import Mlp, Norm, gated_names
+from vlmkit.specs.layers import Activation, Mlp, Norm, gated_names
 from vlmkit.specs.sandwich import (
     MLP_NORM,
     ExpertsBesideMlp,
@@ -22,7 +22,7 @@ _ROTARIES = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},
     GLOBAL: {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
 }
-_GELU = "gelu_pytorch_tanh"
+_GELU: Activation = "gelu_pytorch_tanh"
 _HEAD_SETTINGS = {"head_dim", "num_key_value_heads"}
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar
 from vlmkit.config.schema import DataConfig
 from vlmkit.models.settings import Settings
 from vlmkit.specs.costs import ImageWork, pairs_within
-from vlmkit.specs.layers import Norm, linear, under
+from vlmkit.specs.layers import Attention, Norm, linear, under
 from vlmkit.specs.stack import Block, Layer, Place, Rotary, Stack
 from vlmkit.weights.table import Plain, Weight
 
@@ -94,4 +94,5 @@ class Tower(ABC):
 
 def read_encoder(vision: Settings, layer: Layer, layers: int, eps: float, rotary: Rotary | None = None) -> Stack:
     norm, std = Norm("LayerNorm", eps), vision.number("initializer_range", 0.02)
+    assert isinstance(layer.mixer, Attention)
     return Stack(stack=(layer,) * layers, hidden=layer.mixer.width, norm=norm, init_std=std, rotary=rotary)
