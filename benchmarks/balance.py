@@ -63,7 +63,7 @@ def slowest_over_mean(job: Job, mix: Mix, ranks: int, rows_each: int, pool_tower
     """The mean over ten steps."""
     config = with_keys(job.config, {"train.pool_towers": pool_towers, "launcher.devices": _GPUS_IN_A_NODE})
     job, plan = replace(job, config=config, layout=replace(job.layout, dp=ranks)), RowPlan(mix.lengths, _ROW, 0, None)
-    share = balanced(Share(ranks * rows_each, 1, 0, ranks), job, mix.guessed, plan, is_cached=False, may_pool=True)
+    share = balanced(Share(ranks * rows_each, 1, 0, ranks), job, mix.guessed, plan, may_pool=True)
     counted, ratios = assumed_work(config, job.architecture).images.patches, []
     for rows, _ in itertools.islice(plan.steps(Cursor(), share.global_batch), 10):
         times = []

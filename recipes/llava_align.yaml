@@ -19,6 +19,7 @@ data:
 train:
   epochs: 1
   global_batch: 64
+  cache_features: auto
 optim:
   lr: 1e-3
   weight_decay: 0.0

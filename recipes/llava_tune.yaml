@@ -17,5 +17,6 @@ train:
   epochs: 1
   global_batch: 64
   recompute: selective
+  cache_features: auto
 optim:
   lr: 2e-5

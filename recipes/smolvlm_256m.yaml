@@ -13,5 +13,6 @@ data:
 train:
   epochs: 1
   global_batch: 8
+  cache_features: auto
 optim:
   lr: 1e-4

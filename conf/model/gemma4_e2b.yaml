@@ -12,6 +12,7 @@ architecture:
     num_kv_shared_layers: 20
     use_double_wide_mlp: true
     hidden_size_per_layer_input: 256
+    vocab_size_per_layer_input: 262144
     final_logit_softcapping: 30.0
     max_position_embeddings: 131072
     layer_types: [

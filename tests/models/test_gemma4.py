@@ -91,6 +91,19 @@ def test_tool_results_within_the_models_turn_are_not_supervised(checkpoint):
     assert "chats.jsonl:2" in str(problem) and "own text after its result" in str(problem)
 
 
+def test_a_model_that_is_asked_with_an_empty_thought_is_trained_with_one(checkpoint):
+    processor = hf.AutoProcessor.from_pretrained(checkpoint("gemma4"))
+    processor.chat_template += "{%- if add_generation_prompt -%}<|channel>x<channel|>{%- endif -%}"
+    processor.save_pretrained("thinks")
+    data = write_jsonl(Path("chats.jsonl"), [chat("A?", "a", "B?", "b"), chat("C?", "<|channel>Hm<channel|>c")])
+    encoder, corpus = open_data(*model_words(checkpoint("gemma4")), "model.processor=thinks", f"data.train={data}")
+    (sample,), (problem,) = conversations(corpus), corpus.problems()
+    trained, asked = encoder.encode_sample(sample), encoder.encode_prompt(sample, 3).tokens.tolist()
+    assert encoder.text_of(asked).endswith("x<channel|>") and trained.tokens[: len(asked)].tolist() == asked
+    assert supervised_text(encoder, trained) == "a<turn|>b<turn|>"
+    assert "has a thought channel" in str(problem)
+
+
 def test_a_plan_counts_the_audio_weights_as_transformers_does(checkpoint):
     folder = checkpoint("gemma4_e")
     facts = json.loads(vlmkit("plan", "recipe=demo", f"model.pretrained={folder}", "--json").out)

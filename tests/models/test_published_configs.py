@@ -243,6 +243,13 @@ def test_an_absent_setting_has_the_default_of_transformers(kind, checkpoint):
     assert compared > 20
 
 
+def test_a_null_per_layer_config_gives_all_layers_one_head_size(checkpoint):
+    """transformers reads it so, though it then saves a config that means otherwise."""
+    config = merged(config_in(checkpoint("gemma4")), nested({"text_config.per_layer_config": None}))
+    theirs, layers = their_config(config).text_config.per_layer_config, read_architecture(config).decoder.stack
+    assert [layer.mixer.head_dim for layer in layers] == [theirs[each].head_dim for each in range(len(layers))]
+
+
 YARN = {"type": "yarn", "factor": 4.0, "mrope_section": [8, 4, 4]}
 
 
@@ -253,7 +260,6 @@ YARN = {"type": "yarn", "factor": 4.0, "mrope_section": [8, 4, 4]}
         ("qwen3_vl", {"vision_config.rope_parameters.rope_type": "default", "text_config.rope_theta": 7.0}),
         ("qwen3_vl", {"text_config.rope_parameters": None, "text_config.rope_scaling": YARN}),
         ("qwen3_vl_moe", {"text_config.num_experts": 3, "text_config.num_local_experts": 5}),
-        ("gemma4", {"text_config.per_layer_config": None}),
         ("gemma4_e", {"text_config.per_layer_config": {str(layer): {"head_dim": 8} for layer in (1, 3, 5)}}),
         ("llama4", {"image_token_id": 5}),
         ("mllama", {"image_token_id": 5, "vision_config.num_attention_heads": 2}),

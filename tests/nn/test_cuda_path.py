@@ -83,7 +83,7 @@ def test_a_step_stays_on_the_device_within_its_kernels_limits_and_waits_only_to_
 
     calls, heads, waits = on_fake_gpu(job, step)
     to_images = {(text_head, False)} if job.architecture.decoder.cross_layers else set()
-    if any(attention.two_way_images for attention in job.architecture.decoder.attentions):
+    if any(attention.window for attention in job.architecture.decoder.attentions):  # It stands in for the flag.
         to_images = {(text_head, False)}
     assert heads == {(text_head, True), (tower_head, False), *to_images}
     assert calls["_varlen_attn_backward"] >= 2 and calls["_fused_adamw_"]

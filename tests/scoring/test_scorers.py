@@ -6,6 +6,7 @@ import torch
 from scipy import stats
 
 from vlmkit.config.schema import EvalConfig
+from vlmkit.scoring.choices import options_in
 from vlmkit.scoring.names import BUILT_IN
 from vlmkit.scoring.panel import Answered, Panel
 from vlmkit.scoring.scorers import SCORERS
@@ -23,7 +24,8 @@ CASES = {
             (answer, ["B"], 1)
             for answer in ("The answer is B.", "A cat? No: B", "Not (A) but (B)", "Answer: (B), not A")
         ),
-        *((answer, ["B"], 0) for answer in ("A", "E", "I cannot tell.", "")),
+        *((answer, ["B"], 1) for answer in ("The answer is B because A is small.", "B\nOption A is wrong.")),
+        *((answer, ["B"], 0) for answer in ("A", "E", "I cannot tell.", "", "It could be A, C or B.")),
         ("B", ["a dog"], 1),
         ("1", ["D"], 1),
         ("B", ["a fox"], None),
@@ -54,7 +56,7 @@ CASES = {
     "json_fields": [
         ('```json\n{"total": "3.5", "items": [{"name": "jam"}, {"name": "tea"}], "shop": " Ivy"}\n```', [RECEIPT], 1),
         ('Here: {"shop": "Ivy", "total": 3.6, "items": [{"name": "tea"}, {"name": "jam"}]}.', [RECEIPT], 3 / 4),
-        ('{"shop": "Ivy"}', [RECEIPT], 2 / 5),
+        *((answer, [RECEIPT], 2 / 5) for answer in ('{"shop": "Ivy"}', 'The `shop`: `{"shop": "Ivy"}`')),
         ('{"shop": "Ivy", "tax": 1}', ['{"shop": "Ivy", "tip": null}'], 2 / 3),
         ('{"id": 7}', ['{"id": "007"}'], 0),
         *((answer, [RECEIPT], 0) for answer in (RECEIPT[:-2], "Ivy", "[" * 5000, "")),
@@ -85,6 +87,12 @@ def test_a_scorer_gives_the_worked_values(name):
     for before in ("", "<think>A. [1, 1, 2, 2] {}</think>\n", "A, or 7?</think>"):
         found = SCORERS[name](completions=[before + answer for answer in answers], **columns)
         assert list(zip(answers, found, strict=True)) == list(zip(answers, map(pytest.approx, scores), strict=True))
+
+
+@pytest.mark.parametrize("between", ["\n", " "])
+def test_an_initial_is_no_option(between):
+    prompt = between.join(["Who?\nA. John F. Kennedy", "B. John Q. Adams", "C. Neither"])
+    assert options_in(prompt) == {"A": "John F. Kennedy", "B": "John Q. Adams", "C": "Neither"}
 
 
 def answered(completion, expected="x", cut=False, **columns):

@@ -80,6 +80,12 @@ def test_ranks_share_the_cache(kind, layout, words, cache):
     assert_same_losses(warm, without)
 
 
+def test_a_validations_answers_take_their_features_from_the_cache(words, tmp_path):
+    common = (*words(), f"data.val={write_shown(tmp_path, ['b', 'e'], 'val')}", "eval.scorers=[anls]", ON)
+    cold, warm = (counted_run(*common, "eval.max_new_tokens=2") for _ in range(2))
+    assert cold.encoded > 0 and warm.encoded == 0
+
+
 def test_ranks_that_find_different_entries_agree(words, monkeypatch):
     """As on two nodes, each with a disk of its own."""
     common, read = (*words(), "parallel.cp=2", ON), feature_store.FeatureStore.read

@@ -91,6 +91,8 @@ class ChatData:
         loader.stops = self.train_workers
         if loader.share.pool > 1:
             self.say(f"Each {loader.share.pool} data-parallel ranks pool their towers' work (train.pool_towers).")
+        elif config.train.pool_towers is True and tower_pool(config, self.job.architecture, self.job.layout) > 1:
+            self.say("Warning: train.pool_towers has no effect beside the feature cache, or steps of your own.")
         return loader
 
     def val_dataloader(self) -> StepLoader | list[Any]:
@@ -107,7 +109,8 @@ class ChatData:
         share = Share(train.global_batch, train.micro_batch, rank, layout.dp, micro_batch_multiple(layout))
         if layout.dp > 1:
             costs = Costs(*sample_costs(self.job, index.lengths, index.image_tokens()))
-            share = balanced(share, self.job, costs, plan, self.caches_features, may_pool=sharing is not None)
+            may_pool = bool(sharing and sharing.keeps_order) and not self.caches_features
+            share = balanced(share, self.job, costs, plan, may_pool)
         if layout.world > 1 and not self.needs_all_pixels:
             shard = parallel_state.get_tensor_and_context_parallel_rank()
             has_tower = parallel_state.get_pipeline_model_parallel_rank() == 0
@@ -124,10 +127,8 @@ class ChatData:
         return Sharing(counted.images.patches, not config.objective, self.feature_store())
 
 
-def balanced(share: Share, job: Job, costs: Costs, plan: RowPlan, is_cached: bool, may_pool: bool) -> Share:
+def balanced(share: Share, job: Job, costs: Costs, plan: RowPlan, may_pool: bool) -> Share:
     """Return the share with the costs to deal by, and with the towers pooled if that is wanted."""
-    if is_cached:
-        return replace(share, costs=costs._replace(tower=0 * costs.tower))
     share, size = replace(share, costs=costs), tower_pool(job.config, job.architecture, job.layout) if may_pool else 1
     if size == 1 or job.config.train.pool_towers is True:
         return replace(share, pool=size)

@@ -12,19 +12,19 @@ from dataclasses import replace
 import numpy as np
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from megatron.core import tensor_parallel
 
 from vlmkit.data.batch import PackedBatch
 from vlmkit.data.repeats import Use, distinct
 from vlmkit.data.tower_input import SharedImages, Span, TowerInput
+from vlmkit.engine.feature_rows import on_all, rows_of, with_rows
 from vlmkit.engine.ranks import patience
 from vlmkit.job.job import Job
 from vlmkit.models.vision_language import VisionLanguageModel
 from vlmkit.nn.layers import trains
 from vlmkit.nn.rows import copied_rows
 from vlmkit.parallel.groups import Grid, pool_grid
-from vlmkit.parallel.sequence import own_shard, take
+from vlmkit.parallel.sequence import own_shard
 from vlmkit.planning.layout import tower_pool
 from vlmkit.specs.costs import ImageWork
 
@@ -72,15 +72,7 @@ class ImageFeatures:
         if is_last:
             self._rows = None
         self._spare(batch, 1, projects_later)
-
-        shards = grid.layout.sequence_shards
-        length = len(batch.images.pixels) if self._by_patch else -(-max(len(rows), 1) // shards) * shards
-        if length > len(rows):
-            rows = F.pad(rows, (0, 0) * (rows.ndim - 1) + (0, length - len(rows)))
-        own = take(rows, own_shard(grid), grid)
-        if projects_later:
-            own = self._model.projected(own if own.ndim == 2 else [level.contiguous() for level in own.unbind(1)])
-        return replace(batch, images=replace(batch.images, encoded=own))
+        return with_rows(batch, rows, self._model, projects_later)
 
     def _encode(self, span: Span, projects_later: bool) -> _SpanRows:
         reader, order, device, tower = span.stream.reader, span.order, self._grid.device, self._model.vision_model
@@ -92,14 +84,14 @@ class ImageFeatures:
         self._spare(batch, -1 / len(order.pool), projects_later)
         with tower.pooled_over(self._pool_grid) if is_pooled else contextlib.nullcontext():
             output = tower(replace(batch, images=reader.on_device(made._replace(batch=batch), device)))
-        shard = _as_rows(output, self._tower.output_width) if projects_later else self._model.projected(output)
+        shard = rows_of(output, self._model, self._tower, projects_later)
 
         sizes = {use.key: use.patches if self._by_patch else use.features for use in made.held}
         wanted = [np.repeat([key in keys for key in sizes], list(sizes.values())) for keys in order.wanted]
         rows = _fetched(shard, wanted, (self._pool_grid if is_pooled else self._grid).decoder.tp_cp)
         sizes = {key: size for key, size in sizes.items() if key in order.wanted[order.pool.index(0)]}
         writes = own_shard(self._grid).start == 0 or device.index == 0  # One on each node, which may have its own disk.
-        if reader.store and _on_all([made.is_sound], self._grid)[0] and writes:
+        if reader.store and on_all([made.is_sound], self._grid)[0] and writes:
             reader.store.write(dict(zip(sizes, rows.split(list(sizes.values())), strict=True)))
         return _SpanRows(stored, rows, sizes)
 
@@ -125,13 +117,6 @@ def _fetched(shard: torch.Tensor, wanted: list[np.ndarray], group: dist.ProcessG
     return tensor_parallel.all_to_all(group, copied_rows(shard, index), *counts)
 
 
-def _as_rows(output: torch.Tensor | list[torch.Tensor], width: int) -> torch.Tensor:
-    """One for each feature. A tower's list becomes an axis of levels."""
-    if isinstance(output, torch.Tensor):
-        return output.reshape(-1, width)
-    return torch.stack([level.reshape(-1, width) for level in output], dim=1)
-
-
 def _agreed(span: Span, grid: Grid) -> TowerInput:
     """A worker asked the store a while ago, and each rank's at another time. The ranks must encode the same images."""
     reader, uses = span.stream.reader, span.order.uses
@@ -142,18 +127,9 @@ def _agreed(span: Span, grid: Grid) -> TowerInput:
         return made
     found = {use.key: made.stored.get(use.key) for use in distinct(uses)}
     found |= {use.key: reader.store.read(use.key) for use in made.held}
-    kept = itertools.compress(found.items(), _on_all([rows is not None for rows in found.values()], grid))
+    kept = itertools.compress(found.items(), on_all([rows is not None for rows in found.values()], grid))
     stored = {key: rows for key, rows in kept if rows is not None}
     if stored.keys() != made.stored.keys():
         made = reader.lacking(span.order, stored, made.decoded)
         span.failures.update(made.failures)
     return made
-
-
-def _on_all(flags: list[bool], grid: Grid) -> list[bool]:
-    """Which are true on all the ranks that share a micro-batch."""
-    if grid.layout.sequence_shards == 1:
-        return flags
-    least = torch.tensor(flags, dtype=torch.int32, device=grid.device)
-    dist.all_reduce(least, dist.ReduceOp.MIN, group=grid.decoder.tp_cp)
-    return least.bool().tolist()

@@ -27,6 +27,7 @@ from vlmkit.job.job import Job
 from vlmkit.job.sources import local_folder, part_sources, source_of
 from vlmkit.models.family import read_architecture
 from vlmkit.runs.run import Run
+from vlmkit.scoring.names import best_figure
 from vlmkit.weights.huggingface import PublishedWeights, tensors_named
 from vlmkit.weights.stored import StoredWeights
 
@@ -103,8 +104,10 @@ class _Export:
             self.notes.append(note)
 
     def _note_a_better_step(self, step: int) -> None:
-        lines = (line for line in self.job.run.read_metrics() if line.get("val_loss") is not None)
-        if (best := min(lines, key=lambda line: line["val_loss"])["step"]) != step:
+        name, sign = best_figure(self.job.config)
+        figures = ((line.get(f"val_{name}"), line["step"]) for line in self.job.run.read_metrics() if line["step"])
+        ranked = [(sign * figure, at != step, at) for figure, at in figures if figure is not None]
+        if (best := min(ranked)[-1]) != step:
             self._say("Note", f"step {best:,} validated better but is not saved; checkpoint.keep_best keeps it")
 
     def _write_model(self, folder: Path, stored: StoredWeights) -> None:

@@ -12,15 +12,17 @@ from vlmkit.base.process import heartbeat
 from vlmkit.base.text import shown
 from vlmkit.data.conversation import Conversation, SampleError, Turn, first_turns, supervised_turns
 from vlmkit.data.corpus import Corpus
-from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, cook_record
+from vlmkit.data.encoding.task_encoder import cook_record
 from vlmkit.data.media.images import load_image, thumbnail_url
 from vlmkit.data.media.video import load_frames
+from vlmkit.engine.chat_data import ChatData
 from vlmkit.engine.engine import Engine
 from vlmkit.engine.ranks import from_all
 from vlmkit.inference.generator import Generator
 from vlmkit.inference.waiting import Completion
 from vlmkit.scoring.panel import Answered
 from vlmkit.scoring.scorers import split_reasoning
+from vlmkit.scoring.texts import normalized
 
 Reply = tuple[str, bool]  # The text, and whether it was cut.
 _Limit = Callable[[list[str], list[int]], int]  # Of new tokens, from the accepted answers and the reference's tokens.
@@ -40,9 +42,12 @@ class _Case:
 
 
 class Examiner:
-    def __init__(self, engine: Engine, encoder: ChatTaskEncoder, corpus: Corpus) -> None:
+    def __init__(self, engine: Engine, data: ChatData, corpus: Corpus) -> None:
+        encoder = data.encoder
         self._config, self._grid, self._encoder, self.corpus = engine.job.config, engine.grid, encoder, corpus
-        self._generator = Generator(engine.chunks, encoder, encoder.end_ids, engine.functions.data_step)
+        self._generator = Generator(
+            engine.chunks, encoder, encoder.end_ids, engine.functions.data_step, data.feature_store
+        )
         self._reader = corpus.reader()
         room = _CACHED_PER_TRAINED * self._config.data.seq_length * self._config.train.micro_batch
         self._slots = min(max(1, room // int(corpus.lengths.max())), _MOST_SLOTS[self._config.launcher.accelerator])
@@ -57,7 +62,7 @@ class Examiner:
                 usual = max(len(each.encode()) for each in accepted) + _SPARE_TOKENS
             else:
                 usual = max(_USUAL_TOKENS, 2 * len(reference))
-            return max(usual, _REASONING_TOKENS) if self._reasons(accepted) else usual
+            return max(usual, _REASONING_TOKENS) if self._reasons(reference) else usual
 
         return self._replies(numbers, limit, only_if_exact)
 
@@ -81,8 +86,8 @@ class Examiner:
         except SampleError:  # It has gone since it was judged. The next pass names it.
             return []
 
-    def _reasons(self, accepted: list[str]) -> bool:
-        return self._encoder.chat.reasons or any(split_reasoning(each)[0] for each in accepted)
+    def _reasons(self, reference: list[int]) -> bool:
+        return self._encoder.chat.reasons or bool(split_reasoning(self._encoder.text_of(reference))[0])
 
     def _replies(self, numbers: Sequence[int], limit: _Limit, stop_if_wrong: bool) -> dict[int, Reply]:
         """Each data-parallel rank answers a stretch of them, and all get all."""
@@ -116,7 +121,7 @@ class Examiner:
             except SampleError:  # The loss pass meets the same fault, and names it.
                 return None
             accepted = _accepted(sample, self._encoder.text_of(reference))
-            stops = stop_if_wrong and not self._reasons(accepted)
+            stops = stop_if_wrong and not self._reasons(reference)
             return _Case(number, Completion(prompt, limit(accepted, reference)), accepted if stops else [])
 
         for some in itertools.batched(numbers, self._slots):
@@ -129,7 +134,11 @@ class Examiner:
 def _accepted(sample: Conversation, expected: str) -> list[str]:
     """Repeats stay, as they are annotators' votes."""
     listed = [each.strip() for each in sample.references]
-    return listed if split_reasoning(expected)[1].strip() in listed else [expected, *listed]
+    answer = split_reasoning(expected)[1].strip()
+    if answer not in listed:  # As "Red." for "red", it takes the place of that one's vote.
+        same = next((place for place, each in enumerate(listed) if normalized(each) == normalized(answer)), None)
+        return [expected, *listed] if same is None else [expected, *listed[:same], *listed[same + 1 :]]
+    return listed
 
 
 def _as_text(turns: list[Turn]) -> str:

@@ -1,6 +1,7 @@
 """One pass over the validation samples: their loss, the model's answers, and what the scorers make of those."""
 
 import contextlib
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,12 +21,14 @@ from vlmkit.engine.ranks import from_all
 from vlmkit.inference.answers import Examiner, Reply
 from vlmkit.inference.journal import Journal
 from vlmkit.job.job import Job, Task
+from vlmkit.runs.run import SHEET_KINDS
 from vlmkit.scoring.names import best_figure, headline, lower_is_better, only_matches, scorer_targets
 from vlmkit.scoring.panel import Answered, Panel
 from vlmkit.scoring.sheet import SHOWN, Entry, Sheet
 
 # Samples that each data-parallel rank answers between two chances to stop. Rounds grow, as each ends in a lull.
 _FIRST_ROUND, _LARGEST_ROUND = 16, {"cpu": 64, "cuda": 1024}
+_MOST_TEXTS = 1000
 
 
 class Validation:
@@ -146,14 +149,14 @@ class Validation:
         run, sheet = self._job.run, self.sheet
         shown_keys = sheet.worst()[:SHOWN]
         other = 0 if sheet.step else max(run.scored_steps(kind), default=0)
-        if other != sheet.step:
+        for other_kind in SHEET_KINDS if other != sheet.step else ():
             with contextlib.suppress(InputError):
-                before, after = sorted([sheet, Sheet.read(run.sheet(kind, other))], key=lambda each: each.step)
+                before, after = sorted([sheet, Sheet.read(run.sheet(other_kind, other))], key=lambda each: each.step)
                 shown_keys += after.worse_than(before)[:SHOWN]
         for key in shown_keys:
-            entry, number = sheet.entries[key], self._numbers[key]
-            entry.images = self._examiner.thumbnails(number)
-            if not entry.texts:
-                texts = self._examiner.answered(number).texts()
+            sheet.entries[key].images = self._examiner.thumbnails(self._numbers[key])
+        for key in {*shown_keys, *itertools.islice(sheet.entries, _MOST_TEXTS)}:  # A comparison may show any.
+            if not (entry := sheet.entries[key]).texts:
+                texts = self._examiner.answered(self._numbers[key]).texts()
                 entry.texts = {name: texts[name] for name in ("source", "prompt", "expected")}
         sheet.write(run.sheet(kind, sheet.step))

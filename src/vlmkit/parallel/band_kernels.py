@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import varlen
-from torch.nn.attention.bias import causal_lower_right
 
 from vlmkit.parallel.band import Band, Stretch
 
@@ -46,15 +45,10 @@ def with_flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, band
 
 
 def with_sdpa(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, band: Band) -> torch.Tensor:
-    """For the types and head sizes that flash attention lacks. Plainly causal stretches need no mask."""
-    stretches: Sequence[Stretch] = band.stretches
-    if band.window or band.images:
-        stretches, masks = band.tiles, band.masks(query.dtype, query.device)
-    else:
-        masks = [causal_lower_right(len(queries), len(keys)) for queries, keys, _ in stretches]
+    """For the types and head sizes that flash attention lacks."""
     outputs = (
         F.scaled_dot_product_attention(_as_batch(query[own]), _as_batch(key[seen]), _as_batch(value[seen]), mask)
-        for (own, seen), mask in zip(_pieces(stretches), masks, strict=True)
+        for (own, seen), mask in zip(_pieces(band.tiles), band.masks(query.dtype, query.device), strict=True)
     )
     return torch.cat([output[0].transpose(0, 1) for output in outputs])
 

@@ -27,6 +27,9 @@ def _check_divides(key: str, degree: int, sizes: list[tuple[str, int]], model: s
 def check_degrees(parallel: ParallelConfig, architecture: Architecture, model: str, fp8: bool = False) -> None:
     decoder, experts = architecture.decoder, architecture.decoder.experts
     _check_divides("parallel.tp", parallel.tp, decoder.split_sizes, model)
+    if fp8:
+        sizes = [size for sublayer in decoder.sublayers for size in sublayer.fp8_split_sizes()]
+        _check_divides("parallel.tp", parallel.tp, sizes, model)
 
     encoder_tp = parallel.encoder_tp or parallel.tp
     if parallel.tp % encoder_tp:

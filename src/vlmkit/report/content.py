@@ -32,7 +32,7 @@ class ReportContent:
     config: str | None = None
     answers: dict[str, Any] | None = None  # As samples.json has them, with images as data URLs.
     expert_load: dict[str, Any] | None = None  # A `step`, and in `layers` each expert's tokens.
-    sheets: dict[str, list[Sheet]] = field(default_factory=dict)  # By kind: those of step 0 and of the last step.
+    sheets: dict[str, list[Sheet]] = field(default_factory=dict)  # By kind, newest first: step 0's and its newest.
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -57,8 +57,10 @@ def read_content(run: Run) -> ReportContent:
     content.config = optional(run.config, _config)
     content.answers = optional(run.samples, _answers)
     content.expert_load = optional(run.expert_load, _expert_load)
-    for kind in SHEET_KINDS:
-        steps = sorted({0, *run.scored_steps(kind)[-1:]})
+    written = [(kind, step) for kind in SHEET_KINDS for step in run.scored_steps(kind)]
+    written.sort(key=lambda each: (each[1] > 0, optional(run.sheet(*each), lambda path: path.stat().st_mtime_ns) or 0))
+    for kind in dict.fromkeys(kind for kind, _ in reversed(written)):
+        steps = sorted({0, dict(written)[kind]})
         if sheets := [sheet for step in steps if (sheet := optional(run.sheet(kind, step), _sheet)) and sheet.figures]:
             content.sheets[kind] = sheets
     return content

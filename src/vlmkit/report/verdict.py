@@ -98,10 +98,14 @@ class Verdict:
     def confusion(self) -> Confusion | None:
         """Return None unless the expected answers are a few short ones that recur."""
         counts, names = Counter[tuple[str, str | None]](), dict[str | None, str]()
-        for entry in (entry for entry in self.after.entries.values() if "answer" in entry.texts):
+        entries = [entry for entry in self.after.entries.values() if "answer" in entry.texts]
+        classes = {entry.texts.get("expected", "").strip().lower() for entry in entries}
+        stay_apart = len(set(map(normalized, classes))) == len(classes)  # "C++" and "C#" would not.
+        for entry in entries:
             texts = [entry.texts.get(name, "").strip() for name in ("expected", "answer")]
             wanted, given = (
-                text.lower() if text[:1] in "-+" or text[-1:].isdigit() else normalized(text) for text in texts
+                normalized(text) if stay_apart and not (text[:1] in "-+" or text[-1:].isdigit()) else text.lower()
+                for text in texts
             )
             if "choice" in entry.scores:
                 wanted, given = (picked(text, options_in(entry.texts.get("prompt", ""))) or "" for text in texts)
@@ -117,17 +121,16 @@ class Verdict:
 
 
 def verdicts(content: ReportContent) -> list[Verdict]:
-    """The first is that of the latest step, and from `vlmkit eval` if that has judged it."""
+    """The first is that of `vlmkit eval`, unless the run has been validated since."""
     starts = [sheets[0] for sheets in content.sheets.values() if not sheets[0].step]
     found = []
-    for kind, title in (("eval", "vlmkit eval"), ("val", "Validation")):
-        if sheets := content.sheets.get(kind):
-            after = sheets[-1]
-            before = max(starts, key=lambda start: _in_common(start, after), default=None) if after.step else None
-            found.append(Verdict(title, before, after))
+    for kind, sheets in content.sheets.items():
+        after = sheets[-1]
+        before = max(starts, key=lambda start: _in_common(start, after), default=None) if after.step else None
+        found.append(Verdict("vlmkit eval" if kind == "eval" else "Validation", before, after))
     paired = [verdict.before for verdict in found if verdict.changes]
     found = [verdict for verdict in found if not any(verdict.after is start for start in paired)]
-    return sorted(found, key=lambda verdict: -verdict.after.step)
+    return sorted(found, key=lambda verdict: not verdict.after.step)
 
 
 def _in_common(one: Sheet, other: Sheet) -> int:

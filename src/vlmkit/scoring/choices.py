@@ -4,12 +4,12 @@ import re
 
 from vlmkit.scoring.texts import normalized
 
-_LISTED = re.compile(r"(?:^|(?<=\s))\(?([A-Z])[.):][ \t]+(.+?)(?=\s+\(?[A-Z][.):][ \t]|[ \t]*$)", re.MULTILINE)
+_LABEL = re.compile(r"(?:^|(?<=\s))\(?([A-Z])[.):][ \t]+")
 _USUAL_LETTERS = "ABCDEFGH"  # "I" is more often a word.
 # From the surest sign to the weakest. Of several matches the last counts, as it follows any weighing of the options.
 _SIGNS = (
-    r"(?i:answer)\W*(?:(?i:is|option)\W+)*({letter})\b(?! [a-z])",
-    r"\A\W*({letter})[.):]",
+    r"(?i:answer)\W*(?:(?i:is|option)\W+)*(?![AI] (?!is\b|because\b|since\b|as\b)[a-z])({letter})\b",
+    r"\A\W*({letter})(?:[.):\n]|\*\*)",
     r"\(({letter})\)",
     r"(?<![\w'-])(?!(?:(?<![^\n])|(?<=[.!?:] ))[AI] (?!is\b)[a-z])({letter})(?![\w'-])",  # Not "A cat ...".
 )
@@ -18,11 +18,14 @@ _SIGNS = (
 def options_in(prompt: str) -> dict[str, str]:
     """Return their texts by their letters. Of several lists, the last one counts."""
     options: dict[str, str] = {}
-    for letter, text in _LISTED.findall(prompt):
-        if letter == "A":
-            options = {}
-        if ord(letter) - ord("A") == len(options):
-            options[letter] = text
+    for line in prompt.splitlines():
+        letter, start = None, 0
+        for label in _LABEL.finditer(line):  # Any other letter is an initial, as in "John F. Kennedy".
+            if label[1] == chr(ord("A") + len(options)) or (label[1] == "A" and not letter):
+                if letter:
+                    options[letter] = line[start : label.start()].strip()
+                letter, start = label[1], label.end()
+                options = (options if letter != "A" else {}) | {letter: line[start:].strip()}
     return options if len(options) > 1 else {}
 
 
@@ -33,6 +36,7 @@ def picked(answer: str, options: dict[str, str]) -> str | None:
     for plain in (str.lower, normalized):  # The first tells -1 from 1.
         if same := [letter for letter, text in options.items() if plain(text) == plain(answer)]:
             return same[0]
+    answer = re.sub(rf"\b[{letters}](?:(?:,? or|,) [{letters}]\b)+", "", answer)  # "A, B or C" picks none.
     for sign in _SIGNS:
         if found := re.findall(sign.format(letter=f"[{letters}]"), answer):
             return found[-1]

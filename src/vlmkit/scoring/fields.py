@@ -10,7 +10,7 @@ from typing import Any
 Fields = dict[str, list[str]]  # The values under each dotted path. A list's items share their path.
 
 _DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str, strict=False)
-_START = re.compile(r"```\w*\s*(?=[{\[])|\A[^{\[`]*(?=[{\[])")
+_START = re.compile(r"```\w*\s*(?=[{\[])|\A[^{\[]*(?=[{\[])")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,4})?")
 
 

@@ -61,6 +61,12 @@ class DeltaNet(Mixer):
     def split_sizes(self) -> Iterator[tuple[str, int]]:
         yield "key heads in each delta net", self.heads
 
+    def fp8_split_sizes(self) -> Iterator[tuple[str, int]]:
+        yield (
+            "groups of 16 outputs, which fp8 needs, in each delta net",
+            self.heads * sum(map(sum, self.projected)) // 16,
+        )
+
     def flops(self, products: Sequence[Product]) -> Iterator[Flops]:
         """Those of nn/delta_rule.py, whose backward pass makes the scores and the corrections again."""
         yield from super().flops(products)

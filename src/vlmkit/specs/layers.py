@@ -46,6 +46,10 @@ class Sublayer(ABC):
     def split_sizes(self) -> Iterator[tuple[str, int]]:
         """The sizes that the tensor ranks must divide, each with what a message calls it."""
 
+    def fp8_split_sizes(self) -> Iterator[tuple[str, int]]:
+        """Those that they must also divide in fp8."""
+        return iter(())
+
     @abstractmethod
     def held(self, products: Sequence[Product], sizes: TensorSizes) -> Held:
         """What its module keeps. `products` has one for each of its weights with a role, as in `flops`."""

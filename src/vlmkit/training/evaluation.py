@@ -9,6 +9,7 @@ from vlmkit.base.errors import InputError
 from vlmkit.base.text import Console, shown, table
 from vlmkit.data.conversation import printable
 from vlmkit.engine import summary
+from vlmkit.engine.feature_cache import feature_lines
 from vlmkit.engine.ranks import connected, from_all, newest_sound_step, shared_damage
 from vlmkit.engine.starting_weights import BaseWeights
 from vlmkit.engine.steps import StepFunctions, build_objective
@@ -34,7 +35,8 @@ def evaluate(job: Job, console: Console, backend_reason: str) -> dict[str, Any]:
         module = VisionLanguageModule(job, data, base.fill(), StepFunctions())
         if console.is_first_rank:
             module.journal = Journal(_identity(data, checkpoint, base), job.config.eval.predictions, console.say)
-        console.say(table(summary.model_lines(job, checkpoint, backend_reason) + data.summary()))
+        lines = summary.model_lines(job, checkpoint, backend_reason) + data.summary()
+        console.say(table(lines + feature_lines(data, StepFunctions())))
         validating_trainer(module, console).validate(module, datamodule=data, ckpt_path=checkpoint, verbose=False)
         validation = module.validation
         details = from_all(_conclude(job, validation, module.journal, console) if module.journal else {})[0]

@@ -53,7 +53,7 @@ class VisionLanguageModule(LightningModule):
         if self.data.caches_features:
             self.data.feature_store = functools.cache(lambda: open_store(self.data, self.engine.chunks[0]))
         if self.data.val_corpus:
-            self._examiner = Examiner(self.engine, self.data.encoder, self.data.val_corpus)
+            self._examiner = Examiner(self.engine, self.data, self.data.val_corpus)
 
     @property
     def steps_trained(self) -> int:

@@ -151,4 +151,6 @@ def _say_before_and_after(run: Run, step: int, console: Console) -> None:
     paths = [run.sheet("val", each) for each in (0, step)]
     if console.is_first_rank and all(path.is_file() for path in paths):
         with contextlib.suppress(InputError):  # The report names a damaged one.
-            console.say(before_and_after(*map(Sheet.read, paths)))
+            before, after = map(Sheet.read, paths)
+            if after.figures:  # A user's own objective or steps give no figure by sample.
+                console.say(before_and_after(before, after))

@@ -21,6 +21,7 @@ _BREAK, _LITERAL = "\ufdd0", "\ufdd1"
 _TYPEABLE = re.compile(r"</?(think|tool_call|tool_response)>|<\|(box|quad|object_ref)_(start|end)\|>")
 _THINK = re.compile("</?think>")
 _REASONING = re.compile(r"(?s)\s*(<think>)?+\s*+(?!</think>).+</think>")
+_CHANNEL_END = "<channel|>"  # Of a thought, in Gemma 4.
 _RESULT = _BREAK * 2  # Stands in for a tool's JSON. No guarded text holds it.
 _OTHER_TEMPLATE = "write it into the text, or choose a template that does with model.processor"
 # Llama 3.2's template writes today's date unless it is given one, so a resumed run would see other tokens.
@@ -50,6 +51,7 @@ class ChatTokenizer:
             self._plain.pre_tokenizer.prepend_scheme = "never"
         self._encode_short = functools.lru_cache(1024)(self._encode)
         self.needs_parts = self._quotes_results = False  # While the template is being tried for them.
+        self._empty_thought = ""
         self.needs_parts = "QUESTION" not in self._tried([_QUESTION])
         self._quotes_results = '"RESULT"' in self._tried([_QUESTION, _CALL, Turn(role="tool", parts=["RESULT"])])
         try:
@@ -78,6 +80,9 @@ class ChatTokenizer:
             raise SampleError(f"the chat template refuses this conversation: {error}") from None
         for result in results:
             text = text.replace(f'"{_RESULT}"', result, 1)
+        if self._empty_thought and turns and turns[-1]["role"] == "assistant" and not generation_prompt:
+            earlier, header, answer = text.rpartition(self._header)
+            return earlier + header + self._empty_thought + answer if header else text
         return text
 
     def tokenize(self, text: str, turns: list[Turn]) -> tuple[np.ndarray, np.ndarray]:
@@ -162,6 +167,10 @@ class ChatTokenizer:
                 ]
                 if text == self.render(without, tools):
                     raise SampleError(f"the chat template does not render a tool call; {_OTHER_TEMPLATE}")
+            if _CHANNEL_END in own and _CHANNEL_END in self._special:
+                raise SampleError("has a thought channel, which the chat template drops; put it between <think> tags")
+            if any(answer.find("</think>") > answer.rfind(call["name"]) >= 0 for call in turn.get("calls", [])):
+                raise SampleError("the chat template would write a tool call's reasoning after the call; remove it")
             whole = whole and all(piece.strip() in answer for piece in _THINK.split(own))
         return whole
 
@@ -267,6 +276,9 @@ class ChatTokenizer:
             raise SampleError("the chat template does not open and close assistant turns with special tokens")
         self._header, self._opener, self._end_of_turn = header, opener[0], end_of_turn[0]
         self._results = self._results_within_turns()
+        # Gemma 4's larger models are asked with an empty thought, which their templates write before no answer.
+        if self._begun[None].endswith(_CHANNEL_END) and _CHANNEL_END not in self.render([_QUESTION, _ANSWER]):
+            self._empty_thought = self._begun[None]
 
     def _results_within_turns(self) -> re.Pattern[str] | None:
         """Return what matches a run of tool results, if the answer that follows them has no header."""

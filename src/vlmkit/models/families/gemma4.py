@@ -30,6 +30,7 @@ class Gemma4Architecture(Architecture):
     def read(cls, settings: Settings) -> Self:
         if not settings.has("vision_config"):
             settings.refuse("vision_config", "leaves the model without a tower")
+        settings.require(is_causal=True)
         tower = read_gemma4_tower(settings.section("vision_config"), "model.vision_tower")
         tied, names = settings.flag("tie_word_embeddings", True), DecoderNames("model.language_model")
         decoder = read_gemma4(settings.section("text_config"), names, tied)

@@ -44,7 +44,7 @@ def token_settings(tokenizer: Any, prompt: PromptFormat, rows: int, kv_heads: in
         )
     if (needed := max(ids.values()) + 1) > rows:  # Any tensor-parallel size divides the KV heads.
         rows = needed + -needed % (_ROW_MULTIPLE * kv_heads)
-    return {key: ids[token] for key, token in prompt.token_settings.items()}, rows
+    return {key: ids[token] for key, token in prompt.token_settings.items() if token in ids}, rows
 
 
 def _usable_template(tokenizer: Any) -> tuple[str, ChatTokenizer | None]:
