@@ -53,7 +53,8 @@ def test_tiny_keeps_the_features_and_the_kinds_of_parallelism_within_8_ranks(rec
 
     def features(job):
         decoder = job.architecture.decoder
-        kinds = {(type(each.mlp), each.mixer.rotary, each.mixer.chunked, each.mixer.qk_norm) for each in decoder.stack}
+        kinds = {(type(each.mixer), type(each.mlp)) for each in decoder.stack}
+        kinds |= {(each.rotary, each.chunked, each.qk_norm) for each in decoder.attentions}
         return kinds, decoder.tied, decoder.rotary.scaling, decoder.deepstack_levels
 
     assert features(tiny) == features(full)

@@ -49,7 +49,7 @@ def test_a_geglu_layer_of_its_own_width_is_built_as_its_spec_says():
 @pytest.mark.parametrize(
     ("sublayer", "changes", "phrase"),
     [
-        ("mlp", {"activation": "gelu"}, "experts with the activation gelu are not implemented"),
+        ("mlp", {"activation": "gelu"}, "differ in Megatron's activation_func"),
         ("mlp", {"top_k": 1}, "differ in Megatron's moe_router_topk"),
         ("mixer", {"head_dim": 16}, "differ in Megatron's kv_channels"),
     ],

@@ -58,7 +58,7 @@ def test_a_step_that_is_not_finite_on_one_rank_changes_nothing_on_any(data, kind
 
     # Adam has now counted one step fewer than the run, which a resume must know.
     train_on_ranks(*short_run(data, "broken", *keys), functions=functions, callbacks=[poison, signal_after(3)])
-    assert untimed(train_on_ranks(*short_run(data, "broken", *keys))) == untimed(lines)
+    assert untimed(train_on_ranks(*short_run(data, "broken", *keys), functions=functions)) == untimed(lines)
     assert_same_tensors(saved_tensors("broken"), saved_tensors("run"))
 
 

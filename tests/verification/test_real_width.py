@@ -19,6 +19,7 @@ from vlmkit.models.family import read_architecture, shallow
 from vlmkit.nn.attention import PackedAttention
 from vlmkit.parallel import groups
 from vlmkit.resolve.settle import settle
+from vlmkit.specs.delta_net import DeltaNet
 from vlmkit.training import strategy
 from vlmkit.verification import real_width
 from vlmkit.verification.run import on_fixture, verify
@@ -120,14 +121,25 @@ def test_few_layers_keep_every_width_and_kind_of_layer(name):
     real = job.architecture
     few = read_architecture(shallow(job.config.model.architecture, job.config.parallel))
 
+    def head_size(mixer):
+        return mixer.key_dim if isinstance(mixer, DeltaNet) else mixer.head_dim
+
     def widths(architecture):
         stacks = architecture.tower.encoder, architecture.decoder
         layers = {
-            (stack.hidden, layer.mixer.heads, layer.mixer.head_dim, layer.reads_images, type(layer.mlp), layer.mlp.ffn)
+            (
+                stack.hidden,
+                layer.mixer.heads,
+                head_size(layer.mixer),
+                layer.reads_images,
+                type(layer.mlp),
+                layer.mlp.ffn,
+            )
             for stack in stacks
             for layer in stack.stack
         }
         return layers, architecture.tower.patch_values
 
     assert widths(few) == widths(real)
-    assert few.decoder.layers == max(2, job.layout.pp) and few.tower.encoder.layers <= 4
+    fewest = 4 if getattr(real.decoder, "reuses_keys", False) else 2  # Two layers make the keys that two share.
+    assert few.decoder.layers == max(fewest, job.layout.pp) and few.tower.encoder.layers <= 4

@@ -15,7 +15,6 @@ from vlmkit.export.request import DTYPES, ExportRequest, checked
 from vlmkit.launch.output import quiet_console
 from vlmkit.launch.ssh import forward, remote_launcher
 from vlmkit.launch.status import ACTIVE, Status, cancel, launch_of, show_log, status
-from vlmkit.report.page import write_report
 from vlmkit.runs.run import Run
 
 
@@ -78,6 +77,8 @@ def export(arguments: argparse.Namespace) -> int:
 
 
 def report(arguments: argparse.Namespace) -> int:
+    from vlmkit.report.page import write_report  # It imports NumPy, which other commands do without.
+
     folders = dict.fromkeys(typed_path("RUN_DIR", name).resolve() for name in arguments.run_dirs)
     runs = [Run.open(folder, even_if_damaged=True) for folder in folders]  # The page names damage.
     usual = runs[0].path / ("comparison.html" if runs[1:] else "report.html")
