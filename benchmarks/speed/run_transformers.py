@@ -29,10 +29,13 @@ class Collator:
         tokenizer = self.processor.tokenizer
         encode = functools.partial(tokenizer.encode, add_special_tokens=False)
         self.header, self.supplied = torch.tensor(encode(header)), encode("".join(thought))
+        # As vlmkit does, put Gemma's before the last answer, where its template does not.
+        self.last_header = header, header + "".join(thought) * prompt.endswith("<channel|>")
         self.end_of_turn = getattr(tokenizer, "eot_token_id", tokenizer.eos_token_id)
 
     def __call__(self, samples: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
         texts = [self.processor.apply_chat_template(list(map(_in_parts, each["messages"]))) for each in samples]
+        texts = [self.last_header[1].join(text.rsplit(self.last_header[0], 1)) for text in texts]
         images = [[Image.open(path).convert("RGB") for path in each["images"]] for each in samples]
         batch = self.processor(text=texts, images=images, padding=True, add_special_tokens=False, return_tensors="pt")
         ids = batch["input_ids"]

@@ -23,6 +23,7 @@ from vlmkit.data.media.video import Sampling, load_frames, sampled
 from vlmkit.engine.engine import build_chunks
 from vlmkit.engine.starting_weights import starting_weights
 from vlmkit.parallel import groups
+from vlmkit.verification.oracle import chat_text
 
 
 def all_frames(path):
@@ -40,7 +41,7 @@ def processed(processor, sample, folder=Path(), rate=10, **options):
     images = [Image.open(folder / name) for name in sample["images"]]
     if videos := [all_frames(name) for name in sample.get("videos", [])]:
         options |= {"videos": videos, "video_metadata": [VideoMetadata(len(each), fps=rate) for each in videos]}
-    text = processor.apply_chat_template(messages, tokenize=False)
+    text = chat_text(processor, messages)
     return processor(text=[text], images=images or None, add_special_tokens=False, return_tensors="pt", **options)
 
 

@@ -50,9 +50,18 @@ def oracle_logits(model: Any, processor: Any, sample: Conversation) -> torch.Ten
         }
         for turn in sample.turns
     ]
-    text, images = processor.apply_chat_template(messages, tokenize=False), [load_image(path) for path in sample.images]
+    text, images = chat_text(processor, messages), [load_image(path) for path in sample.images]
     inputs = processor(text=[text], images=images or None, add_special_tokens=False, return_tensors="pt")
     return model(**inputs.to(model.dtype), use_cache=False).logits[0].float()
+
+
+def chat_text(processor: Any, messages: list[dict[str, Any]]) -> str:
+    """A model that is asked with an empty thought has one before its last answer."""
+    text = processor.apply_chat_template(messages, tokenize=False)
+    if messages[-1]["role"] != "assistant" or messages[-2]["role"] != "user":
+        return text
+    asked = processor.apply_chat_template(messages[:-1], tokenize=False, add_generation_prompt=True)
+    return asked + text[asked.rindex("<|channel>") :] if asked.endswith("<channel|>") else text
 
 
 def _accumulate(model: Any, processor: Any, labelled: Iterable[tuple[Conversation, torch.Tensor]]) -> float:
