@@ -9,6 +9,7 @@ from megatron.energon import BaseWebdatasetFactory
 
 from tests.support.commands import make_job
 from tests.support.containers import write_tar
+from vlmkit.config.objectives import Wanted
 from vlmkit.config.schema import DataConfig
 from vlmkit.data.conversation import Problem, SampleError
 from vlmkit.data.corpus import open_corpus, split_sources
@@ -72,14 +73,15 @@ def typed_as(name, **field_map):
     return {"sample_type": {"__module__": "megatron.energon", "__class__": name}, "field_map": field_map}
 
 
-def read_samples(path, needs_answer=True, **keys):
+def read_samples(path, needs_answer=True, kind="chats", **keys):
+    wanted = Wanted(kind, needs_answer)
     """What each record of a path gives, with no model: its parsed sample, or why it is bad."""
     data, results = DataConfig(train=str(Path(path).absolute()), **keys), []
     for source in split_sources(data, "train"):
         for record in source.records():
             try:
                 is_bad = isinstance(record, Problem)
-                results.append(record if is_bad else parse(record, source.root_for(record.file), data, needs_answer))
+                results.append(record if is_bad else parse(record, source.root_for(record.file), data, wanted))
             except SampleError as error:
                 results.append(record.problem(error))
     return results

@@ -38,6 +38,10 @@ class InputError(RunError):
     exit_status = 2
 
 
+class BadSamples(InputError):
+    """All ranks raise this at one place, before a step has changed anything, so the run can still be saved."""
+
+
 def way_out(error: BaseException) -> str | None:
     """For a library's error that comes of the machine's state."""
     return next((advice for signs, advice in _WAYS_OUT.items() if re.search(signs, str(error), re.IGNORECASE)), None)

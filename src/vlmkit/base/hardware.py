@@ -10,6 +10,8 @@ from vlmkit.base.errors import InputError
 
 # Logits held at a time. Each chunk adds into the whole weight gradient, so GPUs want few chunks.
 LOSS_CHUNK_ENTRIES = {"cuda": 1 << 28, "cpu": 1 << 23}
+ROLLOUT_SLOTS = {"cpu": 32, "cuda": 128}  # The answers that an objective writes at one time.
+SLOT_TOKENS = 512  # What the cache may hold for each. Longer prompts get fewer slots.
 LOSS_CHUNK_ROWS = 256  # At least. With fewer, the products would wait for memory.
 
 _CGROUP_LIMITS = {"/sys/fs/cgroup": "memory.max", "/sys/fs/cgroup/memory": "memory.limit_in_bytes"}

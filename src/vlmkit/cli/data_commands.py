@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from vlmkit.base.errors import InputError
 from vlmkit.base.text import Console, counted, shown, table
+from vlmkit.config.objectives import Wanted, wanted_by
 from vlmkit.config.schema import DataConfig
 from vlmkit.data.conversation import Problem, SampleError, printable
 from vlmkit.data.corpus import Corpus, given_splits, is_demo, open_corpus, split_sources
@@ -98,7 +99,7 @@ def _description_lines(job: Job, split: str, corpus: Corpus, description: dict[s
 
 def show_data(job: Job, console: Console, count: int, lines: Sequence[int], page: Path | None, colour: bool) -> None:
     data = job.config.data
-    sources = split_sources(data, given_splits(data)[0])
+    sources = split_sources(data, given_splits(data)[0], wanted_by(job.config))
     if page and page.is_file() and page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--html {page} would replace a file that is no page; choose a name that ends in .html")
     found = list(itertools.islice(views(sources, task_encoder(job), lines), None if lines else count))
@@ -117,12 +118,12 @@ def show_data(job: Job, console: Console, count: int, lines: Sequence[int], page
     console.say(f"Wrote {counted(len(found), 'sample')} to {page}")
 
 
-def prepare_data(data: DataConfig, console: Console, out: Path) -> None:
+def prepare_data(data: DataConfig, wanted: Wanted, console: Console, out: Path) -> None:
     if is_demo(data, "train") and not data.val:
         console.say("Writing the demo set of handwritten digits, as data.train is not set")
     total = sum(source.count() for _, source in sources_to_prepare(data))
     with _bar(console, "Writing", total, always=True) as bar:
-        written = write_dataset(data, out, bar.update)
+        written = write_dataset(data, out, bar.update, wanted)
     for problem in written.skipped:
         console.say(f"skipped {problem}")
     if written.unread_keys:

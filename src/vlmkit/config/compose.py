@@ -15,9 +15,9 @@ from vlmkit.base.errors import InputError
 from vlmkit.config import keys
 from vlmkit.config.files import as_literal
 from vlmkit.config.other_trainers import refuse_other_trainers
-from vlmkit.config.overrides import Overrides, parse_overrides
+from vlmkit.config.overrides import Overrides, drops_preset, parse_overrides
 from vlmkit.config.schema import CONFIG_FORMAT, Config
-from vlmkit.config.search import PRESET_GROUPS, SearchPath
+from vlmkit.config.search import PRESET_GROUPS, RESET, SearchPath
 
 # What a recipe would have set.
 _CHOSEN_WITHOUT_RECIPE = (
@@ -73,8 +73,10 @@ def _of_files(search: SearchPath, overrides: Overrides) -> keys.Tree:
     if not search.recipe:
         start.train.cache_features = "auto"
     tree = dataclasses.asdict(start)
-    dropped = {group: name for group, name in overrides.removed.items() if group in PRESET_GROUPS}
+    dropped = {group: name for group, name in overrides.removed.items() if drops_preset(group)}
     for file, content in search.contents(overrides.presets, dropped, overrides.groups):
+        if file == RESET and "objective" in content:
+            tree["objective"] = {}
         try:
             _check_file(content)
             tree = keys.tree_with(keys.merged(tree, content), _implied(tree, dict(keys.flatten(content))))
@@ -123,7 +125,7 @@ def _implied(below: keys.Tree, stated: Mapping[str, Any]) -> dict[str, Any]:
 
 def _with_typed(tree: keys.Tree, overrides: Overrides) -> keys.Tree:
     for key, expected in overrides.removed.items():
-        if key not in PRESET_GROUPS:
+        if not drops_preset(key):
             tree = _without(tree, key, expected)
     tree = keys.tree_with(tree, overrides.keys | _implied(tree, overrides.keys))
     for name in overrides.variables:

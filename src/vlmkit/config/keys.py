@@ -32,15 +32,19 @@ def names_columns(key: str) -> bool:
     return key in FIELDS and "columns" in FIELDS[key].metadata
 
 
-def _options(key: str) -> tuple[Any, ...]:
-    declared = str | None if names_columns(key) else FIELDS[key].type
+def _options(field: dataclasses.Field[Any]) -> tuple[Any, ...]:
+    declared = str | None if "columns" in field.metadata else field.type
     return typing.get_args(declared) if type(None) in typing.get_args(declared) else (declared,)
+
+
+def _kind(field: dataclasses.Field[Any]) -> Any:
+    return typing.get_origin(_options(field)[0]) or _options(field)[0]
 
 
 def kind_of(key: str) -> Any:
     """Return a key's type without its parameters, or None for a key inside a free-form mapping."""
     if key in FIELDS:
-        return typing.get_origin(_options(key)[0]) or _options(key)[0]
+        return _kind(FIELDS[key])
     if any(key.startswith(f"{name}.") and kind_of(name) is dict for name in FIELDS):
         return None
     section = key.split(".")[0]
@@ -58,7 +62,7 @@ def kind_of(key: str) -> Any:
 
 
 def is_optional(key: str) -> bool:
-    return type(None) in _options(key)
+    return type(None) in _options(FIELDS[key])
 
 
 def _has_kind(value: Any, kind: type) -> bool:
@@ -70,23 +74,26 @@ def _has_kind(value: Any, kind: type) -> bool:
 
 
 def check_value(key: str, value: Any) -> None:
-    kind = kind_of(key)
-    if kind is None or (value is None and is_optional(key)) or (key, value) == AUTO_BATCH:
+    if kind_of(key) is not None and (key, value) != AUTO_BATCH:
+        check_field(key, FIELDS[key], value)
+
+
+def check_field(key: str, field: dataclasses.Field[Any], value: Any) -> None:
+    if value is None and type(None) in _options(field):
         return
-    shown = f"{key}={'null' if value is None else value}"
-    if names_columns(key):
+    shown, kind, limits = f"{key}={'null' if value is None else value}", _kind(field), field.metadata
+    if "columns" in limits:
         if not all(isinstance(name, str) for name in (value if isinstance(value, list) else [value])):
             raise InputError(f"{shown} must be a column's name, or a list of them; put quotes around a number")
-    elif "switch" in FIELDS[key].metadata:
+    elif "switch" in limits:
         if value != "auto" and not isinstance(value, bool):
             raise InputError(f"{shown} must be auto, true or false")
     elif kind is list:
-        (item,) = typing.get_args(_options(key)[0])
+        (item,) = typing.get_args(_options(field)[0])
         if not isinstance(value, list) or not all(_has_kind(entry, item) for entry in value):
             raise InputError(f"{shown} must be a list in brackets, each entry {_KINDS[item]}")
     elif not _has_kind(value, kind):
         raise InputError(f"{shown} must be {_KINDS[kind]}")
-    limits = FIELDS[key].metadata
     if "choices" in limits and value not in limits["choices"]:
         raise InputError(f"{shown} is not known; use {alternatives(limits['choices'])}")
     if "minimum" in limits and value < limits["minimum"]:

@@ -20,6 +20,7 @@ from vlmkit.config.keys import FIELDS, SECTIONS, check_value, is_optional, kind_
 from vlmkit.config.search import PRESET_GROUPS, SearchPath
 
 CONFIG_DIR, POINT = "--config-dir", "--point"  # Options that travel among the words.
+_SOURCES = ("objective.teacher", "objective.reference")
 
 
 @dataclass
@@ -62,14 +63,19 @@ def split_word(word: str) -> tuple[str, str]:
     return key, text
 
 
+def drops_preset(key: str) -> bool:
+    """Whether `~KEY` takes a file out of the defaults list. `~objective` empties that key, however it was set."""
+    return key in PRESET_GROUPS and key not in FIELDS
+
+
 def _add(overrides: Overrides, word: str, names: Collection[str]) -> None:
     key, text = split_word(word)
-    if key in PRESET_GROUPS and word.startswith("~"):
+    if drops_preset(key) and word.startswith("~"):
         overrides.presets.pop(key, None)
         overrides.removed[key] = _unquoted(text) or None
-    elif key in PRESET_GROUPS:
+    elif key in PRESET_GROUPS and not (key in FIELDS and (word.startswith("~") or text.startswith("{"))):
         overrides.presets[key] = _unquoted(text)
-    elif _is_group(overrides, key.partition("@")[0], text):
+    elif key not in PRESET_GROUPS and _is_group(overrides, key.partition("@")[0], text):
         overrides.groups.append(_parsed(word, key, text))
     elif word.startswith("~"):
         kind_of(key)
@@ -100,6 +106,8 @@ def _value(key: str, text: str) -> Any:
     kind = kind_of(key)
     if not text:
         raise InputError(f"{key}= has no value; give one, or null to unset it")
+    if key in _SOURCES and text != "null":  # Paths.
+        return _unquoted(text)
     if kind is None and key.startswith("launcher."):  # A variable's or an sbatch option's value is text too.
         return _unquoted(text)
     if names_columns(key) and text.startswith("["):  # Hydra's grammar refuses accents, and makes 7 of 007.

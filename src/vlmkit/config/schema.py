@@ -92,6 +92,7 @@ class DataConfig:
     prompt: str | None = None
     question_key: str | None = None
     answer_key: Any = field(default=None, metadata=COLUMNS)
+    rejected_key: str | None = None
     image_key: Any = field(default=None, metadata=COLUMNS)
     video_key: Any = field(default=None, metadata=COLUMNS)
     options_key: Any = field(default=None, metadata=COLUMNS)
@@ -261,7 +262,8 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
     loggers: dict[str, Any] = field(default_factory=dict)  # By a name: a `_target_` and its arguments.
     callbacks: dict[str, Any] = field(default_factory=dict)  # In the same form.
-    objective: dict[str, Any] = field(default_factory=dict)  # One `_target_`. Empty is supervised tuning.
+    objective: dict[str, Any] = field(default_factory=dict)  # A `method` or a `_target_`. Empty is supervised tuning.
+    second_model: dict[str, Any] | None = None  # Recorded: the `model` section of the objective's teacher or reference.
     plan: PlanConfig = field(default_factory=PlanConfig)
     verify: VerifyConfig = field(default_factory=VerifyConfig)
     launcher: LauncherConfig = field(default_factory=LauncherConfig)

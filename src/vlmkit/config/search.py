@@ -29,7 +29,7 @@ from vlmkit.base.errors import InputError, one_line, suggestion
 from vlmkit.config import files
 from vlmkit.config.keys import SECTIONS, Tree, nested
 
-PRESET_GROUPS = ("model", "parallel", "freeze", "peft", "data", "launcher")
+PRESET_GROUPS = ("model", "parallel", "freeze", "peft", "data", "launcher", "objective")
 # What picking a preset puts back to the default, where that is not its whole group.
 _RESET_BY_PRESET = {
     "data": ("train", "blend", "val", "val_fraction", "subset", "split", "val_split", "media_root"),
@@ -38,7 +38,7 @@ _RESET_BY_PRESET = {
         *("revision", "revision_name", "commits"),
     ),
 }
-_ROOT, _RESET = "_command_", "_reset_"  # Configs that have no file.
+_ROOT, RESET = "_command_", "_reset_"  # Configs that have no file.
 _SUFFIXES = (".yaml", ".yml")
 
 
@@ -108,7 +108,7 @@ class SearchPath(ConfigRepository):
         """Yield each file of the defaults list with its keys, in their package. Typed `presets` come last."""
         self._typed = presets
         picks = [
-            Override(OverrideType.ADD, group, ValueType.ELEMENT, [_RESET, self._option(group, name, Path())])
+            Override(OverrideType.ADD, group, ValueType.ELEMENT, [RESET, self._option(group, name, Path())])
             for group, name in presets.items()
         ]
         try:
@@ -125,7 +125,7 @@ class SearchPath(ConfigRepository):
             raise InputError(f"{self.recipe or 'the command'}: {' '.join(said.split())}{advice}") from None
         paths = [str(entry.config_path) for entry in found.defaults]
         for group, name in dropped.items():
-            if not any(path == f"{group}/{name or _RESET}" for path in paths):
+            if not any(path == f"{group}/{name or RESET}" for path in paths):
                 raise InputError(f"the recipe picks no {group}={name or 'NAME'} to take out; leave ~{group} out")
         left_out = {*dropped, *self._dropped} - {*presets}
         for path, entry in zip(paths, found.defaults, strict=True):
@@ -148,7 +148,7 @@ class SearchPath(ConfigRepository):
         if name == _ROOT:
             defaults: list[InputDefault] = [ConfigDefault(path=path) for path in (self._recipe, "_self_") if path]
             return ConfigResult("vlmkit", name, OmegaConf.create(), {"package": None}, defaults)
-        if name == _RESET:
+        if name == RESET:
             return ConfigResult("vlmkit", name, OmegaConf.create(_reset(group)), {"package": group}, [])
         if loaded := super().load_config(config_path):
             own, folder = group.partition("/")[0] or "recipe", Path(loaded.path).parent
@@ -178,7 +178,7 @@ class SearchPath(ConfigRepository):
         if name is None or (name == "???" and group in self._typed):
             return []
         prefix = "/" if group == "recipe" else f"/{group}/"
-        reset: list[InputDefault] = [] if group in (own, "recipe") else [ConfigDefault(path=prefix + _RESET)]
+        reset: list[InputDefault] = [] if group in (own, "recipe") else [ConfigDefault(path=prefix + RESET)]
         if isinstance(name, list) or name == "???" or "${" in name:
             return [*reset, GroupDefault(group=f"/{group}", value=name, optional=entry.is_optional())]
         try:
@@ -214,6 +214,8 @@ def _project(root: Path) -> list[_Folder]:
 
 
 def _reset(group: str) -> Tree:
+    if group not in SECTIONS:  # A free-form mapping, which `compose` empties.
+        return {}
     defaults = dataclasses.asdict(SECTIONS[group]())
     if group == "data":
         defaults["blend"] = None  # An empty mapping would be merged into the old one.

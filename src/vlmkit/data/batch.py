@@ -1,9 +1,10 @@
 """The values that the data workers hand to the model, and how encoded samples are joined into one."""
 
+import bisect
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -97,6 +98,57 @@ class EncodedSample:
     labels: np.ndarray  # [length]: the next token where that is supervised, else UNSUPERVISED
     positions: np.ndarray  # [length, axes]
     images: tuple[Patches, ...]
+    # The lengths of the answers that it ends with, if each goes on from what is before the first and sees no other.
+    answers: tuple[int, ...] = field(default=(), kw_only=True)
+
+
+def with_answers(prompt: EncodedSample, answers: Sequence[tuple[np.ndarray, np.ndarray]]) -> EncodedSample:
+    """Each answer is its tokens and their labels. It begins with the prompt's last token, which predicts its first."""
+    start = prompt.positions[-1]  # A prompt ends in text.
+    return EncodedSample(
+        tokens=np.concatenate([prompt.tokens[:-1], *(tokens for tokens, _ in answers)]),
+        labels=np.concatenate([prompt.labels[:-1], *(labels for _, labels in answers)]),
+        positions=np.concatenate(
+            [prompt.positions[:-1], *(start + np.arange(len(each))[:, None] for each, _ in answers)]
+        ),
+        images=prompt.images,
+        answers=tuple(len(tokens) for tokens, _ in answers),
+    )
+
+
+@dataclass(frozen=True)
+class Forks(_Tensors):
+    """How a batch whose answers share prompts maps to separate rows, in which each has its own copy of its prompt."""
+
+    apart: Segments  # Those rows.
+    source: torch.Tensor  # [their tokens]: where each lies in the batch.
+    runs: tuple[range, ...]  # The batch's tokens, in order, as places among theirs. A prompt goes to its first copy.
+    places: torch.Tensor  # [length]: the same, one by one.
+
+    @classmethod
+    def of(cls, samples: Sequence[EncodedSample], padding: int) -> Self:
+        lengths, source, runs, start, end = [], [], [], 0, 0
+        for length, answers in [*((len(each.tokens), each.answers) for each in samples), (padding, ())]:
+            prompt = np.arange(start, start := start + length - sum(answers))
+            for number, answer in enumerate(answers or [0]):
+                lengths.append(len(prompt) + answer)
+                source += [prompt, np.arange(start, start := start + answer)]
+                end += lengths[-1]
+                runs.append(range(end - (answer if number else lengths[-1]), end))
+        places = np.concatenate([np.arange(run.start, run.stop) for run in runs])
+        return cls(
+            Segments.of(lengths),
+            torch.from_numpy(np.concatenate(source)),
+            tuple(filter(None, runs)),
+            torch.from_numpy(places),
+        )
+
+    def moved(self, runs: Iterable[range]) -> Iterator[range]:
+        """Yield where runs of the batch's tokens lie among the separate rows'."""
+        starts = [0, *itertools.accumulate(map(len, self.runs))]
+        for run in runs:
+            for place in range(bisect.bisect(starts, run.start) - 1, bisect.bisect_left(starts, run.stop)):
+                yield self.runs[place][max(0, run.start - starts[place]) : run.stop - starts[place]]
 
 
 @dataclass(frozen=True)
@@ -108,13 +160,17 @@ class PackedBatch(_Tensors):
     row_ids: torch.Tensor  # [length]; padding has the id after the last row's
     row_tokens: torch.Tensor  # [rows]
     samples: Segments  # One per sample, then any padding.
-    chunks: Segments | None  # The samples, cut at the decoder's attention chunk.
+    chunks: Segments | None  # The samples, or the separate rows of `forks`, cut at the decoder's attention chunk.
     image_slots: Picks
     supervised: Picks
     labels: torch.Tensor | None  # [supervised]
     images: Patches
     sample_count: int
     token_count: int  # Not padding.
+    _: KW_ONLY
+    forks: Forks | None = None  # Where answers share a prompt.
+    answers: tuple[int, ...] = ()  # The supervised tokens of each answer, or of each sample that lists none.
+    targets: torch.Tensor | None = None  # What a built-in objective has worked out for its `score`.
 
     def with_images(self, device: torch.device) -> Self:
         """Load the images of an outline onto the device. The rest stays where it is."""
@@ -167,13 +223,15 @@ def collate(
     row_tokens = [sum(len(sample.tokens) for sample in row) for row in rows]
     padding = _rounded_up(max(sum(lengths), form.min_length), form.shards * form.shard_multiple) - sum(lengths)
 
-    def joined(field: str, fill: int) -> np.ndarray:
-        tail = np.full((padding, *getattr(blank, field).shape[1:]), fill)
-        return np.concatenate([*(getattr(sample, field) for sample in samples), tail], dtype=np.int64)
+    def joined(name: str, fill: int) -> np.ndarray:
+        tail = np.full((padding, *getattr(blank, name).shape[1:]), fill)
+        return np.concatenate([*(getattr(sample, name) for sample in samples), tail], dtype=np.int64)
 
     tokens, labels = joined("tokens", 0), joined("labels", UNSUPERVISED)
     supervised, cut = labels != UNSUPERVISED, form.chunk
-    chunks = cut and [min(cut, length - start) for length in [*lengths, padding] for start in range(0, length, cut)]
+    forks = Forks.of(samples, padding) if any(sample.answers[1:] for sample in samples) else None
+    whole = forks.apart.lengths if forks else [*lengths, padding]
+    chunks = cut and [min(cut, length - start) for length in whole for start in range(0, length, cut)]
     return PackedBatch(
         tokens=torch.from_numpy(tokens),
         positions=torch.from_numpy(joined("positions", 0)),
@@ -187,7 +245,14 @@ def collate(
         images=joined_images([image for sample in samples for image in sample.images], blank.images[0], form),
         sample_count=len(samples),
         token_count=sum(lengths),
+        forks=forks,
+        answers=tuple(count for sample in samples for count in _supervised_by_answer(sample)),
     )
+
+
+def _supervised_by_answer(sample: EncodedSample) -> list[int]:
+    starts = len(sample.labels) - np.cumsum(sample.answers[:0:-1], dtype=np.int64)[::-1]
+    return [int((labels != UNSUPERVISED).sum()) for labels in np.split(sample.labels, starts)]
 
 
 def joined_images(images: Sequence[Patches], blank: Patches, form: BatchForm) -> Patches:
@@ -195,12 +260,12 @@ def joined_images(images: Sequence[Patches], blank: Patches, form: BatchForm) ->
     patches = sum(len(image.pixels) for image in images)
     padding = _rounded_up(max(patches, 1), len(blank.pixels) * form.shards) - patches
 
-    def joined(field: str, dtype: torch.dtype) -> torch.Tensor:
-        width = getattr(images[0] if images else blank, field).shape[1]
+    def joined(name: str, dtype: torch.dtype) -> torch.Tensor:
+        width = getattr(images[0] if images else blank, name).shape[1]
         if not width:
             return torch.empty(patches + padding, 0, dtype=dtype)
         tail = torch.zeros(padding, width, dtype=dtype)
-        return torch.cat([*(getattr(image, field).to(dtype) for image in images), tail])
+        return torch.cat([*(getattr(image, name).to(dtype) for image in images), tail])
 
     return Patches(
         pixels=joined("pixels", form.pixel_dtype),

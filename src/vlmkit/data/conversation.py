@@ -9,6 +9,7 @@ from typing import Any, Final, Literal, NotRequired, Self, TypedDict
 from megatron.energon import Sample, edataclass
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+FOR_PROMPTS = "Prompts alone suit objective=grpo, with a reward function of your own"
 
 
 def printable(text: str) -> str:
@@ -104,6 +105,7 @@ class Turn(TypedDict):
     parts: list[TurnPart]
     calls: NotRequired[list[ToolCall]]
     loss: NotRequired[bool]  # False leaves an assistant turn unsupervised.
+    open: NotRequired[bool]  # It stands for the answer to a prompt that has none.
 
 
 def is_supervised(turn: Turn) -> bool:
@@ -129,6 +131,7 @@ class Conversation(Sample):
     sizes: list[list[int]] = field(default_factory=list)  # Each image's height and width; set by fitting.
     references: list[str] = field(default_factory=list)  # All accepted last answers, if the sample lists them.
     columns: dict[str, Any] = field(default_factory=dict)  # Its own keys, for scorers.
+    rejected: list[Turn] = field(default_factory=list)  # Of a pair: the rival of the turns from the first supervised.
     boxes: list[Box] = field(default_factory=list)  # To draw; set by fitting, and not stored.
     image_tokens: list[int] = field(default_factory=list)  # Of each image and still; set by fitting, and not stored.
     notes: list[str] = field(default_factory=list)  # What the user should know was done to it; not stored.
@@ -157,7 +160,7 @@ class Conversation(Sample):
         return replace(self, images=list(map(change, self.images)), videos=list(map(changed, self.videos)))
 
     def to_record(self) -> bytes:
-        names = ("entry", "videos", "tools", "pixel_cap", "sizes", "references", "columns")
+        names = ("entry", "videos", "tools", "pixel_cap", "sizes", "references", "columns", "rejected")
         optional = {name: getattr(self, name) for name in names}
         record = {"turns": self.turns, "images": self.images, "file": self.file, "line": self.line}
         return json.dumps(record | {name: value for name, value in optional.items() if value}).encode()
@@ -170,14 +173,20 @@ def first_turns(sample: Conversation, end: int) -> Conversation:
     return replace(sample, turns=turns, images=images, videos=videos, references=references, notes=list(sample.notes))
 
 
+def rejected_side(pair: Conversation) -> Conversation:
+    return replace(pair, turns=pair.turns[: supervised_turns(pair)[0]] + pair.rejected, rejected=[])
+
+
 def supervised_turns(sample: Conversation) -> list[int]:
     """Return their places, having checked that there is something to learn."""
     places = [place for place, turn in enumerate(sample.turns) if is_supervised(turn)]
     if not places and any(turn["role"] == "assistant" for turn in sample.turns):
         raise SampleError("has the loss off in every assistant turn, so nothing is supervised; turn one on")
     if not places:
-        raise SampleError("has no assistant turn, so nothing is supervised; add the answer")
+        raise SampleError(f"has no assistant turn, so nothing is supervised; add the answer. {FOR_PROMPTS}")
     for turn in (sample.turns[place] for place in places):
-        if "calls" not in turn and not any(not isinstance(part, str) or part.strip() for part in turn["parts"]):
+        if not {"calls", "open"} & turn.keys() and not any(
+            not isinstance(part, str) or part.strip() for part in turn["parts"]
+        ):
             raise SampleError("has an empty assistant turn, so nothing is supervised there; add the answer")
     return places

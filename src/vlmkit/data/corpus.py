@@ -14,6 +14,7 @@ import numpy as np
 from PIL import Image
 
 from vlmkit.base.errors import InputError
+from vlmkit.config.objectives import CHATS, Wanted
 from vlmkit.config.schema import DataConfig
 from vlmkit.data.cache import cached_folder
 from vlmkit.data.conversation import Problem
@@ -92,6 +93,11 @@ class Corpus:
     def bad_share(self) -> float:
         usable = sum(member.index.usable_samples for member in self.members)
         return self.bad_samples / max(1, self.bad_samples + usable)
+
+    @property
+    def columns(self) -> list[str]:
+        """The samples' own keys."""
+        return [name for member in self.members for name in member.index.columns]
 
     def image_tokens(self) -> np.ndarray:
         return np.concatenate([member.own(member.index.image_tokens()) for member in self.members])
@@ -185,12 +191,12 @@ def given_splits(data: DataConfig) -> list[str]:
     return ["val"] if data.val and is_demo(data, "train") else ["train", "val"]
 
 
-def split_sources(data: DataConfig, split: str) -> list[DataSource]:
+def split_sources(data: DataConfig, split: str, wanted: Wanted = CHATS) -> list[DataSource]:
     """`split` is "train" or "val". With `data.val_fraction`, both have the same sources."""
     if data.val_fraction:
         split = "train"
     if is_demo(data, split):
-        return [DataSource(demo_file(split))]
+        return [DataSource(demo_file(split, wanted.kind == "pairs"))]
     paths = {data.train: 1} if data.train else data.blend or {}
     val = functools.partial(
         find_sources, split=data.val_split or "val", subset=data.subset, required=bool(data.val_split)
@@ -212,22 +218,23 @@ def split_sources(data: DataConfig, split: str) -> list[DataSource]:
 def open_corpus(split: str, encoder: ChatTaskEncoder, say: Callable[[str], None]) -> Corpus | None:
     """Index a split's sources, without yet judging their problems."""
     data = encoder.data
-    indexes = [load_index(source, encoder, say) for source in split_sources(data, split)]
+    indexes = [load_index(source, encoder, say) for source in split_sources(data, split, encoder.wanted)]
     if data.val_fraction:
         return Corpus.part_of(indexes, data, held_out=split == "val")
     return Corpus([Member(index) for index in indexes]) if indexes else None
 
 
-def demo_file(split: str) -> Path:
+def demo_file(split: str, in_pairs: bool = False) -> Path:
     """Return the JSONL of the "train" or "val" split of the 1,797 handwritten digits that scikit-learn ships.
 
     They are the test part of "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak (1998), from the
     UCI Machine Learning Repository, under CC BY 4.0. We enlarge them from 8 x 8 pixels and hold out every fifth.
     """
-    return cached_folder("demo-digits-1", _write_demo, "the demo set") / f"{split}.jsonl"
+    name = "demo-digit-pairs-1" if in_pairs else "demo-digits-1"
+    return cached_folder(name, functools.partial(_write_demo, in_pairs=in_pairs), "the demo set") / f"{split}.jsonl"
 
 
-def _write_demo(folder: Path) -> None:
+def _write_demo(folder: Path, in_pairs: bool) -> None:
     from sklearn.datasets import load_digits  # Takes a second to import, and is needed once.
 
     digits = load_digits()
@@ -238,6 +245,9 @@ def _write_demo(folder: Path) -> None:
         image = Image.fromarray(np.rint(255 - ink * (255 / 16)).astype(np.uint8))
         image.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC).save(folder / name)
         messages = [{"role": "user", "content": "<image>Which digit?"}, {"role": "assistant", "content": str(digit)}]
-        lines["train" if index % 5 else "val"].append(json.dumps({"messages": messages, "images": [name]}) + "\n")
+        rival = {"rejected": str((digit + 1 + index % 9) % 10)} if in_pairs else {}
+        lines["train" if index % 5 else "val"].append(
+            json.dumps({"messages": messages, "images": [name]} | rival) + "\n"
+        )
     for split, content in lines.items():
         (folder / f"{split}.jsonl").write_text("".join(content))

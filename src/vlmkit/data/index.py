@@ -86,7 +86,7 @@ def load_index(source: DataSource, encoder: ChatTaskEncoder, say: Callable[[str]
     data = encoder.data
     identity = [
         [code_digests(encoder), str(cache_root()), encoder.fingerprint()],
-        [str(source), str(source.media_root), *reading_keys(data)],
+        [str(source), str(source.media_root), *reading_keys(data), *dataclasses.astuple(encoder.wanted)],
         [[str(file), _stamp(str(file))] for file in source.files()],
     ]
     stem = f"index-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]}"
@@ -111,7 +111,8 @@ def content_hash(sample: Conversation, media_root: str) -> bytes:
             return [Path(media["shard"]).name, media["sample"], media["part"]]
         return hashlib.sha256(media).hexdigest() if isinstance(media, bytes) else media.removeprefix(media_root)
 
-    return hashlib.sha256(json.dumps([sample.turns, sample.tools, list(map(name, sample.media()))]).encode()).digest()
+    content = [sample.turns, sample.tools, list(map(name, sample.media())), *sample.rejected]
+    return hashlib.sha256(json.dumps(content).encode()).digest()
 
 
 def lot_of(content: bytes) -> int:
@@ -188,7 +189,7 @@ def _index_chunk(
             continue
         parsed, root = None, source.root_for(record.file)
         try:
-            if (parsed := parse(record, root, encoder.data)) is None:
+            if (parsed := parse(record, root, encoder.data, encoder.wanted)) is None:
                 continue
             fitted, length = encoder.fit(parsed.sample)
             piece.fingerprints.append(fingerprints(fitted))

@@ -103,10 +103,10 @@ class _Reader:
     """The work that is done in the workers, if there are any."""
 
     def __init__(self, corpus: Corpus, encoder: ChatTaskEncoder, share: Share, sharing: Sharing | None) -> None:
-        self.corpus, self.encoder, self._mates = corpus, encoder, share.mates
+        self.corpus, self.encoder, self.mates = corpus, encoder, share.mates
         shards = range(encoder.form.shards) if share.patch_shards is None else share.patch_shards
         self.sharing = sharing if shards else None
-        self.images = ImageReader(self._sample, encoder, shards, sharing.store if sharing else None)
+        self.images = ImageReader(self.sample, encoder, shards, sharing.store if sharing else None)
         self._readers: dict[int, Any] = {}  # By process, since forked workers would share a file position.
 
     def texts(self, rounds: list[Round], mapping: Callable[..., Iterator[str]] = map) -> list[_Text]:
@@ -117,9 +117,9 @@ class _Reader:
             return self.texts(rounds, threads.map)
 
     def text(self, round_: Round, mapping: Callable[..., Iterator[str]] = map) -> _Text:
-        samples = [{number: self._sample(number) for row in rows for number in row} for rows in round_]
+        samples = [{number: self.sample(number) for row in rows for number in row} for rows in round_]
         of_ranks = [self._uses(rows, own, mapping) for rows, own in zip(round_, samples, strict=True)]
-        place = self._mates.index(0)
+        place = self.mates.index(0)
         encoded: list[list[Any]] = [[] for _ in round_[place]]
         sources, failures = [], {}
         for row, own in zip(round_[place], encoded, strict=True):
@@ -138,7 +138,7 @@ class _Reader:
         orders = [(Order(text.uses), range(0)) for text in texts]
         if not self.sharing:
             return orders
-        pool, counted = self._mates, self.sharing.most_patches
+        pool, counted = self.mates, self.sharing.most_patches
         patches = [[sum(use.patches for use in uses) for uses in text.pooled] for text in texts]
         # No more is held than the heaviest micro-batch would take alone, or than the planner has counted.
         most = max(counted, *map(max, patches))
@@ -146,7 +146,7 @@ class _Reader:
             most *= MOST_PATCHES * len(pool)
         else:
             pool = range(1)
-        of_ranks = [[text.pooled[self._mates.index(mate)] for mate in pool] for text in texts]
+        of_ranks = [[text.pooled[self.mates.index(mate)] for mate in pool] for text in texts]
         rounds = [[use for uses in each for use in uses] for each in of_ranks]
         for span in spans(rounds, most if self.sharing.keeps_order else 0):
             uses = [use for place in span for use in rounds[place]]
@@ -166,7 +166,7 @@ class _Reader:
         sizes = (self.encoder.size_of(visual) for _, _, visual in found)
         return [Use(key, *each[:2], *size) for each, key, size in zip(found, keys, sizes, strict=False)]
 
-    def _sample(self, number: int) -> Conversation:
+    def sample(self, number: int) -> Conversation:
         if os.getpid() not in self._readers:
             self._readers[os.getpid()] = self.corpus.reader()
         return self.encoder.cook_crude_sample(self._readers[os.getpid()][number], self.encoder.cookers[0], {})
@@ -220,6 +220,22 @@ class StepBatch:
     def own_numbers(self) -> list[int]:
         """The number of each sample in the micro-batches."""
         return [number for text in self._texts for number in text.numbers]
+
+    @property
+    def corpus(self) -> Corpus:
+        return self._reader.corpus
+
+    def conversations(self) -> list[list[list[tuple[int, Conversation]]]]:
+        """This rank's samples with their numbers, by micro-batch and row."""
+        place, read = self._reader.mates.index(0), self._reader.sample
+        return [[[(number, read(number)) for number in row] for row in round_[place]] for round_ in self._rounds]
+
+    def keep_images(self) -> None:
+        """Have its images decoded once, however often they are loaded. They are held as bytes until the next step."""
+        self._stream.kept = {}
+
+    def fail(self, number: int, error: SampleError) -> None:
+        self.failures[number] = self._reader.sample(number).problem(error)
 
     def leave_out(self, numbers: Collection[int]) -> None:
         for number in self.failures.keys() & numbers:

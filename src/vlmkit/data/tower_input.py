@@ -119,12 +119,16 @@ class ImageStream:
 
     def __init__(self, reader: ImageReader, ahead: Iterator[tuple[Order, TowerInput]]) -> None:
         self.reader, self._ahead, self._drawn = reader, ahead, 0
+        self.kept: dict[int, tuple[Order, TowerInput]] | None = None  # By place, if a step takes each twice.
 
     def take(self, place: int, order: Order, failures: Failures) -> TowerInput:
         """`place` counts the micro-batches of all steps."""
         made = next(itertools.islice(self._ahead, place - self._drawn, None), None) if place >= self._drawn else None
         self._drawn = max(self._drawn, place + 1)
+        made = made or (self.kept or {}).get(place)
         taken = made[1] if made and made[0] == order else self.reader.read(order)
+        if self.kept is not None:
+            self.kept[place] = order, taken
         failures.update(taken.failures)
         return taken
 

@@ -86,7 +86,7 @@ class ChatData:
     def train_dataloader(self) -> StepLoader:
         corpus, config = self.train_corpus, self.job.config
         assert corpus
-        loader = self._loader(corpus, training_plan(config, corpus, config.train.epochs))
+        loader = self.loader(corpus, training_plan(config, corpus, config.train.epochs))
         loader.start, loader.steps = self.cursor, self.total_steps - self.steps_taken
         loader.stops = self.train_workers
         if loader.share.pool > 1:
@@ -100,9 +100,9 @@ class ChatData:
         if not corpus:
             return []
         plan = RowPlan(corpus.lengths, data.seq_length if data.pack else None, None, epochs=1)
-        return replace(self._loader(corpus, plan), stops=self.val_workers)
+        return replace(self.loader(corpus, plan), stops=self.val_workers)
 
-    def _loader(self, index: Corpus, plan: RowPlan) -> StepLoader:
+    def loader(self, index: Corpus, plan: RowPlan) -> StepLoader:
         config, layout = self.job.config, self.job.layout
         rank = parallel_state.get_data_parallel_rank()
         train, sharing = config.train, self._sharing()
@@ -111,7 +111,9 @@ class ChatData:
             costs = Costs(*sample_costs(self.job, index.lengths, index.image_tokens()))
             may_pool = bool(sharing and sharing.keeps_order) and not self.caches_features
             share = balanced(share, self.job, costs, plan, may_pool)
-        if layout.world > 1 and not self.needs_all_pixels:
+        if self.encoder.wanted.room:  # Prompts that the model answers are decoded for that.
+            share = replace(share, patch_shards=range(0))
+        elif layout.world > 1 and not self.needs_all_pixels:
             shard = parallel_state.get_tensor_and_context_parallel_rank()
             has_tower = parallel_state.get_pipeline_model_parallel_rank() == 0
             share = replace(share, patch_shards=range(shard, shard + has_tower))
@@ -124,7 +126,7 @@ class ChatData:
         config, architecture = self.job.config, self.job.architecture
         counted = assumed_work(config, architecture)
         # A user's objective may run the micro-batches in another order.
-        return Sharing(counted.images.patches, not config.objective, self.feature_store())
+        return Sharing(counted.images.patches, "_target_" not in config.objective, self.feature_store())
 
 
 def balanced(share: Share, job: Job, costs: Costs, plan: RowPlan, may_pool: bool) -> Share:

@@ -2,18 +2,19 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from vlmkit.base.errors import InputError, RunError
+from vlmkit.base.process import changed
 from vlmkit.data.batch import PackedBatch
+from vlmkit.data.loader import StepBatch
 from vlmkit.engine.features import ImageFeatures
 from vlmkit.engine.inputs import parameter_dtype
 from vlmkit.engine.optimizer import ShardedAdamW
@@ -24,6 +25,7 @@ from vlmkit.models.vision_language import CrossAttendingModel, VisionLanguageMod
 from vlmkit.nn.backend import BuildOptions, load_backend
 from vlmkit.nn.builders import decoder_config
 from vlmkit.nn.fusion import fusing
+from vlmkit.nn.layers import trains
 from vlmkit.nn.lora import adapter_parameters, add_adapters
 from vlmkit.nn.loss import Head
 from vlmkit.parallel.gradient_buffers import claim_gradient_buffers
@@ -103,8 +105,9 @@ class Engine:
         self.batches: Sequence[PackedBatch] = []  # The last step's micro-batches, as the objective prepared them.
         self.losses: list[Loss] = []  # Of each, on the last stage.
         self.fuses = False  # Whether the coming steps take compiled kernels.
+        self.draws_blindly = False  # Whether rollouts ignore the logits, so that two precisions draw the same.
         self._overlap = False
-        self._by_sample: list[torch.Tensor] | None = None
+        self._scoring: Callable[[Head, PackedBatch], Loss] | None = None  # In place of the objective's.
         self._known_scale: torch.Tensor | None = None
 
     @functools.cached_property
@@ -152,14 +155,51 @@ class Engine:
         Under supervised tuning, `by_sample` gets [samples, 2] for each micro-batch on the last stage: the sum of each
         sample's losses on this context rank, and their count.
         """
-        is_plain = not self.job.config.objective and not self.functions.may_read_pixels
-        self._by_sample = by_sample if is_plain else None
+        batches = self.objective.prepare(batches)
+        if by_sample is None or self.job.config.objective or self.functions.may_read_pixels:
+            losses = self._forward_only(batches, None)
+        else:
+            by_sample += (sums := self.read(batches, self._sample_sums))
+            losses = [Loss(each[:, 0].sum()) for each in sums]
+        return self._totals(self._counts(batches), losses, 0.0)
+
+    @torch.no_grad()
+    def read(
+        self, batches: Sequence[PackedBatch], reading: Callable[[Head, PackedBatch], torch.Tensor]
+    ) -> list[torch.Tensor]:
+        """Return what `reading` makes of each micro-batch's head, on the last stage."""
+        results, spared = [], list(self.images.spared)
+
+        def scoring(head: Head, batch: PackedBatch) -> Loss:
+            results.append(reading(head, batch))
+            return Loss(torch.zeros((), device=self.grid.device))
+
+        self._forward_only(batches, scoring)
+        self.images.spared = spared  # A step's FLOPs are those of its training pass.
+        return results
+
+    @torch.no_grad()
+    def for_several_passes(self, step: StepBatch) -> list[PackedBatch]:
+        """Return its outlines. Their images are decoded once, and encoded once if nothing that does so trains."""
+        model = self.chunks[0]
+        if (
+            not model.pre_process
+            or self.functions.may_read_pixels
+            or trains(model.vision_model)
+            or trains(model.projector)
+        ):
+            step.keep_images()
+            return step.outlines
+        with self.grid.accelerator.fast_products(parameter_dtype(self.job)):
+            return list(map(self.images.encoded, step.outlines))
+
+    def _forward_only(
+        self, batches: Sequence[PackedBatch], scoring: Callable[[Head, PackedBatch], Loss] | None
+    ) -> list[Loss]:
         for chunk in self.chunks:
             chunk.eval()
-        batches = self.objective.prepare(batches)
-        losses = self._run_schedule(batches, loss_scale=None)
-        self._by_sample = None
-        return self._totals(self._counts(batches), losses, 0.0)
+        with changed(self.__dict__, {"_scoring": scoring}):
+            return self._run_schedule(batches, loss_scale=None)
 
     @contextlib.contextmanager
     def whole_parameters(self) -> Iterator[None]:
@@ -173,7 +213,6 @@ class Engine:
 
     def _run_schedule(self, batches: Sequence[PackedBatch], loss_scale: torch.Tensor | None) -> list[Loss]:
         """Return a loss for each micro-batch on the last stage, and none elsewhere."""
-        self.images.spared.clear()
         iterators = [map(functools.partial(self._data_step, chunk), batches) for chunk in self.chunks]
 
         def shape_into(micro_batch: int, chunk: int) -> Shape:
@@ -206,16 +245,15 @@ class Engine:
     def _score(self, chunk: torch.nn.Module, inputs: tuple[PackedBatch], output: Head | torch.Tensor) -> Loss | None:
         if not isinstance(output, Head):
             return None
-        if self._by_sample is not None:
-            self._by_sample.append(sums := self._sample_sums(output, *inputs))
-            return Loss(sums[:, 0].sum().float())
+        if self._scoring:
+            return self._scoring(output, *inputs)
         loss = self.objective.score(replace(output, known_scale=self._known_scale), *inputs)
         if not (isinstance(loss, Loss) and torch.is_tensor(loss.total) and loss.total.ndim == 0):
             raise InputError(f"{type(self.objective).__name__}.score must return vlmkit.Loss(the sum, as a tensor)")
         return loss
 
     def _sample_sums(self, head: Head, batch: PackedBatch) -> torch.Tensor:
-        losses = head.map_log_probs(functools.partial(F.nll_loss, reduction="none"), head.labels).double()
+        losses = -head.label_log_probs().double()
         places = batch.supervised.index[batch.supervised.span(context_shards(self.grid))]
         ends = torch.tensor(batch.samples.lengths, device="cpu").cumsum(0).to(losses.device)
         owners, counted = (

@@ -1,5 +1,6 @@
 """Whether a job keeps its tower's output on disk (`train.cache_features`), and under which name."""
 
+import functools
 import hashlib
 import json
 from importlib import metadata
@@ -9,10 +10,12 @@ import torch
 import torch.distributed as dist
 
 from vlmkit.base.text import shown
+from vlmkit.config.objectives import method_of
 from vlmkit.data.cache import cache_root
 from vlmkit.data.feature_store import FORMAT, FeatureStore
 from vlmkit.data.index import code_digests
 from vlmkit.engine.chat_data import ChatData
+from vlmkit.engine.engine import Engine
 from vlmkit.engine.inputs import parameter_dtype, training_plan
 from vlmkit.engine.steps import StepFunctions
 from vlmkit.job.job import Job
@@ -25,6 +28,12 @@ _PIXEL_PACKAGES = ("pillow", "torch", "torchvision")
 def caches_features(data: ChatData, functions: StepFunctions) -> bool:
     wish = data.job.config.train.cache_features
     return bool(wish) and not _obstacle(data.job, functions) and (wish is True or _repays(data))
+
+
+def use_feature_cache(data: ChatData, engine: Engine) -> None:
+    data.caches_features = caches_features(data, engine.functions)
+    if data.caches_features:
+        data.feature_store = functools.cache(lambda: open_store(data, engine.chunks[0]))
 
 
 def feature_lines(data: ChatData, functions: StepFunctions) -> list[tuple[str, str]]:
@@ -41,6 +50,8 @@ def feature_lines(data: ChatData, functions: StepFunctions) -> list[tuple[str, s
 def _obstacle(job: Job, functions: StepFunctions) -> str | None:
     if _trains(job, "vision_model."):
         return "the tower trains; add freeze.vision=true"
+    if method_of(job.config) == "distill":
+        return "the teacher needs the pixels"
     if functions.may_read_pixels:
         return "a data_step or forward_step may change the pixels"
     return "a model_transform may change the tower" if functions.model_transform else None

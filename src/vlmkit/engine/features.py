@@ -74,6 +74,14 @@ class ImageFeatures:
         self._spare(batch, 1, projects_later)
         return with_rows(batch, rows, self._model, projects_later)
 
+    def encoded(self, batch: PackedBatch) -> PackedBatch:
+        """Return an outline with its images' features, on the host."""
+        loaded = self.into(batch)
+        if loaded.images.encoded is None and not len(batch.image_slots):
+            return batch
+        features = self._model.image_features(loaded.to(self._grid.device))
+        return replace(batch, images=replace(batch.images, load=None, encoded=features.cpu()))
+
     def _encode(self, span: Span, projects_later: bool) -> _SpanRows:
         reader, order, device, tower = span.stream.reader, span.order, self._grid.device, self._model.vision_model
         made = _agreed(span, self._grid)

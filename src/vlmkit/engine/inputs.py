@@ -16,6 +16,7 @@ from transformers import AutoProcessor
 
 from vlmkit.base.errors import InputError, one_line
 from vlmkit.base.text import counted, shown
+from vlmkit.config.objectives import wanted_by
 from vlmkit.config.schema import Config, DataConfig
 from vlmkit.data.batch import BatchForm
 from vlmkit.data.conversation import printable
@@ -42,7 +43,7 @@ def parameter_dtype(job: Job) -> torch.dtype:
 
 def task_encoder(job: Job) -> ChatTaskEncoder:
     config, architecture = job.config, job.architecture
-    longest_row = max(config.data.seq_length, config.data.max_sample_length or 0)
+    longest_row = max(config.data.seq_length, config.data.max_sample_length or 0) + wanted_by(config).room
     form = BatchForm(
         shards=job.layout.sequence_shards,
         shard_multiple=_FP8_TOKEN_MULTIPLE if config.train.precision == "fp8" else 1,
@@ -59,6 +60,7 @@ def task_encoder(job: Job) -> ChatTaskEncoder:
             "set model.overrides.text_config.vocab_size, or choose another model.processor"
         )
     encoder = architecture.task_encoder_class()(architecture, processor, config.data, form)
+    encoder.wanted = wanted_by(config)
     language = sources.part_sources(config.model).get("language")
     is_published = language and not Run.find(language.name) and config.model.processor != str(job.run.path)
     if is_published and encoder.feature_id != architecture.image_token_id:

@@ -98,6 +98,10 @@ class BaseWeights:
         """What a checkpoint records of the weights that it borrows."""
         return {"base": self._checksums} if self._job.borrowed else {}
 
+    def sizes(self) -> dict[str, int]:
+        """By which to notice other files, or a run's later checkpoint, wherever they lie."""
+        return {name: file.stat().st_size for found in self._sources.values() for name, file in found.files.items()}
+
     def stamps(self) -> list[tuple[str, int, int]]:
         """A cheap way to know its files again."""
         files = (file for found in self._sources.values() for file in found.files.values())

@@ -1,5 +1,6 @@
 """The replaceable parts of a step. A user's module imports this before the backend is chosen, so no Megatron."""
 
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
+from vlmkit.config.objectives import objective_keys
 from vlmkit.config.schema import Config
 from vlmkit.config.targets import named_class, starting
 from vlmkit.data.batch import PackedBatch
@@ -42,6 +44,9 @@ class Objective(ABC):
 
 
 def build_objective(config: Config) -> Objective:
+    if keys := objective_keys(config):
+        method = config.objective["method"]
+        return pkgutil.resolve_name(f"vlmkit.objectives.{method}:{method.title()}")(keys)
     kind, arguments = named_class("objective", config.objective or _DEFAULT, Objective, "my_module.MyObjective")  # type: ignore[type-abstract]
     with starting("objective", "leave it out for supervised tuning"):
         return kind(**arguments)

@@ -1,14 +1,17 @@
 """The few lines that a run prints before its first step."""
 
+import re
 from importlib.util import find_spec
 from operator import attrgetter
 from pathlib import Path
 
 from vlmkit.base.text import shown
+from vlmkit.config.objectives import DistillKeys, method_of, objective_keys
 from vlmkit.engine.chat_data import ChatData
 from vlmkit.engine.inputs import warning_of_few_steps
 from vlmkit.engine.throughput import expected_seconds, step_flops
 from vlmkit.job.job import Job
+from vlmkit.job.second_model import is_own_reference
 from vlmkit.job.sources import PARTS, named_parts, part_sources
 from vlmkit.planning.search import as_words
 from vlmkit.resolve.parts import TOKENIZER_NOTE
@@ -31,6 +34,24 @@ def model_lines(job: Job, checkpoint: Path | None, backend_reason: str) -> list[
         ("Backend", f"{model.backend} ({backend_reason})"),
         *_missing_kernels(job),
     ]
+
+
+def objective_lines(job: Job) -> list[tuple[str, str]]:
+    if not (keys := objective_keys(job.config)):
+        return []
+    values = {name: value for name, value in vars(keys).items() if value is not None and name != keys.source_key}
+    words = (re.sub("[ ']", "", f"{name}={value}") for name, value in values.items())
+    lines = [("Objective", f"{method_of(job.config)}: {' '.join(words)}")]
+    source = shown(keys.source or "") if job.config.second_model else "fresh weights, as this is a rehearsal"
+    if isinstance(keys, DistillKeys):
+        lines.append(("Teacher", source))
+    elif values["beta"]:
+        kept = "held in memory" if job.second else "whose log-probabilities are taken once"
+        other = f"{source if keys.source else 'the starting weights'}, {kept}"
+        lines.append(("Reference", "the model with its adapters off" if is_own_reference(job) else other))
+    if not isinstance(keys, DistillKeys) and any(each.repeats_prompts for each in job.architecture.decoder.sublayers):
+        lines.append(("", "answers share their prompt, but for the delta rule, which repeats it for each"))
+    return lines
 
 
 def _missing_kernels(job: Job) -> list[tuple[str, str]]:

@@ -12,7 +12,7 @@ from vlmkit.base.process import heartbeat
 from vlmkit.base.text import shown
 from vlmkit.data.conversation import Conversation, SampleError, Turn, first_turns, supervised_turns
 from vlmkit.data.corpus import Corpus
-from vlmkit.data.encoding.task_encoder import cook_record
+from vlmkit.data.encoding.task_encoder import ChatTaskEncoder, cook_record
 from vlmkit.data.media.images import load_image, thumbnail_url
 from vlmkit.data.media.video import load_frames
 from vlmkit.engine.chat_data import ChatData
@@ -69,22 +69,15 @@ class Examiner:
     def glimpses(self, numbers: Sequence[int]) -> dict[int, Reply]:
         """Return answers for people to read, which are not scored."""
         most = self._config.eval.sample_tokens
-        return self._replies(numbers, lambda _, reference: min(len(reference) + _SPARE_TOKENS, most), False)
+        return self._replies(
+            numbers, lambda _, reference: min(len(reference) + _SPARE_TOKENS, most) if reference else most, False
+        )
 
     def answered(self, number: int, reply: Reply = ("", False)) -> Answered:
-        sample = cook_record(self._reader[number])
-        end = supervised_turns(sample)[-1]
-        expected = self._encoder.text_of(self._encoder.reference(sample, end))
-        prompt, accepted = _as_text(sample.turns[:end]), _accepted(sample, expected)
-        return Answered(shown(sample.source), prompt, expected, accepted, sample.columns, *reply)
+        return answered(self._encoder, cook_record(self._reader[number]), [reply])[0]
 
     def thumbnails(self, number: int) -> list[str]:
-        sample = cook_record(self._reader[number])
-        pictures = itertools.islice(_pictures(first_turns(sample, supervised_turns(sample)[-1])), _THUMBNAILS)
-        try:
-            return [thumbnail_url(image, _THUMBNAIL_SIDE) for image in pictures]
-        except SampleError:  # It has gone since it was judged. The next pass names it.
-            return []
+        return thumbnails(cook_record(self._reader[number]))
 
     def _reasons(self, reference: list[int]) -> bool:
         return self._encoder.chat.reasons or bool(split_reasoning(self._encoder.text_of(reference))[0])
@@ -129,6 +122,21 @@ class Examiner:
             with ThreadPoolExecutor(self._config.data.workers or 1) as threads:
                 cases = list((threads.map if self._config.data.workers else map)(load, some, samples))
             yield from filter(None, cases)
+
+
+def answered(encoder: ChatTaskEncoder, sample: Conversation, replies: Sequence[Reply]) -> list[Answered]:
+    end = supervised_turns(sample)[-1]
+    expected = encoder.text_of(encoder.reference(sample, end))
+    prompt, accepted = _as_text(sample.turns[:end]), [] if "open" in sample.turns[end] else _accepted(sample, expected)
+    return [Answered(shown(sample.source), prompt, expected, accepted, sample.columns, *reply) for reply in replies]
+
+
+def thumbnails(sample: Conversation) -> list[str]:
+    pictures = itertools.islice(_pictures(first_turns(sample, supervised_turns(sample)[-1])), _THUMBNAILS)
+    try:
+        return [thumbnail_url(image, _THUMBNAIL_SIDE) for image in pictures]
+    except SampleError:  # It has gone since it was judged. The next pass names it.
+        return []
 
 
 def _accepted(sample: Conversation, expected: str) -> list[str]:

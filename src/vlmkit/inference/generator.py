@@ -49,28 +49,37 @@ class Generator:
             pass
 
     def finished(
-        self, completions: Iterable[Completion], slots: int, after_step: Callable[[], None] = lambda: None
+        self,
+        completions: Iterable[Completion],
+        slots: int,
+        after_step: Callable[[], None] = lambda: None,
+        images: PromptImages | None = None,
     ) -> Iterator[Completion]:
         """Yield each as it finishes, with at most `slots` in flight. `completions` is read as room is needed.
 
         All ranks call `after_step` equally often. One with nothing to do runs padding, if others need its experts.
         """
         waiting, cache, live = Waiting(completions, slots), Cache(self.grid.device), list[Completion]()
-        images, layout = PromptImages(self.chunks[0], self.encoder, self._store()), self.grid.layout
+        images, layout = images or self.prompt_images(), self.grid.layout
         in_step = layout.dp == 1 or layout.ep > 1 or layout.tp % layout.etp > 0
         for chunk in self.chunks:
             chunk.eval()
         for turn in itertools.count():
             arriving = waiting.admit(live, cache)
-            live += arriving
+            live += [*arriving, *(twin for each in arriving for twin in each.twins)]
             if (in_step or turn % _PASSES_APART == 0) and not self.sum_over_ranks(len(live)):
                 return
             if live or in_step:
                 with self.evaluating(cache):
                     batch = self._prompts(arriving, cache, images) if arriving else self._newest_tokens(live, cache)
-                    self._extend(arriving or live, self._asking_at(batch, cache.ends))
+                    asked = [[each, *each.twins] for each in arriving] or [[each] for each in live]
+                    self._extend(asked, self._asking_at(batch, cache.ends))
+                cache.fork([place for place, each in enumerate(arriving) for _ in each.twins])
             after_step()
             yield from _release(live, cache)
+
+    def prompt_images(self) -> PromptImages:
+        return PromptImages(self.chunks[0], self.encoder, self._store())
 
     def sum_over_ranks(self, count: int) -> int:
         """Add up the data-parallel ranks' counts."""
@@ -91,10 +100,12 @@ class Generator:
                 undo.enter_context(changed(vars(layer.token_dispatcher), {"drop_and_pad": False}))
             yield
 
-    def _extend(self, completions: Sequence[Completion], batch: PackedBatch) -> None:
-        for completion, token in zip(completions, self._next_tokens(batch, completions), strict=True):
-            completion.ended = token in self._end_ids
-            if not completion.ended:
+    def _extend(self, asked: Sequence[Sequence[Completion]], batch: PackedBatch) -> None:
+        """`asked` has those that draw from each wanted row's logits."""
+        for completion, token in zip(itertools.chain(*asked), self._next_tokens(batch, asked), strict=True):
+            if token in self._end_ids:
+                completion.end = token
+            else:
                 completion.tokens.append(token)
 
     def _prompts(self, completions: Sequence[Completion], cache: Cache, images: PromptImages) -> PackedBatch:
@@ -130,21 +141,24 @@ class Generator:
         picks = Picks.where(wanted, self.grid.layout.sequence_shards).to(self.grid.device)
         return replace(batch, supervised=picks, labels=None)
 
-    def _next_tokens(self, batch: PackedBatch, completions: Sequence[Completion]) -> list[int]:
+    def _next_tokens(self, batch: PackedBatch, asked: Sequence[Sequence[Completion]]) -> list[int]:
         """The last stage's context ranks each choose some, and all ranks get all."""
         grid, hidden = self.grid, self._through_pipeline(batch)
-        tokens = torch.zeros(len(batch.tokens), dtype=torch.int64, device=grid.device)
+        starts = [0, *itertools.accumulate(map(len, asked))]
+        tokens = torch.zeros(max(1, starts[-1]), dtype=torch.int64, device=grid.device)
         own = batch.supervised.span(context_shards(grid))
-        if self.chunks[-1].post_process and completions[own]:
+        if self.chunks[-1].post_process and asked[own]:
             logits = self.chunks[-1].language_model.output(hidden, batch.supervised.rows(context_shards(grid)), None)
-            tokens[own] = logits.argmax(dim=1)
-            for place, completion in enumerate(completions[own]):
+            if starts[-1] > len(asked):
+                logits = torch.cat([row.expand(len(each), -1) for row, each in zip(logits, asked[own], strict=True)])
+            chosen = tokens[starts[own.start] : starts[own.stop]].copy_(logits.argmax(dim=1))
+            for place, completion in enumerate(itertools.chain(*asked[own])):
                 if completion.choose:
-                    tokens[own.start + place] = completion.choose(logits[place])
+                    chosen[place] = completion.choose(logits[place])
         for group in (grid.decoder.cp, grid.decoder.pp):
             if group.size() > 1:
                 dist.all_reduce(tokens, group=group)
-        return tokens[: len(completions)].tolist()
+        return tokens[: starts[-1]].tolist()
 
     def _through_pipeline(self, batch: PackedBatch) -> torch.Tensor:
         """Return what this rank's last chunk gives. Each token needs the one before, so the stages take turns."""

@@ -16,7 +16,7 @@ from vlmkit.data.tower_input import images_alone
 from vlmkit.engine.feature_rows import on_all, rows_of, with_rows
 from vlmkit.models.vision_language import VisionLanguageModel
 from vlmkit.nn.layers import trains
-from vlmkit.parallel.sequence import gather_shards
+from vlmkit.parallel.sequence import gather_shards, own_shard
 
 _KEPT_BYTES = 1 << 29  # Of the host's memory, beyond which the features that were used longest ago go.
 
@@ -26,7 +26,7 @@ class PromptImages:
 
     def __init__(self, model: VisionLanguageModel, encoder: ChatTaskEncoder, store: FeatureStore | None) -> None:
         self._model, self._encoder, self._store = model, encoder, store
-        self._projects_later = bool(store) and trains(model.projector)
+        self._projects_later = trains(model.projector) and not trains(model.vision_model)
         self._kept: OrderedDict[str, torch.Tensor] = OrderedDict()
         self._bytes = 0
 
@@ -66,6 +66,8 @@ class PromptImages:
         sizes = [sum(len(part.pixels) if by_patch else part.features for part in each.patches) for each in images]
         for each, own in zip(images, rows[: sum(sizes)].split(sizes), strict=True):
             self._keep(each.key, own.to("cpu", copy=True))
+        if self._store and own_shard(model.grid).start == 0:
+            self._store.write({each.key: self._kept[each.key] for each in images})
 
     def _keep(self, key: str, rows: torch.Tensor) -> None:
         self._kept[key] = rows

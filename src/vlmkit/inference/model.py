@@ -11,6 +11,7 @@ import torch
 from tokenizers.decoders import DecodeStream
 
 from vlmkit.base.errors import InputError, RunError, suggestion
+from vlmkit.config.objectives import Wanted
 from vlmkit.config.schema import DataConfig
 from vlmkit.data.conversation import Problem, SampleError
 from vlmkit.data.encoding.visuals import Prompt
@@ -72,7 +73,7 @@ class Model:
 
     def question(self, record: Record, media_root: str, data: DataConfig, thinking: bool | None) -> Question | None:
         """A last turn of the assistant's is set aside. Return None for a sample that its dataset excludes."""
-        if not (parsed := parse(record, media_root, data, needs_answer=False)):
+        if not (parsed := parse(record, media_root, data, Wanted(needs_answer=False))):
             return None
         turns = parsed.sample.turns
         has_answer = bool(turns) and turns[-1]["role"] == "assistant"

@@ -9,7 +9,7 @@ import torch
 
 from vlmkit.inference.options import Options
 
-TokenChooser = Callable[[torch.Tensor], int]  # From one token's logits.
+TokenChooser = Callable[[torch.Tensor], torch.Tensor]  # From one token's logits.
 
 
 def sampler(options: Options, number: int) -> TokenChooser | None:
@@ -31,6 +31,11 @@ def probabilities(logits: torch.Tensor, options: Options) -> torch.Tensor:
     return logits.softmax(0)
 
 
-def _draw(logits: torch.Tensor, options: Options, random: np.random.Generator) -> int:
-    sums = probabilities(logits, options).cumsum(0)
-    return int(torch.searchsorted(sums, sums[-1] * (1 - random.random())).clamp(max=len(sums) - 1))
+def _draw(logits: torch.Tensor, options: Options, random: np.random.Generator) -> torch.Tensor:
+    return token_at(probabilities(logits, options), random.random())
+
+
+def token_at(shares: torch.Tensor, chance: float) -> torch.Tensor:
+    """`chance` is from 0 to below 1. No token with a share of zero is drawn."""
+    sums = shares.cumsum(0)
+    return torch.searchsorted(sums, sums[-1] * (1 - chance)).clamp(max=len(sums) - 1)

@@ -24,7 +24,7 @@ from vlmkit.job.job import Job, Task
 from vlmkit.runs.run import SHEET_KINDS
 from vlmkit.scoring.names import best_figure, headline, lower_is_better, only_matches, scorer_targets
 from vlmkit.scoring.panel import Answered, Panel
-from vlmkit.scoring.sheet import SHOWN, Entry, Sheet
+from vlmkit.scoring.sheet import SHOWN, Entry, Mark, Sheet
 
 # Samples that each data-parallel rank answers between two chances to stop. Rounds grow, as each ends in a lull.
 _FIRST_ROUND, _LARGEST_ROUND = 16, {"cpu": 64, "cuda": 1024}
@@ -41,12 +41,21 @@ class Validation:
         self._targets, self._is_first = scorer_targets(job.config.eval), dist.get_rank() == 0
         self.count, self.totals, self._skipped = len(examiner.corpus.lengths), Totals(), 0
         self._losses: list[tuple[Sequence[int], torch.Tensor]] = []
+        self._marks: list[Mark] = []
         self._replies: dict[int, Reply] = {}
         self.answered: dict[int, Answered] = {}
         self.examples: list[dict[str, Any]] = []
         self.results: dict[str, float] = {}
 
-    def add(self, totals: Totals, skipped: int, numbers: Sequence[int], by_sample: Sequence[torch.Tensor]) -> None:
+    def add(
+        self,
+        totals: Totals,
+        skipped: int,
+        numbers: Sequence[int],
+        by_sample: Sequence[torch.Tensor],
+        marks: Sequence[Mark],
+    ) -> None:
+        self._marks += marks
         self.totals, self._skipped = self.totals + totals, self._skipped + skipped
         if by_sample:
             self._losses.append((numbers, torch.cat(list(by_sample)).cpu()))
@@ -74,8 +83,7 @@ class Validation:
         self._replies |= replies
         if self._is_first:
             answers = {number: self._examiner.answered(number, reply) for number, reply in replies.items()}
-            columns = [name for member in self._examiner.corpus.members for name in member.index.columns]
-            panel.score(list(answers.values()), columns)
+            panel.score(list(answers.values()), self._examiner.corpus.columns)
             self.answered |= answers
             if self._journal:
                 self._journal.predict(answers.values())
@@ -107,10 +115,13 @@ class Validation:
     def _fill_sheet(self, losses: np.ndarray) -> None:
         config, corpus, entries, seen = self._job.config, self._examiner.corpus, {}, Counter[int]()
         self._numbers: dict[str, int] = {}
+        marks = {mark.number: mark for mark in self._marks}
         for number, (content, (loss, tokens)) in enumerate(zip(corpus.keys().tolist(), losses.tolist(), strict=True)):
             seen[content] += 1
             key, each = f"{content:016x}-{seen[content]}", self.answered.get(number)
             scores = (each.scores if each else {}) | ({"loss": loss / tokens} if tokens else {})
+            if mark := marks.get(number):
+                scores, tokens = scores | mark.figures, mark.tokens
             entries[key], self._numbers[key] = Entry(scores, round(tokens) or 1, each.texts() if each else {}), number
         data = ", ".join(shown(str(member.index.source)) for member in corpus.members)
         data = "the demo set" if is_demo(config.data, "val") else data

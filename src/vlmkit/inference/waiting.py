@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from vlmkit.base.hardware import SLOT_TOKENS
 from vlmkit.data.encoding.visuals import Prompt
 from vlmkit.inference.sampling import TokenChooser
 from vlmkit.nn.cache import Cache
@@ -14,7 +15,7 @@ _WINDOW_BYTES = 1 << 29  # or until their pixels take this much.
 _PASS_TOKENS = 4096  # More prompts in one pass would take more memory, and no less time.
 _FREE_SHARE = 8  # Prompts wait until one slot in so many is free, since a pass of their own reads all the weights.
 _ANSWER_ROOM = 512  # Tokens. A higher limit is seldom reached, so this doubles only for an answer that needs it.
-_SLOT_TOKENS, _LEAST_CACHE_TOKENS = 512, 16384  # What the cache may hold. Longer prompts get fewer slots.
+_LEAST_CACHE_TOKENS = 16384
 
 
 @dataclass(eq=False)
@@ -25,7 +26,16 @@ class Completion:
     limit: int  # Of new tokens, the one that ends the answer among them. It may be lowered between steps.
     choose: TokenChooser | None = None  # None is greedy.
     tokens: list[int] = field(default_factory=list)  # Without the one that ends the answer.
-    ended: bool = False  # By the model, and not by the limit.
+    end: int | None = None  # That one, unless the limit came first.
+    twins: Sequence["Completion"] = ()  # More answers to the same prompt, which share its pass.
+
+    @property
+    def ended(self) -> bool:
+        return self.end is not None
+
+    @property
+    def width(self) -> int:
+        return 1 + len(self.twins)
 
     @property
     def is_live(self) -> bool:
@@ -46,7 +56,7 @@ class Waiting:
 
     def __init__(self, completions: Iterable[Completion], slots: int) -> None:
         self._unread, self._slots = iter(completions), slots
-        self._cache_tokens = max(_LEAST_CACHE_TOKENS, slots * _SLOT_TOKENS)
+        self._cache_tokens = max(_LEAST_CACHE_TOKENS, slots * SLOT_TOKENS)
         self._window: deque[Completion] = deque()
 
     def admit(self, live: Sequence[Completion], cache: Cache) -> list[Completion]:
@@ -72,18 +82,21 @@ class Waiting:
 
     def _free_slots(self, live: Sequence[Completion], cache: Cache) -> int:
         tokens = max(completion.room for completion in (*live, *self._window))
-        most = min(self._slots, max(1, self._cache_tokens // tokens))
-        slots = min(most, len(live) + len(self._window))
+        width = self._window[0].width
+        most = max(width, min(self._slots, self._cache_tokens // tokens))
+        slots = min(most, len(live) + sum(each.width for each in self._window))
         if slots <= len(live):
             return 0
-        if tokens > cache.tokens or cache.slots > most or slots > 1.5 * cache.slots:  # Not for a small gain.
+        if (
+            tokens > cache.tokens or not width <= cache.slots <= most or slots > 1.5 * cache.slots
+        ):  # Not for a small gain.
             cache.slots, cache.tokens = slots, tokens
         free = cache.slots - len(live)
         return free if free * _FREE_SHARE >= cache.slots else 0
 
     def _take(self, free: int) -> list[Completion]:
         taken, tokens = list[Completion](), 0
-        while self._window and len(taken) < free:
+        while self._window and (free := free - self._window[0].width) >= 0:
             tokens += len(self._window[0].prompt.tokens)
             if taken and tokens > _PASS_TOKENS:
                 break

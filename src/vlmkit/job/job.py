@@ -35,6 +35,7 @@ class Job:
     adapters: tuple[Adapter, ...] = ()
     data_folders: tuple[Path, ...] = ()  # Where its data files and media lie, once they have been indexed.
     awaits_data: bool = False  # Whether some keys are a guess, until the sizes of the samples are known.
+    second: "Job | None" = None  # The frozen model that its objective keeps in memory.
 
     @cached_property
     def weights(self) -> dict[str, Weight]:

@@ -167,6 +167,7 @@ def container_mounts(job: Job) -> list[str]:
     named = [path for path in named if path.is_absolute()]  # The rest is on the hub.
     folders = {next(filter(Path.is_dir, (path, *path.parents))) for each in named for path in (each, each.resolve())}
     folders |= {job.run.path, *job.data_folders, *_model_folders(job.config.model), *map(Path, caches(job).values())}
+    folders |= set(_model_folders(ModelConfig(**job.config.second_model or {})))
     folders |= {folder.resolve() for folder in folders}  # A link leads nowhere unless its target is there too.
     mounts, covered = list(launcher.mounts), [Path((mount.split(":") * 2)[1]) for mount in launcher.mounts]
     for folder in sorted(folders):

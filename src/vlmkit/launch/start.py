@@ -94,13 +94,15 @@ def _with_indexed_data(job: Job) -> Job:
     with quiet_console(sys.stderr) as console, changed(os.environ, cache):
         from vlmkit.engine.inputs import checked_corpora, task_encoder, total_steps, warning_of_few_steps
         from vlmkit.engine.steps import build_objective
+        from vlmkit.objectives.second_model import check_second_model
         from vlmkit.scoring.panel import Panel
 
         if not (launcher.container or launcher.python or launcher.setup):  # Then the ranks import what we can.
             build_objective(config)
             Panel(config.eval)
         splits = ("train", "val") if job.task == Task.TRAIN else ("val",)
-        corpora = checked_corpora(job, task_encoder(job), splits, console.say)
+        corpora = checked_corpora(job, encoder := task_encoder(job), splits, console.say)
+        check_second_model(job, encoder)
         if (train := corpora.get("train")) and (warning := warning_of_few_steps(config, total_steps(config, train))):
             console.say(f"Warning: {warning}.")
     indexes = [member.index for corpus in corpora.values() for member in corpus.members]

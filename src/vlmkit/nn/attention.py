@@ -11,7 +11,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention
 
-from vlmkit.data.batch import Segments
+from vlmkit.data.batch import Forks, Segments
 from vlmkit.nn.cache import Cache, KeyStore, Reach
 from vlmkit.nn.elementwise import RMSNorm, rms_norm
 from vlmkit.nn.fusion import is_fusing
@@ -66,6 +66,8 @@ class SequenceContext(PackedSeqParams):
     cache: Cache | None = None  # While generating.
     chunk: int | None = None  # The tokens in a chunk of attention.
     sights: dict[Attention, Sight] = field(default_factory=dict)
+    forks: Forks | None = None
+    fork_bands: dict[bool, Band] = field(default_factory=dict)  # For layers with no sight, by whether they are chunked.
 
 
 @dataclass(kw_only=True)
@@ -131,8 +133,12 @@ class PackedAttention(torch.nn.Module):
             query = query.contiguous()  # Or it would keep the first copy of the keys and values.
         if store:
             store.fill(key, value, segments, key_segments)
-        if (sight := context.sights.get(self.spec)) and not sight.band.is_plain:
-            return heads_to_tokens(_attend_in_band(query, key, value, sight.band), heads, group)
+        band = sight.band if (sight := context.sights.get(self.spec)) else None
+        if context.forks and not self.spec.windowed:
+            key, value = copied_rows(key, context.forks.source), copied_rows(value, context.forks.source)
+            band = band or context.fork_bands[self.spec.chunked]
+        if band and not band.is_plain:
+            return heads_to_tokens(_attend_in_band(query, key, value, band), heads, group)
         return heads_to_tokens(kernel(query, key, value, segments, key_segments), heads, group)
 
     def _reach(self, context: SequenceContext) -> Reach:

@@ -66,6 +66,14 @@ class Cache:
             state[first : len(self.lengths)].zero_()
         self._begin(first, is_step=False)
 
+    def fork(self, places: Sequence[int]) -> None:
+        """After a pass of prompts, add a slot for each of `places`, as a copy of that prompt's."""
+        sources, first = [self._first + place for place in places], len(self.lengths)
+        self.lengths = np.append(self.lengths, self.lengths[sources])
+        for state in self._states.values():
+            for slot, source in zip(range(first, len(state)), sources, strict=False):
+                state[slot] = state[source]
+
     def begin_step(self) -> None:
         self.lengths = self.lengths + 1
         self._begin(first=0, is_step=True)

@@ -19,6 +19,7 @@ from vlmkit.nn.layers import DeepStackLayer, LastLayer, block_input
 from vlmkit.nn.loss import Head, OutputLayer
 from vlmkit.nn.rotary import text_rotation
 from vlmkit.nn.sandwich import PerLayerInputs, sights_of
+from vlmkit.parallel.band import Band
 from vlmkit.parallel.groups import tag
 from vlmkit.parallel.sequence import context_shards, decoder_shards, own_shard, select_for_output_layer, take
 from vlmkit.specs.sandwich import SandwichDecoder
@@ -138,6 +139,8 @@ class LanguageModel(MegatronModule):
             cache=self.cache,
             query_scale=query_scale,
             sights=sights_of(self.shape, batch, self.grid, skips) if isinstance(self.shape, SandwichDecoder) else {},
+            forks=batch.forks,
+            fork_bands={each: Band.over(batch, None, None, (), each) for each in (False, True) if batch.forks},
             image_rows=batch.image_slots.rows(decoder_shards(self.grid)),
             routed_tokens=take(batch.tokens, own_shard(self.grid), self.grid),
             routed_row_ids=take(batch.row_ids, own_shard(self.grid), self.grid),

@@ -14,6 +14,7 @@ from vlmkit.nn.backend import Backend
 from vlmkit.nn.cache import Cache
 from vlmkit.nn.delta_rule import DeltaInputs, delta_rule, delta_step
 from vlmkit.nn.elementwise import gated_rms_norm
+from vlmkit.nn.rows import copied_rows
 from vlmkit.parallel.groups import tag
 from vlmkit.parallel.sequence import heads_to_tokens, own_heads, to_own_heads
 from vlmkit.specs.delta_net import DeltaNet
@@ -56,6 +57,10 @@ class GatedDeltaNet(MegatronModule):
         inputs = DeltaInputs(mixed, rate, decay, taps, spec.key_dim)
         if context.cache:
             output = self._remembering(inputs, context.segments, context.cache)
+        elif forks := context.forks:  # Each answer needs the prompt's last state, so the rule alone repeats the prompt.
+            mixed, rate, decay = (copied_rows(each, forks.source) for each in (mixed, rate, decay))
+            output, _states = delta_rule(inputs._replace(mixed=mixed, rate=rate, decay=decay), forks.apart)
+            output = output.index_select(0, forks.places)
         else:
             output, _states = delta_rule(inputs, context.segments)
         output = heads_to_tokens(output, self.heads * spec.served, group).unflatten(1, (self.heads, -1))

@@ -1,5 +1,6 @@
 """LoRA on Megatron's linears and our grouped experts, under every layout."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import tensor_parallel as regions
 
+from vlmkit.base.process import changed
 from vlmkit.config.schema import PeftConfig
 from vlmkit.nn.linear import linear
 from vlmkit.nn.moe import GroupedExperts
@@ -42,6 +44,14 @@ def adapter_parameters(chunks: Sequence[torch.nn.Module]) -> list[Placed]:
     return [placed for module in modules for placed in module.placed]
 
 
+@contextlib.contextmanager
+def adapters_off(chunks: Sequence[torch.nn.Module]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for module in (module for chunk in chunks for module in chunk.modules() if isinstance(module, _Lora)):
+            undo.enter_context(changed(vars(module), {"is_on": False}))
+        yield
+
+
 def _add_update(owner: Any, inputs: tuple[torch.Tensor], output: Any) -> Any:
     if isinstance(output, tuple):  # Megatron's linears also return their bias.
         return owner.lora(inputs[0], output[0]), *output[1:]
@@ -50,6 +60,8 @@ def _add_update(owner: Any, inputs: tuple[torch.Tensor], output: Any) -> Any:
 
 class _Lora(torch.nn.Module):
     """The adapters on one of our matrices, which run as one."""
+
+    is_on = True
 
     def __init__(self, adapters: list[Adapter], peft: PeftConfig) -> None:
         super().__init__()
@@ -114,6 +126,8 @@ class LinearLora(_Lora):
                     tag(parameter, sum_gradients_across_tp_domain=True)
 
     def forward(self, inputs: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+        if not self.is_on:
+            return output
         a, b = self._joined(list(self._matrices()), self.slices)
         narrow = linear(self._dropped(inputs, 0 if self.same_inputs else dist.get_rank()), a) * self.scale
         if self.slices > 1:
@@ -142,6 +156,8 @@ class ExpertLora(_Lora):
                 tag(parameter, allreduce=vars(weight)["allreduce"])
 
     def forward(self, tokens: torch.Tensor, output: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        if not self.is_on:
+            return output
         a, b = self._joined(list(self._matrices()), self.group.size())
         a, b = (a, self._whole(b, 1)) if splits_inputs(self.base) else (self._whole(a, 2), b)
         if padding := -a.shape[1] % _KERNEL_MULTIPLE:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from megatron.core.tensor_parallel import ColumnParallelLinear, gather_from_tensor_model_parallel_region
 from torch.utils.checkpoint import checkpoint
 
@@ -39,12 +40,22 @@ class Head:
         """
 
         def of_chunk(hidden: torch.Tensor, *rest: torch.Tensor) -> torch.Tensor:
-            logits = _logits(hidden, self.weight, self.vocab, self.cap, self.group)
-            return function(logits.float().log_softmax(dim=1), *rest)
+            return function(self.logits_of(hidden).log_softmax(dim=1), *rest)
 
         rows = _chunk_rows(self.hidden, self.vocab)
         chunks = zip(*(each.split(rows) for each in (self.hidden, *by_token)), strict=True)
         return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
+
+    def logits_of(self, hidden: torch.Tensor) -> torch.Tensor:
+        """For a chunk of rows, in fp32."""
+        return _logits(hidden, self.weight, self.vocab, self.cap, self.group).float()
+
+    def label_log_probs(self, temperature: float = 1.0) -> torch.Tensor:
+        def of_chunk(log_probs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+            tempered = log_probs if temperature == 1 else (log_probs / temperature).log_softmax(dim=1)
+            return -F.nll_loss(tempered, labels, reduction="none")
+
+        return self.map_log_probs(of_chunk, self.labels)
 
 
 class OutputLayer(ColumnParallelLinear):

@@ -46,7 +46,7 @@ def sights_of(decoder: SandwichDecoder, batch: PackedBatch, grid: Grid, skips: b
             own = positions[batch.supervised.index] if reads else positions
             rotation = text_rotation(spec.own_rotary, spec.head_dim, own)
             images = batch.image_slots.runs if spec.two_way_images else ()
-            band = Band.of(batch.samples.lengths, spec.window, batch.supervised.runs if reads else None, images)
+            band = Band.over(batch, spec.window, batch.supervised.runs if reads else None, images)
             made[kind] = Sight(unscaling(rotation, spec.head_dim), band)
         sights[spec] = made[kind]
     return sights

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from vlmkit.data.batch import Segments
+from vlmkit.data.batch import PackedBatch, Segments
 
 _TILE = 128  # Queries.
 
@@ -29,7 +29,7 @@ class Stretch(NamedTuple):
 class Packed(NamedTuple):
     """Stretches end to end, as a kernel for packed rows takes them."""
 
-    query_rows: torch.Tensor
+    query_rows: torch.Tensor  # Among the band's queries.
     key_rows: torch.Tensor | None  # None for all of them, in order.
     queries: Segments
     keys: Segments
@@ -61,6 +61,22 @@ class Band:
 
         stretches = within_samples([range(bounds[-1])] if queries is None else queries, False)
         return cls(bounds[-1], tuple(stretches), window, tuple(within_samples(images, True)))
+
+    @classmethod
+    def over(
+        cls,
+        batch: PackedBatch,
+        window: int | None,
+        queries: Iterable[range] | None,
+        images: Iterable[range],
+        chunked: bool = False,
+    ) -> Self:
+        """Where answers share a prompt, the keys are those of separate rows, and only the queries are shared."""
+        forks = batch.forks
+        samples = batch.chunks if chunked and batch.chunks else forks.apart if forks else batch.samples
+        if forks:
+            queries, images = forks.runs if queries is None else forks.moved(queries), forks.moved(images)
+        return cls.of(samples.lengths, window, queries, images)
 
     @functools.cached_property
     def is_plain(self) -> bool:
@@ -101,13 +117,16 @@ class Band:
     def packed(self, two_way: bool, device: torch.device) -> Packed:
         """The images, or the stretches."""
 
-        def rows(runs: Iterable[range]) -> torch.Tensor:
-            joined = np.concatenate([np.arange(run.start, run.stop) for run in runs])
-            return torch.from_numpy(joined).to(device, non_blocking=True)
+        def rows(runs: Iterable[range]) -> np.ndarray:
+            return np.concatenate([np.arange(run.start, run.stop) for run in runs])
+
+        def sent(places: np.ndarray) -> torch.Tensor:
+            return torch.from_numpy(places).to(device, non_blocking=True)
 
         if (two_way, device) not in self._made:
             queries, keys, _ = zip(*(self.images if two_way else self.stretches), strict=True)
-            is_all = queries == keys and sum(map(len, keys)) == self.rows
+            own, seen = rows(each.queries for each in self.stretches).searchsorted(rows(queries)), rows(keys)
+            is_all = np.array_equal(seen, np.arange(self.rows))
             lengths = (Segments.of(list(map(len, runs))).to(device) for runs in (queries, keys))
-            self._made[two_way, device] = Packed(rows(queries), None if is_all else rows(keys), *lengths)
+            self._made[two_way, device] = Packed(sent(own), None if is_all else sent(seen), *lengths)
         return self._made[two_way, device]

@@ -13,7 +13,7 @@ from vlmkit.planning import memory
 from vlmkit.planning.blocks import BlockUse, Entries, Holder, block_uses
 from vlmkit.planning.devices import Device
 from vlmkit.planning.timing import Clock, Load, Traffic, added, block_load, gradient_traffic, traffic
-from vlmkit.planning.work import assumed_work
+from vlmkit.planning.work import assumed_rows, assumed_work
 from vlmkit.specs.costs import Held, Work
 
 _VISION = ("patches", "tower", "projector")
@@ -74,6 +74,8 @@ class Planner:
         self._front, self._layers, self._head = kinds[:first_layer], kinds[first_layer:-1], kinds[-1]
         self._kinds, self._ordered = list(numbers), memory.in_module_order(job)
         self._whole = Counter(kinds)
+        self._sample_tokens = assumed_rows(job.config, job.architecture).sample_tokens
+        self._second_bytes = functools.cache(functools.partial(memory.second_model_bytes, job))
         self._loads = functools.cache(self._block_loads)
         self._costs = functools.cache(self._block_costs)
         self._chunks = functools.cache(self._blocks_by_chunk)
@@ -201,6 +203,11 @@ class Planner:
         # DDP fills its buffer from the parameters, before there is any optimizer state.
         copy = state.gradients / memory.GRADIENT_BYTES * memory.weight_bytes(self.job) / layout.vpp
         buffers = max(buffers, copy - state.optimizer - decoder - tower - loss)
+        buffers = max(
+            buffers,
+            memory.rollout_bytes(self.job, layout, self._sample_tokens, self.device.is_cpu) - decoder - tower - loss,
+        )
+        state = state._replace(parameters=state.parameters + self._second_bytes(layout))
         return Memory(*state, decoder, tower, loss, buffers)
 
 

@@ -123,7 +123,7 @@ def micro_batch_multiple(layout: Layout) -> int:
 def tower_pool(config: Config, architecture: Architecture, layout: Layout) -> int:
     """Return how many data-parallel ranks can share their towers' work: those of a node, as far as the heads go."""
     wish = config.train.pool_towers
-    if not wish or layout.encoder_pp or (wish == "auto" and layout.dp < _POOL_RANKS):
+    if not wish or layout.encoder_pp or config.objective or (wish == "auto" and layout.dp < _POOL_RANKS):
         return 1
     heads = math.gcd(*(attention.heads for attention in architecture.tower.encoder.attentions))
     whole = math.gcd(heads, config.launcher.devices or layout.world)

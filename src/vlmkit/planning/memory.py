@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from vlmkit.base.hardware import LOSS_CHUNK_ENTRIES, LOSS_CHUNK_ROWS
+from vlmkit.base.hardware import LOSS_CHUNK_ENTRIES, LOSS_CHUNK_ROWS, ROLLOUT_SLOTS, SLOT_TOKENS
+from vlmkit.config.objectives import method_of, wanted_by
 from vlmkit.config.schema import Layout
 from vlmkit.job.job import Job
 from vlmkit.planning.blocks import (
@@ -20,7 +21,7 @@ from vlmkit.planning.blocks import (
     skips_unread_rows,
 )
 from vlmkit.specs.costs import Held, TensorSizes, Work
-from vlmkit.specs.layers import Experts
+from vlmkit.specs.layers import Attention, Experts
 from vlmkit.specs.stack import Layer
 from vlmkit.weights.table import EMBEDDING_KEY, OUTPUT_KEY, Weight
 
@@ -31,6 +32,7 @@ _PARAMETER_ALIGNMENT = 64  # Entries, as are the next three.
 _BUCKET_ALIGNMENT = 128
 _LEAST_BUCKET = 40_000_000
 _BUCKET_PER_RANK = 1_000_000
+_LOGIT_COPIES: dict[str | None, int] = {"dpo": 4, "grpo": 4, "distill": 7}  # Of a chunk, in fp32, in the backward pass.
 
 
 class State(NamedTuple):
@@ -75,6 +77,29 @@ def block_state(job: Job, use: BlockUse, layout: Layout) -> State:
             trained += own
             updated += own / replicas(holder, layout)
     return State(held * weight_bytes(job), trained * GRADIENT_BYTES, updated * _optimizer_bytes(job))
+
+
+def second_model_bytes(job: Job, layout: Layout) -> float:
+    """The weights of a teacher or a reference, as an even share for each pipeline stage."""
+    if not job.second:
+        return 0
+    held = sum(weight.size / slices(holder_of(weight), layout) for weight in job.second.weights.values())
+    return held * weight_bytes(job) / layout.stages
+
+
+def rollout_bytes(job: Job, layout: Layout, sample_tokens: float, on_cpu: bool) -> float:
+    """The cache of a full set of slots, which is gone before the training pass."""
+    if not (room := wanted_by(job.config).room):
+        return 0
+    answers = job.config.objective.get("num_generations", 1)
+    slots, each = ROLLOUT_SLOTS["cpu" if on_cpu else "cuda"], max(0, sample_tokens - room) + room / answers
+    tokens = max(answers * each, slots * min(each, SLOT_TOKENS))
+    width = sum(
+        2 * layer.mixer.kv_heads * layer.mixer.head_dim
+        for layer in job.architecture.decoder.stack
+        if isinstance(layer.mixer, Attention)
+    )
+    return tokens * width * weight_bytes(job) / layout.sequence_shards / layout.stages
 
 
 def exact_state(job: Job, layout: Layout, ordered: list[Weight] | None = None) -> list[State]:
@@ -262,6 +287,7 @@ class Activations:
         chunk = min(rows * vocabulary, chunk)
         logits = chunk * (4 + size if size < 4 else 4)
         logits += 4 * chunk if self.job.architecture.decoder.logit_cap else 0  # The cap's slope.
+        logits = max(logits, chunk * self.layout.tp * 4 * _LOGIT_COPIES.get(method_of(self.job.config), 0))
         is_in_place = not self.job.config.objective and (size == 4 or not self.on_cpu)
         of_weight = 0 if is_in_place else vocabulary * output.inputs
         gradients = (rows * (1 + output.passes) * output.inputs + of_weight * output.trains) * size

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from vlmkit.base.errors import InputError
+from vlmkit.config.objectives import wanted_by
 from vlmkit.config.schema import Config
 from vlmkit.job.job import Job
 from vlmkit.models.architecture import Architecture
@@ -42,8 +43,9 @@ def assumed_rows(config: Config, architecture: Architecture) -> Rows:
     for key, share in (("image_share", plan.image_share), ("supervised_share", plan.supervised_share)):
         if (share or 0) > 1:
             raise InputError(f"plan.{key}={share} must be a share of 1 or less, such as 0.5")
-    row = plan.row_tokens or (not data.pack and plan.sample_tokens) or data.seq_length
-    sample = min(row, plan.sample_tokens or (_PACKED_SAMPLE_TOKENS if data.pack else row))
+    room = wanted_by(config).room
+    row = plan.row_tokens or (not data.pack and plan.sample_tokens) or data.seq_length + room
+    sample = min(row, plan.sample_tokens or (_PACKED_SAMPLE_TOKENS + room if data.pack else row))
     share = architecture.tower.usual_share(sample) if plan.image_share is None else plan.image_share
     return Rows(row, sample, share, plan.supervised_share)
 
@@ -77,9 +79,12 @@ def heaviest_work(config: Config, architecture: Architecture) -> Work | None:
 
 def batch_work(batch: Any, architecture: Architecture) -> Work:
     """Takes a PackedBatch, and reads none of its tensors."""
-    tokens, decoder = batch.token_count, architecture.decoder
-    starts = [0, *itertools.accumulate(batch.samples.lengths)]
+    tokens, decoder, forks = batch.token_count, architecture.decoder, batch.forks
+    starts = [0, *itertools.accumulate((forks.apart if forks else batch.samples).lengths)]
     samples = [range(start, stop) for start, stop in itertools.pairwise(starts) if stop <= tokens]
+    read = batch.supervised.runs
+    if forks:
+        samples, read = list(forks.moved([range(tokens)])), list(forks.moved(read))
     ahead = sum(math.comb(len(image), 2) for image in batch.image_slots.runs) * _sees_ahead(decoder)
 
     def pairs(runs: Iterable[range], local: bool) -> float:
@@ -91,8 +96,8 @@ def batch_work(batch: Any, architecture: Architecture) -> Work:
         supervised=len(batch.supervised),
         causal_pairs=pairs(samples, local=False),
         local_pairs=pairs(samples, local=True) + ahead,
-        read_causal_pairs=pairs(batch.supervised.runs, local=False),
-        read_local_pairs=pairs(batch.supervised.runs, local=True),
+        read_causal_pairs=pairs(read, local=False),
+        read_local_pairs=pairs(read, local=True),
         image_tokens=len(batch.image_slots),
         images=architecture.tower.batch_work(batch),
         scan=ScanWork.of(batch.samples.lengths[: batch.sample_count]),

@@ -141,6 +141,14 @@ def _percent(share: float) -> str:
 _METRICS = (
     Metric("loss", "Loss", may_be_logarithmic=True),
     Metric("val_loss", "Validation loss", may_be_logarithmic=True),
+    Metric("reward", "Reward"),
+    Metric("reward_std", "Spread of rewards in a group"),
+    Metric("equal_share", "Groups with equal rewards", _percent),
+    Metric("completion_length", "Tokens in an answer"),
+    Metric("cut_share", "Answers that were cut", _percent),
+    Metric("ranked_rightly", "Pairs ranked rightly", _percent),
+    Metric("reward_accuracy", "Pairs that gained on the reference", _percent),
+    Metric("reward_margin", "Reward margin"),
     Metric("grad_norm", "Gradient norm", may_be_logarithmic=True),
     Metric("lr", "Learning rate"),
     Metric("tokens_per_second", "Throughput, tokens a second"),
@@ -159,6 +167,7 @@ def line_charts(runs: Sequence[ReportContent]) -> list[LineChart]:
         for name in names
         if is_scorer(name)
     ]
-    metrics = [metric for metric in (*_METRICS[:2], *scores, *_METRICS[2:]) if metric.name in logged]
+    rewards = [Metric(name, f"Reward {name.partition('.')[2]}") for name in logged if name.startswith("reward.")]
+    metrics = [metric for metric in (*_METRICS[:3], *rewards, *scores, *_METRICS[3:]) if metric.name in logged]
     last_step = max(run.last_step for run in runs)
     return [LineChart(metric, [run.series.get(metric.name, []) for run in runs], last_step) for metric in metrics]

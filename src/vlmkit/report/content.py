@@ -11,8 +11,8 @@ from typing import Any
 import yaml
 
 from vlmkit.base.errors import InputError
-from vlmkit.base.files import read_json
-from vlmkit.runs.run import SHEET_KINDS, Run
+from vlmkit.base.files import read_json, read_versioned
+from vlmkit.runs.run import GROUPS_FORMAT, SHEET_KINDS, Run
 from vlmkit.scoring.sheet import Sheet
 
 Point = tuple[int, float | None]  # A step and its value, which is None where it was not finite.
@@ -31,6 +31,7 @@ class ReportContent:
     total_steps: int | None = None
     config: str | None = None
     answers: dict[str, Any] | None = None  # As samples.json has them, with images as data URLs.
+    groups: dict[str, Any] | None = None  # The same, of groups.json.
     expert_load: dict[str, Any] | None = None  # A `step`, and in `layers` each expert's tokens.
     sheets: dict[str, list[Sheet]] = field(default_factory=dict)  # By kind, newest first: step 0's and its newest.
     warnings: list[str] = field(default_factory=list)
@@ -56,6 +57,7 @@ def read_content(run: Run) -> ReportContent:
     content.total_steps = optional(run.manifest, lambda path: _count(read_json(path)["steps"]))
     content.config = optional(run.config, _config)
     content.answers = optional(run.samples, _answers)
+    content.groups = optional(run.groups, _groups)
     content.expert_load = optional(run.expert_load, _expert_load)
     written = [(kind, step) for kind in SHEET_KINDS for step in run.scored_steps(kind)]
     written.sort(key=lambda each: (each[1] > 0, optional(run.sheet(*each), lambda path: path.stat().st_mtime_ns) or 0))
@@ -99,6 +101,18 @@ def _answers(path: Path) -> dict[str, Any]:
     if not all(_IMAGE.fullmatch(image) for sample in samples for image in sample["images"]):
         raise ValueError
     return {"step": _count(written["step"]), "samples": samples}
+
+
+def _groups(path: Path) -> dict[str, Any]:
+    written, groups = read_versioned(path, GROUPS_FORMAT), []
+    for each in written["groups"]:
+        if not all(map(_IMAGE.fullmatch, each["images"])):
+            raise ValueError
+        rewards = (None if reward is None else float(reward) for reward in each["rewards"])
+        answers = sorted(zip(rewards, map(str, each["answers"]), strict=True), key=lambda pair: -(pair[0] or 0))
+        texts = {key: str(each[key]) for key in ("source", "prompt", "expected")}
+        groups.append(texts | {"images": each["images"], "answers": answers})
+    return {"step": _count(written["step"]), "groups": groups}
 
 
 def _sheet(path: Path) -> Sheet:

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
+from typing import Any
 
 from vlmkit.base.errors import InputError
 from vlmkit.base.files import write_whole
@@ -17,10 +18,11 @@ from vlmkit.scoring import wording
 
 
 def report_page(runs: Sequence[ReportContent]) -> str:
-    shared = {"now": datetime.now().astimezone(), "charts": line_charts(runs), "wording": wording}
+    shared: dict[str, Any] = {"now": datetime.now().astimezone(), "charts": line_charts(runs), "wording": wording}
     if runs[1:]:
         return render("report/comparison.html.jinja", comparison=Comparison(runs), **shared)
     (content,) = runs
+    shared["idle"] = wording.learns_nothing([share or 0 for _, share in content.series.get("equal_share", [])])
     return render(
         "report/page.html.jinja", content=content, totals=_totals(content), verdicts=verdicts(content), **shared
     )

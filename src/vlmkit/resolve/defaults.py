@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from vlmkit.config.files import typed_path
 from vlmkit.config.keys import FIELDS, with_keys
+from vlmkit.config.objectives import method_of, objective_keys, wanted_by
 from vlmkit.config.schema import Config
 from vlmkit.data.splits import held_out_bound
 from vlmkit.job.sources import SOURCE_KEYS, part_sources
@@ -34,7 +35,7 @@ _ENOUGH_SAMPLES, _MOST_EPOCHS = 3000, 3
 _RATE_TIMES_WIDTH = {"lora": 0.6, "none": 0.06}
 _HIGHEST_RATE = {"lora": 1e-3, "none": 1e-4}
 _MOST_RANKS = 8
-_SEQ_LENGTH = 256
+_SEQ_LENGTH, _ANSWER = 256, 8
 _BYTES_PER_TOKEN = 8  # A generous bound, so that what fits the real tokenizer's row fits the byte-level one's.
 
 
@@ -52,7 +53,8 @@ def choose_name(config: Config) -> Config:
     source = typed_path("the model", model.pretrained or model.language_from or model.vision_from or "model")
     name = source.resolve().name
     is_taken = source.resolve() == Path("runs", name).resolve()  # By an earlier run or its export.
-    return _chosen(config, {"name": f"{name}-tuned" if is_taken else name})
+    suffix = method_of(config) or ("tuned" if is_taken else None)
+    return _chosen(config, {"name": f"{name}-{suffix}" if suffix else name})
 
 
 def recall_choices(config: Config, recorded: Config, with_media: bool) -> Config:
@@ -66,6 +68,7 @@ def recall_choices(config: Config, recorded: Config, with_media: bool) -> Config
 def choose_for_model(config: Config, architecture: Architecture) -> Config:
     method, sources = config.peft.method, part_sources(config.model)
     rate = min(_HIGHEST_RATE[method], _RATE_TIMES_WIDTH[method] / architecture.decoder.hidden)
+    rate *= keys.rate_factor if (keys := objective_keys(config)) else 1
     context = ((config.model.architecture or {}).get("text_config") or {}).get("max_position_embeddings")
     # Serving engines take adapters on the decoder alone. A part that starts fresh has to learn.
     frozen = {f"freeze.{part}": method == "lora" and part in sources for part in ("vision", "projector")}
@@ -164,6 +167,8 @@ def tiny_keys(config: Config, architecture: Architecture, typed: Mapping[str, An
         keys["launcher.nodes"] = None
     if "data.seq_length" not in typed:  # A longer sample gets a row to itself, so the user's whole file is rehearsed.
         keys["data.max_sample_length"] = _BYTES_PER_TOKEN * (data.max_sample_length or data.seq_length)
+    if wanted_by(config).room:
+        keys["objective.max_completion_length"] = _ANSWER
     if not typed.get("train.epochs"):
         keys["train.steps"] = 10
     return {key: value for key, value in keys.items() if key not in typed}

@@ -12,7 +12,7 @@ from vlmkit.job.job import Job, Task
 from vlmkit.job.trainable import published_names
 from vlmkit.models.donors import is_foreign, read_donor
 from vlmkit.resolve.data import data_paths
-from vlmkit.resolve.settle import job_of
+from vlmkit.resolve.settle import job_of, second_job
 from vlmkit.runs.run import Run
 from vlmkit.weights.table import Names, Part
 
@@ -26,6 +26,8 @@ def download_sources(job: Job, has_checkpoint: bool) -> None:
         if source and sources.is_hub_id(source.name):
             sources.processor_folder(source)
     download_weights(job, has_checkpoint)
+    if job.config.second_model:
+        download_sources(second_job(job), has_checkpoint=False)
 
 
 def download_data(data: DataConfig) -> None:

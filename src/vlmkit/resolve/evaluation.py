@@ -15,7 +15,7 @@ from vlmkit.config.schema import Config
 from vlmkit.job.job import Job, Task
 from vlmkit.job.sources import checked_source
 from vlmkit.runs.run import Run
-from vlmkit.scoring.names import check_best_figure, check_scorers
+from vlmkit.scoring.names import check_best_figure, check_scorer_names
 
 START = "0"  # As eval.step: the weights that training begins with.
 _NO_RUN = "runs/.eval"  # So that a run which is named after the model has no say. Only a cluster's logs go there.
@@ -63,7 +63,7 @@ def judges_the_start(job: Job) -> bool:
 
 
 def checked_evaluation(config: Config, task: Task) -> Config:
-    check_scorers(config.eval)
+    check_scorer_names("eval.scorers", config.eval.scorers)
     if task != Task.EVAL:
         check_best_figure(config)
         return replace(config, eval=replace(config.eval, step=None, predictions=None, keep_scores=False))

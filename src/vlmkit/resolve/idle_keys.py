@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from vlmkit.config.objectives import DistillKeys, DpoKeys, GrpoKeys, objective_keys
 from vlmkit.data.paths import may_have_splits
 from vlmkit.job.job import Job, Task
 from vlmkit.job.sources import part_sources
@@ -14,7 +15,8 @@ from vlmkit.resolve.data import data_paths
 
 def idle_keys(job: Job, typed: Iterable[str]) -> list[str]:
     """Return a warning for each."""
-    rules = [*_of_model(job), *_of_data(job), *_of_machine(job), *(_of_training(job) if job.task == Task.TRAIN else ())]
+    rules = [*_of_model(job), *_of_data(job), *_of_objective(job), *_of_machine(job)]
+    rules += _of_training(job) if job.task == Task.TRAIN else ()
     reasons = {key: next((why for pattern, why in rules if fnmatchcase(key, pattern)), None) for key in typed}
     return [f"Warning: {key} has no effect, as {why}." for key, why in reasons.items() if why]
 
@@ -55,12 +57,27 @@ def _of_data(job: Job) -> Iterator[tuple[str, str]]:
             yield "data.subset", "only a folder, a dataset on the hub or a workbook has subsets"
 
 
+def _of_objective(job: Job) -> Iterator[tuple[str, str]]:
+    keys = objective_keys(job.config)
+    if not isinstance(keys, DpoKeys):
+        yield "data.rejected_key", "only objective=dpo reads it"
+    if isinstance(keys, DistillKeys) and not keys.on_policy:
+        yield "objective.max_completion_length", "the student writes no answers; set objective.on_policy"
+    if isinstance(keys, GrpoKeys):
+        for name in ("epsilon", "importance_sampling_level"):
+            yield f"objective.{name}", "answers serve one update, so their ratio is 1"
+        if not keys.beta:
+            yield "objective.reference", "objective.beta is 0"
+
+
 def _of_machine(job: Job) -> Iterator[tuple[str, str]]:
     config, layout = job.config, job.layout
     if layout.tp == 1 and config.parallel.sp:
         yield "parallel.sp", "it works within tensor parallelism; set parallel.tp"
     if layout.dp * layout.cp * layout.vpp == 1 and config.parallel.overlap:
         yield "parallel.overlap", "no ranks exchange gradients"
+    if config.objective:
+        yield "train.pool_towers", "only supervised tuning pools its towers"
     if config.train.pool_towers is True and tower_pool(config, job.architecture, layout) == 1:
         yield "train.pool_towers", "no data-parallel ranks of one node can split the tower's heads in this layout"
     if not config.train.cache_features:

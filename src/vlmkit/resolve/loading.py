@@ -89,6 +89,8 @@ def in_one_process(config: Config, precision: str | None) -> Config:
         launcher=LauncherConfig(nodes=1, devices=1),
         model=replace(config.model, backend="auto", capacity_factor=None, pad_to_capacity=False),
         train=replace(config.train, precision=precision, recompute="none"),
+        objective={},
+        second_model=None,
     )
 
 

@@ -15,9 +15,11 @@ from vlmkit.base.errors import InputError
 from vlmkit.base.hardware import allocation
 from vlmkit.config.compose import Command, compose
 from vlmkit.config.keys import with_keys
+from vlmkit.config.objectives import method_of, objective_keys
 from vlmkit.config.schema import CONFIG_FORMAT, Config
 from vlmkit.data.paths import is_hub_dataset
 from vlmkit.job.job import Job, Task
+from vlmkit.job.second_model import keeps_second_model, second_config
 from vlmkit.job.sources import SOURCE_KEYS, checked_source
 from vlmkit.job.trainable import what_trains
 from vlmkit.models.architecture import Architecture
@@ -32,6 +34,7 @@ from vlmkit.resolve.defaults import SampleSizes
 from vlmkit.resolve.evaluation import checked_evaluation
 from vlmkit.resolve.idle_keys import idle_keys
 from vlmkit.resolve.machine import is_elsewhere, on_cluster, on_machine, rank_count
+from vlmkit.resolve.objective import with_objective
 from vlmkit.runs.run import Run
 
 _BY_DATA = {"data.seq_length", "train.global_batch", "train.epochs", "data.val_fraction"}
@@ -52,7 +55,7 @@ def resolve(
         sizes = measure(settled(download=True))
         job = settled(download=True, sizes=sizes)
     fit.check_fit(job, command.words, lambda suggested: job_for(compose(suggested), task, sizes=sizes))
-    if download and is_on_hub(job.config.model):
+    if download and (is_on_hub(job.config.model) or job.config.second_model):
         job = settled(download=True, sizes=sizes)
     if not ((tasks := allocation()) and tasks.rank):
         for note in [*idle_keys(job, command.typed), *notes[-1:]]:
@@ -119,6 +122,7 @@ def job_for(
         config = at_small_width(config, architecture, typed)
         architecture = architecture_of(config)
         check_degrees(config.parallel, architecture, f"{config.name} at small width")
+    config = with_objective(config, run, download, is_small=task == Task.VERIFY or config.scale == "tiny")
 
     def placed(config: Config) -> Job:
         elsewhere = for_plan and is_elsewhere(config)
@@ -147,7 +151,24 @@ def job_for(
 def job_of(config: Config, task: Task) -> Job:
     architecture = architecture_of(config)
     layout = settle_layout(config.parallel, architecture, rank_count(config))
-    return Job(task, config, architecture, layout, *what_trains(config, architecture))
+    return _with_second(Job(task, config, architecture, layout, *what_trains(config, architecture)))
+
+
+def second_job(job: Job) -> Job:
+    """That of the objective's teacher or reference."""
+    config, keys = second_config(job), objective_keys(job.config)
+    architecture, parallel = architecture_of(config), config.parallel
+    if architecture != job.architecture:
+        parallel = replace(parallel, pp_layers=None)
+        if not architecture.decoder.experts:
+            parallel = replace(parallel, ep=1, etp=None)
+        assert keys
+        check_degrees(parallel, architecture, f"the {keys.source_key}", fp8=config.train.precision == "fp8")
+    return job_of(replace(config, parallel=parallel), Task.EVAL)
+
+
+def _with_second(job: Job) -> Job:
+    return replace(job, second=second_job(job)) if keeps_second_model(job) else job
 
 
 def _check_command(command: Command) -> None:
@@ -195,7 +216,7 @@ def _checked_job(config: Config, architecture: Architecture, task: Task, awaits_
     job = Job(task, config, architecture, layout, *what_trains(config, architecture), awaits_data=awaits_data)
     if task != Task.EVAL and not job.trainable_parameters:
         raise InputError("the freeze keys leave nothing to train; use, for example, freeze=projector_only")
-    return job
+    return _with_second(job)
 
 
 def _round_rows(config: Config, architecture: Architecture) -> int:
@@ -209,9 +230,12 @@ def _round_rows(config: Config, architecture: Architecture) -> int:
 def _check_together(config: Config, architecture: Architecture) -> None:
     model, optim, experts = config.model, config.optim, architecture.decoder.experts
     entries = {f"{key}.{name}": each for key in ("loggers", "callbacks") for name, each in vars(config)[key].items()}
-    for key, entry in (entries | {"objective": config.objective or None}).items():
+    for key, entry in (entries | {"objective": None if method_of(config) else config.objective or None}).items():
         if entry is not None and not (isinstance(entry, dict) and isinstance(entry.get("_target_"), str)):
-            raise InputError(f"{key} names no class; give it a _target_, with the class's arguments beside that")
+            built_in = ", or pick objective=dpo, distill or grpo" * (key == "objective")
+            raise InputError(
+                f"{key} names no class; give it a _target_, with the class's arguments beside that{built_in}"
+            )
     if not (config.train.steps or config.train.epochs):
         raise InputError("train.steps and train.epochs are both null; set one")
     if config.train.seed >= 2**32:

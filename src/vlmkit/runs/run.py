@@ -19,7 +19,7 @@ from vlmkit.config.schema import Config
 from vlmkit.runs.checkpoint_files import partial_folder
 from vlmkit.scoring.names import best_figure
 
-RUN_FORMAT = 1
+RUN_FORMAT = GROUPS_FORMAT = 1
 SHEET_KINDS = ("val", "eval")
 PACKAGES = ("vlmkit", "torch", "megatron-core", "megatron-energon", "lightning", "transformers")
 
@@ -33,6 +33,8 @@ class Run:
         self.metrics = path / "metrics.jsonl"
         self.expert_load = path / "expert_load.json"
         self.samples = path / "samples.json"
+        self.groups = path / "groups.json"
+        self.references = path / "reference"
         self.roster = path / "roster.npz"
         self.logs = path / "logs"
         self.pace = self.logs / "pace.json"

@@ -1,6 +1,7 @@
 """The figures that a config asks for, and which way is better for each."""
 
 from vlmkit.base.errors import InputError, alternatives, suggestion
+from vlmkit.config.objectives import objective_keys
 from vlmkit.config.schema import Config, EvalConfig
 
 BUILT_IN = (
@@ -8,6 +9,8 @@ BUILT_IN = (
     *("json_fields", "box_iou"),
 )
 PARSED = "_parsed"  # After a scorer's name: the share of answers that it could read.
+ROLLOUT_DETAILS = ("reward_std", "completion_length", "cut_share", "equal_share")
+_OBJECTIVES_SHARES = ("ranked_rightly", "reward_accuracy", "cut_share", "equal_share")
 # The other keys of a result, and of a line of predictions.
 _TAKEN = (
     *("loss", "samples", "supervised_tokens", "skipped_samples", "weights", "intervals", "errors", "step", "key"),
@@ -40,32 +43,36 @@ def best_figure(config: Config) -> tuple[str, int]:
 
 def headline(config: Config) -> str:
     """The figure that says whether the model got better."""
-    return best_figure(config)[0] if config.checkpoint.best_by else next(iter(scorer_targets(config.eval)), "loss")
+    if config.checkpoint.best_by:
+        return best_figure(config)[0]
+    return next(iter((*scorer_targets(config.eval), *_of_objective(config))), "loss")
+
+
+def _of_objective(config: Config) -> tuple[str, ...]:
+    return keys.figures if (keys := objective_keys(config)) else ()
 
 
 def is_share(name: str) -> bool:
     """A user's scorer may have any scale."""
-    return name.partition(".")[0].removesuffix(PARSED) in BUILT_IN
+    return name.partition(".")[0].removesuffix(PARSED) in (*BUILT_IN, *_OBJECTIVES_SHARES)
 
 
 def is_scorer(name: str) -> bool:
     """Whether a result is a scorer's own mean, and not a count, the loss or one of its details."""
-    return not (name in _TAKEN or "." in name or (is_share(name) and name.endswith(PARSED)))
+    return not (name in (*_TAKEN, *ROLLOUT_DETAILS) or "." in name or (is_share(name) and name.endswith(PARSED)))
 
 
-def check_scorers(config: EvalConfig) -> None:
-    names = list(map(_last_name, config.scorers))
-    for target, name in zip(config.scorers, names, strict=True):
+def check_scorer_names(key: str, targets: list[str]) -> None:
+    names = list(map(_last_name, targets))
+    for target, name in zip(targets, names, strict=True):
         if target == name and name not in BUILT_IN:
-            raise InputError(
-                f"eval.scorers: there is no scorer {name}; {suggestion(name, BUILT_IN)} (or module.function)"
-            )
+            raise InputError(f"{key}: there is no scorer {name}; {suggestion(name, BUILT_IN)} (or module.function)")
         if names.count(name) > 1 or name in _TAKEN:
-            raise InputError(f"eval.scorers: the name {name} is in use already; list it once, or rename the function")
+            raise InputError(f"{key}: the name {name} is in use already; list it once, or rename the function")
 
 
 def check_best_figure(config: Config) -> None:
-    name, targets = best_figure(config)[0], scorer_targets(config.eval)
+    name, targets = best_figure(config)[0], [*scorer_targets(config.eval), *_of_objective(config)]
     if name != "loss" and name.partition(".")[0].removesuffix(PARSED) not in targets and name not in targets:
         raise InputError(
             f"checkpoint.best_by={name} is no figure of this run; add its scorer to eval.scorers, "

@@ -49,9 +49,10 @@ class Panel:
         for name, scorer in self.scorers.items() if answers else ():
             if isinstance(scorer, BuiltIn):
                 for each in answers:
-                    each.scores |= _figures(name, scorer, each)
+                    each.scores |= figures_of(name, scorer, each)
                 continue
-            for each, outcome in zip(answers, _outcomes(scorer, answers, column_names), strict=True):
+            found = outcomes(scorer, scorer_columns(answers, column_names), [each.source for each in answers])
+            for each, outcome in zip(answers, found, strict=True):
                 if isinstance(outcome, str):
                     each.scores[name], each.errors[name] = None, outcome
                 elif each.cut and outcome is not None:
@@ -60,7 +61,7 @@ class Panel:
                     each.scores[name] = outcome
 
 
-def _figures(name: str, scorer: BuiltIn, each: Answered) -> dict[str, float | None]:
+def figures_of(name: str, scorer: BuiltIn, each: Answered) -> dict[str, float | None]:
     mark = scorer.mark(each.prompt, "" if each.cut else each.completion, each.references)
     wrong = float(name == "cer")
     figures = {name: wrong if each.cut and mark.score is not None else mark.score}
@@ -69,21 +70,25 @@ def _figures(name: str, scorer: BuiltIn, each: Answered) -> dict[str, float | No
     return figures | {f"{name}.{path}": float(is_right) for path, is_right in mark.fields.items()}
 
 
-def _outcomes(scorer: Scorer, answers: Sequence[Answered], names: Sequence[str]) -> Sequence[float | str | None]:
-    """Return each one's score, or what went wrong. After a fault they are tried alone, to find who caused it."""
+def scorer_columns(answers: Sequence[Answered], names: Sequence[str]) -> dict[str, list[Any]]:
     names = list(dict.fromkeys([*names, *(name for each in answers for name in each.columns)]))
     columns = {name: [each.columns.get(name) for each in answers] for name in names}
     columns["references"] = [[split_reasoning(text)[1].strip() for text in each.references] for each in answers]
     columns["completions"] = [split_reasoning(each.completion)[1].strip() for each in answers]
-    columns["prompts"] = [each.prompt for each in answers]
+    return columns | {"prompts": [each.prompt for each in answers]}
+
+
+def outcomes(scorer: Scorer, columns: dict[str, list[Any]], sources: Sequence[str]) -> Sequence[float | str | None]:
+    """Return each one's score, or what went wrong. After a fault they are tried alone, to find who caused it."""
     try:
-        return _checked(scorer(**copy.deepcopy(columns)), len(answers))
+        return _checked(scorer(**copy.deepcopy(columns)), len(sources))
     except _WrongShape as error:
-        return [str(error)] * len(answers)
+        return [str(error)] * len(sources)
     except (Exception, SystemExit) as error:
-        if len(answers) > 1:
-            return [outcome for each in answers for outcome in _outcomes(scorer, [each], names)]
-        log.warning("a scorer failed on %s", answers[0].source, exc_info=True)
+        if len(sources) > 1:
+            alone = ({name: [values[place]] for name, values in columns.items()} for place in range(len(sources)))
+            return [outcomes(scorer, own, [source])[0] for own, source in zip(alone, sources, strict=True)]
+        log.warning("a scorer failed on %s", sources[0], exc_info=True)
         return [f"raised {type(error).__name__}: {one_line(error)}"]
 
 

@@ -2,11 +2,13 @@
 
 import json
 import math
+import statistics
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from vlmkit.base.errors import InputError
 from vlmkit.base.files import read_versioned, write_whole
@@ -16,6 +18,20 @@ from vlmkit.scoring.statistics import Change, Estimate, change, estimate
 SHEET_FORMAT = 1
 SHOWN = 12  # Of the worst samples, and of those that got worse.
 _MOST_FIELDS = 50
+
+
+class Mark(NamedTuple):
+    """What a built-in objective has found for a sample."""
+
+    number: int
+    figures: dict[str, float]
+    tokens: int = 1  # By which its loss is weighted.
+
+
+def mean_figures(marks: Sequence[Mark]) -> dict[str, float]:
+    """Each over the samples that have it. The engine has the loss."""
+    names = dict.fromkeys(name for mark in marks for name in mark.figures if name != "loss")
+    return {name: statistics.fmean(each.figures[name] for each in marks if name in each.figures) for name in names}
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Figures, as the terminal and the report spell them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from vlmkit.base.text import counted
 from vlmkit.scoring.names import is_scorer, is_share
@@ -8,6 +8,7 @@ from vlmkit.scoring.sheet import Sheet
 from vlmkit.scoring.statistics import Change, Estimate
 
 _COUNTS = {"cut": "cut", "skipped_samples": "skipped"}
+_NEARLY_ALL, _STEPS_TO_JUDGE_BY = 0.9, 20
 
 
 def spelled(name: str, value: float) -> str:
@@ -32,6 +33,18 @@ def describe_results(results: Mapping[str, float]) -> str:
     )
     counts = "".join(f", {results[name]:,} {word}" for name, word in _COUNTS.items() if results.get(name))
     return f"{figures} on {results['samples']:,} samples{counts}"
+
+
+def learns_nothing(equal_shares: Sequence[float]) -> str | None:
+    """Takes each step's share of groups whose answers all earned the same."""
+    recent = equal_shares[-_STEPS_TO_JUDGE_BY:]
+    if not recent or (share := sum(recent) / len(recent)) < _NEARLY_ALL:
+        return None
+    return (
+        f"in the last {counted(len(recent), 'step')}, {share:.0%} of the groups had equal rewards, so the run is "
+        "learning nothing from them. If all answers are wrong, tune on examples first or give partial credit; if all "
+        "are right, use harder prompts."
+    )
 
 
 def before_and_after(before: Sheet, after: Sheet) -> str:

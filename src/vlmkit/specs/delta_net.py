@@ -15,6 +15,7 @@ class DeltaNet(Mixer):
     """Each tensor lies key head by key head, with the value heads that it serves, so ranks take whole stretches."""
 
     extra = "fla"
+    repeats_prompts = True
 
     heads: int  # Of queries and keys.
     value_heads: int

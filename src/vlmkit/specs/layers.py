@@ -37,6 +37,7 @@ class Sublayer(ABC):
     """A frozen dataclass. `nn/builders.py` has one builder for each kind."""
 
     extra: ClassVar[str | None] = None  # The package that has its fast kernels for a GPU, and our extra of that name.
+    repeats_prompts: ClassVar[bool] = False  # Whether part of its work is done anew for each answer to a shared prompt.
 
     @abstractmethod
     def weights(self, stream: Stream) -> Iterator[Weight]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningDataModule
 
-from vlmkit.base.errors import InputError
+from vlmkit.base.errors import BadSamples
 from vlmkit.base.process import heartbeat
 from vlmkit.data.corpus import too_many_skipped
 from vlmkit.data.loader import StepBatch, StepLoader
@@ -23,10 +23,6 @@ log = logging.getLogger(__name__)
 
 _WAY_OUT = "Mend the file, or go on without such samples with data.on_error=skip."
 _SAMPLES_TO_JUDGE_BY = 1000  # So that a few bad samples at the start do not look like a large share.
-
-
-class BadSamples(InputError):
-    """All ranks raise this at one place, before a step has changed anything, so the run can still be saved."""
 
 
 class ChatDataModule(ChatData, LightningDataModule):

@@ -1,7 +1,6 @@
 """The Lightning module."""
 
 import contextlib
-import functools
 import itertools
 import time
 from typing import Any, cast
@@ -13,7 +12,7 @@ from megatron.core import parallel_state, tensor_parallel
 
 from vlmkit.data.loader import StepBatch
 from vlmkit.engine.engine import Engine, Totals
-from vlmkit.engine.feature_cache import caches_features, open_store
+from vlmkit.engine.feature_cache import use_feature_cache
 from vlmkit.engine.optimizer import ShardedAdamW, rate_factor
 from vlmkit.engine.starting_weights import Fill
 from vlmkit.engine.steps import Objective, StepFunctions
@@ -22,7 +21,9 @@ from vlmkit.inference.answers import Examiner
 from vlmkit.inference.journal import Journal
 from vlmkit.inference.validation import Validation
 from vlmkit.job.job import Job
+from vlmkit.objectives.post_training import micro_batches, open_engine, step_marks
 from vlmkit.parallel.groups import Grid
+from vlmkit.scoring.sheet import mean_figures
 from vlmkit.training.data_module import ChatDataModule
 
 
@@ -45,13 +46,11 @@ class VisionLanguageModule(LightningModule):
 
     def configure_model(self) -> None:
         self.to(self.grid.device)  # It is still empty. This is where Lightning makes what a callback logs.
-        self.engine = Engine(self.job, self.grid, self.fill, self.functions)
+        self.engine = open_engine(self.data, self.grid, self.fill, self.functions)
         self.engine.fuses = self.fuses
         for number, chunk in enumerate(self.engine.chunks):
             self.add_module(f"chunk_{number}", chunk)
-        self.data.caches_features = caches_features(self.data, self.functions)
-        if self.data.caches_features:
-            self.data.feature_store = functools.cache(lambda: open_store(self.data, self.engine.chunks[0]))
+        use_feature_cache(self.data, self.engine)
         if self.data.val_corpus:
             self._examiner = Examiner(self.engine, self.data, self.data.val_corpus)
 
@@ -97,7 +96,7 @@ class VisionLanguageModule(LightningModule):
         def accumulate() -> Totals:
             self.optimizer.zero_grad()
             self._seed_step(step)
-            return self.engine.accumulate_gradients(batch.outlines)
+            return self.engine.accumulate_gradients(micro_batches(self.engine, batch, step))
 
         totals, skipped = self.data.without_failures(batch, accumulate, training=True)
         updates, self.optimizer.loss = self.optimizer.updates, totals.loss
@@ -123,6 +122,7 @@ class VisionLanguageModule(LightningModule):
             "step_seconds": seconds,
             "tokens_per_second": totals.tokens / seconds,
         }
+        metrics |= mean_figures(step_marks(self.engine))
         if layers := self.job.architecture.decoder.expert_layers:
             metrics["aux_loss"] = totals.router_loss / len(layers)
         if skipped:
@@ -150,11 +150,12 @@ class VisionLanguageModule(LightningModule):
 
         def evaluate() -> Totals:
             by_sample.clear()
-            return self.engine.evaluate(batch.outlines, by_sample)
+            return self.engine.evaluate(micro_batches(self.engine, batch, 0), by_sample)
 
         totals, skipped = self.data.without_failures(batch, evaluate, training=False)
         # Each tensor rank has the same.
-        self.validation.add(totals, skipped, batch.own_numbers, by_sample if self.grid.decoder.tp.rank() == 0 else [])
+        losses = by_sample if self.grid.decoder.tp.rank() == 0 else []
+        self.validation.add(totals, skipped, batch.own_numbers, losses, step_marks(self.engine))
 
     def on_validation_epoch_end(self) -> None:
         self._log_figures({"val_skipped_samples": 0.0} | self.validation_metrics())

@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning.pytorch.callbacks import Callback, EarlyStopping
 
-from vlmkit.base.errors import InputError
+from vlmkit.base.errors import BadSamples, InputError
 from vlmkit.base.files import write_whole
 from vlmkit.base.process import handling, shielded_workers, stop_request
 from vlmkit.base.text import Console, shown, table
@@ -23,6 +23,7 @@ from vlmkit.engine.ranks import check_same_data, check_shared, connected, newest
 from vlmkit.engine.starting_weights import BaseWeights
 from vlmkit.engine.steps import StepFunctions, build_objective
 from vlmkit.job.job import Job, check_same, training_identity
+from vlmkit.objectives.second_model import check_second_model
 from vlmkit.runs.checkpoint_files import set_aside
 from vlmkit.runs.run import Run
 from vlmkit.scoring.names import scorer_targets
@@ -33,7 +34,7 @@ from vlmkit.training.added_callbacks import recipe_callbacks
 from vlmkit.training.callbacks.checkpointer import Stopped
 from vlmkit.training.callbacks.progress import Progress
 from vlmkit.training.callbacks.writers import MetricsWriter
-from vlmkit.training.data_module import BadSamples, ChatDataModule
+from vlmkit.training.data_module import ChatDataModule
 from vlmkit.training.module import VisionLanguageModule
 from vlmkit.training.strategy import MegatronStrategy
 from vlmkit.training.trainer import fitting_trainer, validating_trainer
@@ -83,6 +84,9 @@ def _train(
     job, config, run = data.job, data.job.config, data.job.run
     identity, step = training_identity(job) | data.identity(), newest_sound_step(run, console.say)
     check_same_data(data.identity())
+    check_second_model(job, data.encoder)
+    if job.second and job.config.second_model:
+        identity["objective (the second model's files)"] = BaseWeights(job.second).sizes()
     checkpoint = run.checkpoint(step) if step else None
     if checkpoint:
         check_same(checkpoint, identity, prefix=("model.", "peft.", "data.", *identity))
@@ -107,7 +111,7 @@ def _train(
     share = job.trainable_parameters / job.architecture.parameters
     lines.insert(1, ("Trainable", f"{job.trainable_parameters:,} parameters ({share:.1%})"))
     module.fuses, kernels = choose_fusion(data)
-    lines += kernels + data.summary() + feature_lines(data, functions)
+    lines += summary.objective_lines(job) + kernels + data.summary() + feature_lines(data, functions)
     if _spares_validation(job):
         lines.append(("Validation", "none, as it would take hours on CPU at this size; data.val=FILE asks for it"))
     console.say(table(lines + summary.outlook(job, data, step)))

@@ -16,7 +16,7 @@ from vlmkit.runs.run import Run
 from vlmkit.training.callbacks.checkpointer import Checkpointer
 from vlmkit.training.callbacks.guards import NonFiniteGuard, StallGuard
 from vlmkit.training.callbacks.progress import Progress, ValidationProgress
-from vlmkit.training.callbacks.writers import ExpertLoadWriter, MetricsWriter, Profile, ScoreWriter
+from vlmkit.training.callbacks.writers import MetricsWriter, Profile, ScoreWriter, StepWriter
 from vlmkit.training.module import Answering, Schedule, VisionLanguageModule
 from vlmkit.training.strategy import MegatronStrategy
 
@@ -35,7 +35,7 @@ def fitting_trainer(
     return _trainer(
         strategy,
         console,
-        [*callbacks, ExpertLoadWriter(module), Checkpointer(strategy, handlers)],  # Last, to see who asked to stop.
+        [*callbacks, StepWriter(module), Checkpointer(strategy, handlers)],  # Last, to see who asked to stop.
         logger=[RunTensorBoard(job.run, step), *(recipe_loggers(job) if console.is_first_rank else [])],
         log_every_n_steps=1,
         num_sanity_val_steps=-1 if job.config.train.val_at_start and data.validates and not step else 0,

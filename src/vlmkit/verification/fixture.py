@@ -14,7 +14,7 @@ from vlmkit.data.cache import cached_folder
 from vlmkit.job.job import Job
 from vlmkit.weights.huggingface import to_published
 
-_FORMAT = 1
+_FORMAT = 2
 # Height and width of each sample's images, and its exchanges.
 _SAMPLES: list[tuple[list[tuple[int, int]], int]] = [
     ([(210, 230)], 1),
@@ -30,11 +30,12 @@ _SAMPLES: list[tuple[list[tuple[int, int]], int]] = [
     ([], 1),
 ]
 SEQ_LENGTH = 251  # Prime, so that no degree divides it.
+ANSWER_TOKENS = 4
 MAX_PIXELS = 224 * 224  # Kernels change their ways for a sequence of more than 128.
 
 
 def fixture_folder(job: Job) -> Path:
-    """Return a folder with `model/` and `chats.jsonl`."""
+    """Return a folder with `model/`, `chats.jsonl` and `pairs.jsonl`."""
     identity = json.dumps([_FORMAT, job.config.model.architecture, job.config.train.seed], sort_keys=True)
 
     def build(folder: Path) -> None:
@@ -80,4 +81,11 @@ def write_chats(folder: Path, seed: int) -> Path:
             messages[2 * min(place, exchanges - 1)]["content"] += "<image>" + words()
         lines.append(json.dumps({"messages": messages, "images": names}) + "\n")
     (folder / "chats.jsonl").write_text("".join(lines))
+    pairs = (json.dumps(json.loads(line) | {"rejected": f"No {words()}"}) + "\n" for line in lines)
+    (folder / "pairs.jsonl").write_text("".join(pairs))
     return folder / "chats.jsonl"
+
+
+def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """In place of a job's own rewards, which would give all of a random model's answers the same."""
+    return [sum(ids) % 7 for ids in completion_ids]

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from vlmkit.base.errors import InputError
+from vlmkit.config.objectives import method_of
 from vlmkit.engine.chat_data import ChatData
-from vlmkit.engine.engine import Engine
 from vlmkit.engine.inputs import parameter_dtype
 from vlmkit.engine.starting_weights import starting_weights
 from vlmkit.engine.steps import StepFunctions
@@ -19,6 +19,7 @@ from vlmkit.job.job import Job
 from vlmkit.nn.fusion import compiler_fault
 from vlmkit.nn.lora import adapter_parameters
 from vlmkit.nn.moe import RowBalancedRouter
+from vlmkit.objectives.post_training import micro_batches, open_engine
 from vlmkit.parallel.groups import Grid
 from vlmkit.weights.fresh import fill_fresh
 from vlmkit.weights.huggingface import to_published
@@ -38,6 +39,7 @@ class Measurement:
     grad_norms: list[float]
     # By Hugging Face name, as [2, ...]: the least and the greatest value that any rank holds for each entry.
     gradients: dict[str, torch.Tensor]
+    loss_unit: float = 0.0  # Where a loss is a sum of terms of this size that cancel, as GRPO's advantages do.
 
 
 def training_data(job: Job) -> ChatData:
@@ -45,9 +47,10 @@ def training_data(job: Job) -> ChatData:
 
 
 def measure(job: Job, grid: Grid, steps: int, pin_routing: bool = False) -> Measurement:
-    engine = Engine(
-        job, grid, starting_weights(job), StepFunctions(model_transform=_pin_routing if pin_routing else None)
-    )
+    """With `pin_routing`, choices that rounding could turn are made without the model: experts, and drawn tokens."""
+    data, functions = training_data(job), StepFunctions(model_transform=_pin_routing if pin_routing else None)
+    engine = open_engine(data, grid, starting_weights(job), functions)
+    engine.draws_blindly = pin_routing
     engine.fuses = job.config.train.compile is True
     if engine.fuses and (fault := compiler_fault(grid.device, parameter_dtype(job))):
         raise InputError(f"train.compile=true cannot be verified, as {fault}")
@@ -55,14 +58,14 @@ def measure(job: Job, grid: Grid, steps: int, pin_routing: bool = False) -> Meas
     optimizer = engine.prepare_training()
     optimizer.scale_rates(1.0)
     losses, norms, gradients = [], [], {}
-    for step, batch in enumerate(itertools.islice(training_data(job).train_dataloader(), steps)):
+    for step, batch in enumerate(itertools.islice(data.train_dataloader(), steps)):
         optimizer.zero_grad()
-        losses.append(engine.accumulate_gradients(batch.outlines).loss)
+        losses.append(engine.accumulate_gradients(micro_batches(engine, batch, step + 1)).loss)
         if step == 0:
             gradients = gather_published(optimizer.gradients(), job.weights)
         optimizer.step()
         norms.append(optimizer.grad_norm)
-    return Measurement(losses, norms, gradients)
+    return Measurement(losses, norms, gradients, loss_unit=float(method_of(job.config) == "grpo"))
 
 
 def moved_adapters(job: Job) -> dict[str, Weight]:
@@ -115,9 +118,11 @@ class Comparison:
         return self.first_mismatch is None
 
 
-def _relative(values: list[float], references: list[float]) -> float:
+def _relative(values: list[float], references: list[float], unit: float = 0.0) -> float:
     """An objective's loss may be zero, and the difference then stands as it is."""
-    return _worst([abs(value - wanted) / (abs(wanted) or 1) for value, wanted in zip(values, references, strict=False)])
+    return _worst(
+        [abs(value - wanted) / (max(abs(wanted), unit) or 1) for value, wanted in zip(values, references, strict=False)]
+    )
 
 
 def _worst(values: list[float]) -> float:
@@ -161,7 +166,7 @@ def compare_with_noise(title: str, measured: Measurement, reference: Measurement
         own = max(error(noisy, member) for member in pool)
         noise = max(own, overall * sizes[name], GRADIENT_FLOOR * reference.grad_norms[0])
         shares[name] = _worst([error(measured, name) / (NOISE_MARGIN * noise)])
-    loss_noise = max(_relative(noisy.losses, reference.losses), overall / 10)
+    loss_noise = max(_relative(noisy.losses, reference.losses, reference.loss_unit), overall / 10)
     return _verdict(title, measured, reference, shares, NOISE_MARGIN * loss_noise, NOISE_MARGIN * overall)
 
 
@@ -173,7 +178,7 @@ def _verdict(
     loss_limit: float,
     norm_limit: float,
 ) -> Comparison:
-    loss_difference = _relative(measured.losses, reference.losses)
+    loss_difference = _relative(measured.losses, reference.losses, reference.loss_unit)
     mismatches = [name for name, share in shares.items() if share > 1]
     if _relative(measured.grad_norms[:1], reference.grad_norms) > norm_limit:
         mismatches.append("the gradient norm")

@@ -7,6 +7,7 @@ from typing import Any
 from vlmkit.base.files import read_json
 from vlmkit.base.text import Console, table
 from vlmkit.config.keys import with_keys
+from vlmkit.config.objectives import method_of, wanted_by
 from vlmkit.config.schema import ParallelConfig
 from vlmkit.engine import summary
 from vlmkit.engine.ranks import patience
@@ -65,7 +66,10 @@ def verify(job: Job, console: Console, backend_reason: str) -> dict[str, Any]:
     if extension := job.architecture.beyond_transformers:
         console.say(table([("Left out", f"transformers, whose model has no {extension}")]))
     else:
-        plain = _changed(alone, {"model.router_loss": 0.0, "objective": {}})
+        plain = _changed(
+            alone,
+            {"model.router_loss": 0.0, "objective": {}, "data.train": str(fixture.fixture_folder(job) / "chats.jsonl")},
+        )
         comparisons.append(
             compare_exactly("one rank vs transformers, fp32", measure(plain, grid, 1), measure_transformers(plain))
         )
@@ -91,19 +95,19 @@ def _changed(job: Job, keys: dict[str, Any]) -> Job:
 
 
 def on_fixture(job: Job) -> Job:
-    folder = fixture.fixture_folder(job)
-    keys = {
+    folder, wanted = fixture.fixture_folder(job), wanted_by(job.config)
+    keys: dict[str, Any] = {
         "model.pretrained": str(folder / "model"),
         "model.architecture": read_json(folder / "model" / "config.json"),
         "model.capacity_factor": None,
         "model.pad_to_capacity": False,
-        "data.train": str(folder / "chats.jsonl"),
+        "data.train": str(folder / ("pairs.jsonl" if wanted.kind == "pairs" else "chats.jsonl")),
         "data.blend": None,
         "data.val_fraction": 0.0,
         "data.max_image_tokens": None,
         "data.media_root": None,
         "data.prompt": None,
-        "data.ignore_keys": None,
+        **dict.fromkeys(("data.ignore_keys", "data.answer_key", "data.rejected_key")),
         "data.seq_length": fixture.SEQ_LENGTH,
         "data.max_sample_length": 4 * fixture.SEQ_LENGTH,
         "data.min_pixels": None,
@@ -118,6 +122,10 @@ def on_fixture(job: Job) -> Job:
         "optim.vision_lr": None,
         "optim.projector_lr": None,
     }
+    if wanted.room:
+        keys["objective.max_completion_length"] = fixture.ANSWER_TOKENS
+    if method_of(job.config) == "grpo":
+        keys |= {"objective.rewards": [f"{fixture.__name__}.reward"], "objective.reward_weights": None}
     return _changed(job, keys)
 
 

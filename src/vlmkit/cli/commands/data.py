@@ -10,6 +10,7 @@ from typing import Any
 from vlmkit.base.errors import InputError, RunError
 from vlmkit.cli.commands import add_command
 from vlmkit.config.compose import compose
+from vlmkit.config.objectives import wanted_by
 from vlmkit.job.job import Task
 from vlmkit.launch.output import quiet_console
 from vlmkit.launch.start import sample_sizes
@@ -57,10 +58,11 @@ def show(arguments: argparse.Namespace) -> int:
 
 
 def prepare(arguments: argparse.Namespace) -> int:
-    # Shards serve every model, so only the data keys matter.
-    data = checked_data(compose(["recipe=demo", *arguments.overrides]).config.data, Task.TRAIN)
+    # Shards serve every model, so only the data keys matter, and the objective's kind of sample.
+    config = compose(["recipe=demo", *arguments.overrides]).config
+    data, wanted = checked_data(config.data, Task.TRAIN), wanted_by(config)
     with quiet_console(sys.stdout) as console:
         from vlmkit.cli.data_commands import prepare_data
 
-        prepare_data(data, console, arguments.out)
+        prepare_data(data, wanted, console, arguments.out)
     return 0

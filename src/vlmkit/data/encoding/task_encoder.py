@@ -18,10 +18,21 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from vlmkit.base.errors import InputError
+from vlmkit.config.objectives import CHATS
 from vlmkit.config.schema import DataConfig
 from vlmkit.data.batch import UNSUPERVISED, BatchForm, EncodedSample, PackedBatch, Patches, collate
-from vlmkit.data.conversation import Clip, Conversation, Media, SampleError, Video, first_turns, supervised_turns
+from vlmkit.data.conversation import (
+    Clip,
+    Conversation,
+    Media,
+    SampleError,
+    Video,
+    first_turns,
+    rejected_side,
+    supervised_turns,
+)
 from vlmkit.data.encoding.chat import ChatTokenizer
+from vlmkit.data.encoding.pairs import shared_pair
 from vlmkit.data.encoding.pixels import PixelRun, palette_of, with_pixels
 from vlmkit.data.encoding.visuals import Decoded, Prompt, Visual, key_of
 from vlmkit.data.media.boxes import write_boxes
@@ -87,6 +98,7 @@ class ChatTaskEncoder[Tower](TaskEncoder):
     feature_token: str  # What the tower's features replace.
     cell: int  # The pixels along one row or column of a grid; set by `configure_images`.
     enlarged_pixels = 0  # The area up to which the processor scales small images, if it scales them all.
+    wanted = CHATS  # What the job's objective needs of each sample.
     most_aspect: int | None = None  # The longest strip that the processor takes. One past it is padded.
 
     def __init__(self, architecture: WithTower[Tower], processor: Any, data: DataConfig, form: BatchForm) -> None:
@@ -183,10 +195,26 @@ class ChatTaskEncoder[Tower](TaskEncoder):
 
         Boxes become text, frames are chosen, images shrink to their budget, and trailing turns that do not fit go.
         """
+        if sample.rejected:
+            return self._fit_pair(sample)
+        fitted, length = self._fit(sample, may_cut=self.wanted.kind == "chats")
+        if room := self.wanted.room:
+            fitted.notes.append(f"count {room:,} more tokens, as room for the model's own answers")
+        return fitted, length + room
+
+    def _fit_pair(self, pair: Conversation) -> tuple[Conversation, int]:
+        """A pair is never cut, which could leave its answers the same."""
+        chosen, rejected = (self._fit(side, may_cut=False)[0] for side in (pair, rejected_side(pair)))
+        fitted = replace(chosen, rejected=rejected.turns[-len(pair.rejected) :])
+        if (length := len(self.outline_sample(fitted).tokens)) > self.max_length:
+            raise self._too_long(fitted, length, "with both answers")
+        return fitted, length
+
+    def _fit(self, sample: Conversation, may_cut: bool) -> tuple[Conversation, int]:
         answers = supervised_turns(sample)
         whole, sizes = self._with_boxes_and_frames(sample)
         fitted, length = self._measured(whole, sizes, len(whole.turns))
-        if length is None or length > self.max_length:
+        if may_cut and (length is None or length > self.max_length):
             ends = [place + 1 for place in answers]
 
             def too_long(end: int) -> bool:
@@ -196,13 +224,14 @@ class ChatTaskEncoder[Tower](TaskEncoder):
             fitted, length = self._measured(whole, sizes, ends[max(0, bisect.bisect(ends, False, key=too_long) - 1)])
             fitted.notes.append("lost trailing turns to fit data.seq_length")
         if length is None or length > self.max_length:
-            key = "data.max_sample_length" if self.data.max_sample_length else "data.seq_length"
-            smaller = ", or lower data.max_pixels or data.max_image_tokens" if fitted.images or fitted.videos else ""
-            takes = f"{length} tokens" if length else "too much text"
-            raise SampleError(
-                f"is too long: {takes} up to its first answer, more than {key}={self.max_length}; raise that{smaller}"
-            )
+            raise self._too_long(fitted, length, "up to its first answer" if may_cut else "with an answer")
         return fitted, length
+
+    def _too_long(self, sample: Conversation, length: int | None, how_far: str) -> SampleError:
+        key = "data.max_sample_length" if self.data.max_sample_length else "data.seq_length"
+        smaller = ", or lower data.max_pixels or data.max_image_tokens" if sample.images or sample.videos else ""
+        takes = f"{length} tokens" if length else "too much text"
+        return SampleError(f"is too long: {takes} {how_far}, more than {key}={self.max_length}; raise that{smaller}")
 
     def fit_prompt(self, sample: Conversation, end: int) -> Conversation:
         """As `fit`, where the model is to continue the first `end` turns. No turn is dropped to make room."""
@@ -222,11 +251,13 @@ class ChatTaskEncoder[Tower](TaskEncoder):
         prompt, answered = first_turns(sample, end), sample.turns[: end + 1]
         if thinking is not None and not self.chat.has_switch:
             raise InputError("this model's chat template has no switch for reasoning; leave out --thinking")
-        if thinking is None and len(answered) > end:
+        if thinking is None and len(answered) > end and "open" not in answered[-1]:
             thinking = self.chat.thinking(self.chat.render(answered, sample.tools), answered)
         ids = np.array(self.chat.ids(self._with_videos(self._render(prompt, True, thinking), prompt)))
-        outline = self._with_media(prompt, ids, np.zeros(len(ids), bool))
-        return Prompt(**vars(outline), shown=tuple(map(self._decoded_once, self.visuals(prompt))))
+        return self.with_pictures(self._with_media(prompt, ids, np.zeros(len(ids), bool)), prompt)
+
+    def with_pictures(self, outline: EncodedSample, sample: Conversation) -> Prompt:
+        return Prompt(**vars(outline), shown=tuple(map(self._decoded_once, self.visuals(sample))))
 
     def _decoded_once(self, visual: Visual) -> Decoded:
         if not (decoded := self._decoded.get(key := key_of(visual))):
@@ -242,6 +273,16 @@ class ChatTaskEncoder[Tower](TaskEncoder):
         """The tokens that end an answer."""
         return frozenset(self.chat.closing_ids() | {self.processor.tokenizer.eos_token_id} - {None})
 
+    @property
+    def media_ids(self) -> set[int]:
+        """The tokens that the model takes only with an image or a video."""
+        return {*self.slot_ids, self._placeholder_id}
+
+    @functools.cached_property
+    def vocabulary(self) -> int:
+        """A model's ids from this one on are padding."""
+        return len(self.processor.tokenizer)
+
     def text_of(self, tokens: Sequence[int], special_tokens: bool = True) -> str:
         """Return an answer as its sample would have it."""
         text = self.processor.tokenizer.backend_tokenizer.decode(list(tokens), skip_special_tokens=not special_tokens)
@@ -254,6 +295,9 @@ class ChatTaskEncoder[Tower](TaskEncoder):
 
     def outline_sample(self, sample: Conversation) -> EncodedSample:
         """As `encode_sample`, but it opens no image or video, and gives only their outlines."""
+        if sample.rejected:
+            chosen, rejected = map(self.outline_sample, (replace(sample, rejected=[]), rejected_side(sample)))
+            return shared_pair(chosen, rejected, self.media_ids)
         ids, supervised = self.chat.tokenize(self._with_videos(self._render(sample), sample), sample.turns)
         return self._with_media(sample, ids, supervised)
 
@@ -361,9 +405,10 @@ class ChatTaskEncoder[Tower](TaskEncoder):
         text = self._render(sample)
         if not self.chat.keeps_answers_whole(text, turns, sample.tools):
             sample.notes.append("lose part of an answer, such as earlier reasoning, to the chat template")
-        if self.chat.teaches_no_reasoning(turns):
+        is_learnt = self.wanted.kind != "prompts"
+        if is_learnt and self.chat.teaches_no_reasoning(turns):
             sample.notes.append(_NO_REASONING)
-        if (thinking := self.chat.thinking(text, turns)) is not None:
+        if "open" not in turns[-1] and (thinking := self.chat.thinking(text, turns)) is not None:
             sample.notes.append(_OTHER_MODE[thinking])
         grids, stills = self._grids(sample, sizes, sample.pixel_cap)
         sample.image_tokens = [*map(self._known_features, grids), *(high * wide for high, wide in stills)]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from vlmkit.config.schema import DataConfig
-from vlmkit.data.conversation import SampleError
+from vlmkit.data.conversation import FOR_PROMPTS, SampleError
 from vlmkit.data.readers.media_columns import MEDIA_COLUMNS
 from vlmkit.data.readers.messages import is_chat, is_message, is_one_part, role_of
 from vlmkit.data.readers.options import OPTION_KEYS, Options, take_options
@@ -29,12 +29,12 @@ from vlmkit.data.readers.row import Row
 
 CHAT_KEYS = ("messages", "conversations", "conversation")
 ID_KEYS = ("id", "question_id", "sample_id", "uid")
-_QUESTIONS = ("question", "query", "prompt", "instruction", "problem")
+QUESTIONS = ("question", "query", "prompt", "instruction", "problem")
 _ANSWERS = ("answer", "answers", "response", "output", "completion", "solution")
 _CAPTIONS = ("caption", "captions", "text")
 _CHOICES = ("label", "answer_idx", "answer_index", "correct_choice_idx", "correct_answer", "correct_option")
 _VOTED = {"answers", "answer_weights"}  # With these, a list holds rival answers and not the parts of one.
-_USUAL = {*CHAT_KEYS, *_QUESTIONS, *_ANSWERS, *_CAPTIONS, *OPTION_KEYS, *MEDIA_COLUMNS, "label"}
+_USUAL = {*CHAT_KEYS, *QUESTIONS, *_ANSWERS, *_CAPTIONS, *OPTION_KEYS, *MEDIA_COLUMNS, "label"}
 _BESIDE_MEDIA = {*MEDIA_COLUMNS, *ID_KEYS, "fps", "system", "video_start", "video_end"}
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 COMPLETED = "prompt and completion"
@@ -74,7 +74,7 @@ def _cell_text(value: Any) -> str:
 def has_own_question(fields: Mapping[str, Any], prompt: str | None) -> bool:
     """One that the prompt would replace, and not take in."""
     filled = {plain_key(key) for key, value in fields.items() if not is_empty(value)}
-    return not (filled - shown_columns(prompt)).isdisjoint((*CHAT_KEYS, *_QUESTIONS))
+    return not (filled - shown_columns(prompt)).isdisjoint((*CHAT_KEYS, *QUESTIONS))
 
 
 def flat_messages(row: Row, data: DataConfig, needs_answer: bool) -> tuple[str, list[Any]]:
@@ -100,9 +100,10 @@ def flat_messages(row: Row, data: DataConfig, needs_answer: bool) -> tuple[str, 
             raise SampleError(f"has an answer but no question; set data.prompt or data.question_key. {row.shown()}")
         format_, question = "classes" if isinstance(answer, ClassName) else "captions", data.caption_prompt
     if isinstance(answer, list) and not (is_chat(answer) or (answer and all(map(is_one_part, answer)))):
-        is_voted = len(answer) > 1 and not _is_structure(answer, row)
+        is_whole = _is_structure(answer, row) or (not needs_answer and _is_for_a_reward(answer, row))
+        is_voted = len(answer) > 1 and not is_whole
         format_ += " (the likeliest of several)" if is_voted else ""
-        answer = Plain(as_json(answer)) if _is_structure(answer, row) else _likeliest(answer, row, own_question is None)
+        answer = Plain(as_json(answer)) if is_whole else _likeliest(answer, row, own_question is None)
     if options:
         format_ += " with options"
         question, answer = _with_options(question, answer, options, row, data)
@@ -129,7 +130,7 @@ def _question(row: Row, data: DataConfig) -> Any:
             raise SampleError(f"has nothing in data.question_key; add it. {row.shown()}")
     else:
         typed = {*map(plain_key, as_list(data.answer_key)), *shown_columns(data.prompt)}
-        usual = tuple(key for key in _QUESTIONS if key in row.fields and key not in typed)
+        usual = tuple(key for key in QUESTIONS if key in row.fields and key not in typed)
         if data.prompt and usual and not is_chat(row.fields[usual[0]]):
             row.set_aside |= {key: row.fields.pop(key) for key in usual}
             row.notes.append(REPLACED)
@@ -204,13 +205,21 @@ def _unclear(row: Row, question: Any, data: DataConfig) -> SampleError:
     asking = (
         "; data.question_key, or {COLUMN} in the prompt, asks with a column" if question is None and left[1:] else ""
     )
-    return SampleError(f"{fault}. {row.shown()}. Say which is which, as in {shlex.join(keys)}{several}{asking}")
+    prompts = "" if question is None else f". {FOR_PROMPTS}"
+    return SampleError(
+        f"{fault}. {row.shown()}. Say which is which, as in {shlex.join(keys)}{several}{asking}{prompts}"
+    )
 
 
 def _is_structure(answers: list[Any], row: Row) -> bool:
     """Whether a list is one answer, such as boxes with their labels."""
     are_nested = all(isinstance(each, dict | list) and "answer" not in each for each in answers)
     return bool(answers) and are_nested and not _VOTED.intersection(row.cells)
+
+
+def _is_for_a_reward(answers: list[Any], row: Row) -> bool:
+    """Such as a box, which only a user's function will read."""
+    return all(map(is_number, answers)) and len(answers) > 1 and not _VOTED.intersection(row.cells)
 
 
 def _likeliest(answers: list[Any], row: Row, is_caption: bool) -> str:

@@ -4,8 +4,9 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any
 
+from vlmkit.config.objectives import CHATS, Wanted
 from vlmkit.config.schema import DataConfig
-from vlmkit.data.conversation import Conversation, Media, SampleError, Turn, Video
+from vlmkit.data.conversation import Conversation, Media, SampleError, Turn, Video, is_supervised
 from vlmkit.data.readers import marks
 from vlmkit.data.readers.columns import (
     CHAT_KEYS,
@@ -22,6 +23,7 @@ from vlmkit.data.readers.finder import MediaFinder
 from vlmkit.data.readers.for_scorers import for_scorers
 from vlmkit.data.readers.media_columns import MEDIA_COLUMNS, take_media
 from vlmkit.data.readers.messages import MessageReader, is_message, read_tools, role_of
+from vlmkit.data.readers.pairs import as_pair, sides
 from vlmkit.data.readers.record import (
     RawSample,
     Record,
@@ -39,6 +41,7 @@ from vlmkit.data.readers.unread import check_preferences, check_unread
 
 PROMPT_KEY = "made_with_prompt"  # In our own shards: the data.prompt that their turns hold already.
 _COLUMN_KEYS = ("question_key", "answer_key", "image_key", "video_key", "options_key")
+_SIDE = Wanted(needs_answer=False)  # Of a pair, whose other keys may well hold verdicts.
 _EXAMPLE = '{"messages": [{"role": "user", "content": "<image>What is it?"}, ...], "images": ["a.jpg"]}'
 
 
@@ -51,7 +54,16 @@ class Parsed:
 
 def reading_keys(data: DataConfig) -> list[Any]:
     """All of the data keys that decide what sample a record gives."""
-    names = (*_COLUMN_KEYS, "ignore_keys", "subset", "prompt", "caption_prompt", "choice_answer", "literal_marks")
+    names = (
+        *_COLUMN_KEYS,
+        "rejected_key",
+        "ignore_keys",
+        "subset",
+        "prompt",
+        "caption_prompt",
+        "choice_answer",
+        "literal_marks",
+    )
     return [getattr(data, name) for name in names]
 
 
@@ -66,16 +78,27 @@ def id_of(record: Record) -> tuple[str, Any] | None:
     return (key, json.loads(json.dumps(fields[key], default=str))) if key else None
 
 
-def parse(record: Record, media_root: str, data: DataConfig, needs_answer: bool = True) -> Parsed | None:
+def parse(record: Record, media_root: str, data: DataConfig, wanted: Wanted = CHATS) -> Parsed | None:
     """Return None for a sample that its dataset excludes."""
     if (raw := record.read()) is None:
         return None
     if not isinstance(raw.fields, dict):
         raise SampleError(f"{quoted(raw.fields)} is not a JSON object; a sample looks like {_EXAMPLE}")
-    ignored = {plain_key(key) for key in as_list(data.ignore_keys)}
+    if wanted.kind == "pairs":
+        chosen, rejected = (_parsed(record, media_root, *side, _SIDE) for side in sides(raw, data))
+        return Parsed(as_pair(chosen.sample, rejected.sample), f"pairs of {chosen.format}", chosen.unread_keys)
+    parsed = _parsed(record, media_root, raw, data, wanted)
+    turns = parsed.sample.turns
+    if wanted.kind == "prompts" and not wanted.needs_answer and not (turns and is_supervised(turns[-1])):
+        turns.append(Turn(role="assistant", parts=[], open=True))
+    return parsed
+
+
+def _parsed(record: Record, media_root: str, raw: RawSample, data: DataConfig, wanted: Wanted) -> Parsed:
+    needs_answer, ignored = wanted.needs_answer, {plain_key(key) for key in as_list(data.ignore_keys)}
     row = Row(raw, MediaFinder(None if raw.is_sealed and not data.media_root else media_root, raw.parts), ignored)
     data = _keys_for(row, raw, data, needs_answer)
-    if needs_answer:
+    if needs_answer or wanted.kind == "prompts":
         check_preferences(row, data)
     reader = MessageReader(row.finder, data, ignored)
     format_, is_flat = _read_turns(row, reader, data, needs_answer)

@@ -78,8 +78,8 @@ def check_preferences(row: Row, data: DataConfig) -> None:
         return
     way = f"data.answer_key={row.spelt(chosen[0])}" if chosen else _ignoring(rejected[0], data)
     raise SampleError(
-        f"is preference data, as for DPO, with {' and '.join(map(row.spelt, rivals))}; supervised tuning learns one "
-        f"answer, so to learn the better one alone, add {way}"
+        f"is preference data, as for DPO, with {' and '.join(map(row.spelt, rivals))}; add objective=dpo to "
+        f"learn from both answers, or to learn the better one alone, add {way}"
     )
 
 

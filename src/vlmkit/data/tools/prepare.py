@@ -18,8 +18,9 @@ from megatron.energon import BaseWebdatasetFactory
 from webdataset import ShardWriter
 
 from vlmkit.base.errors import InputError
+from vlmkit.config.objectives import CHATS, Wanted
 from vlmkit.config.schema import DataConfig
-from vlmkit.data.conversation import VIDEO, Conversation, Media, Problem, SampleError, TurnPart, supervised_turns
+from vlmkit.data.conversation import VIDEO, Conversation, Media, Problem, SampleError, Turn, TurnPart, supervised_turns
 from vlmkit.data.corpus import given_splits, nothing_to_train_on, split_sources, too_many_skipped
 from vlmkit.data.index import content_hash, lot_of
 from vlmkit.data.media.boxes import write_boxes
@@ -56,7 +57,7 @@ def sources_to_prepare(data: DataConfig) -> list[tuple[str, DataSource]]:
     return sources
 
 
-def write_dataset(data: DataConfig, out: Path, advance: Callable[[int], object]) -> Written:
+def write_dataset(data: DataConfig, out: Path, advance: Callable[[int], object], wanted: Wanted = CHATS) -> Written:
     """The folder appears whole or not at all."""
     try:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -64,7 +65,7 @@ def write_dataset(data: DataConfig, out: Path, advance: Callable[[int], object])
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out if out.exists() else out.parent) as scratch:
             (folder := Path(scratch) / "dataset").mkdir()
-            written = _write_shards(data, folder, advance)
+            written = _write_shards(data, wanted, folder, advance)
             _write_metadata(folder, written)
             out.mkdir(exist_ok=True)
             for entry in sorted(folder.iterdir(), reverse=True):  # Last the metadata, which makes it a dataset.
@@ -74,9 +75,9 @@ def write_dataset(data: DataConfig, out: Path, advance: Callable[[int], object])
     return written
 
 
-def _write_shards(data: DataConfig, folder: Path, advance: Callable[[int], object]) -> Written:
+def _write_shards(data: DataConfig, wanted: Wanted, folder: Path, advance: Callable[[int], object]) -> Written:
     written, sources = Written(), sources_to_prepare(data)
-    ahead = (each for _, source in sources for each in _checked_samples(source, data, lambda count: None))
+    ahead = (each for _, source in sources for each in _checked_samples(source, data, wanted, lambda count: None))
     lots = (lot for sample, lot, _ in ahead if isinstance(sample, Conversation))
     bound = held_out_bound(lots, data.val_fraction) if data.val_fraction else 0
     ahead.close()  # It has read only up to the first sample that is held out.
@@ -88,7 +89,7 @@ def _write_shards(data: DataConfig, folder: Path, advance: Callable[[int], objec
             return stack.enter_context(ShardWriter(pattern, _SHARD_SAMPLES, _SHARD_BYTES, verbose=0, mtime=0))
 
         for split, source in sources:
-            for sample, lot, unread_keys in _checked_samples(source, data, advance):
+            for sample, lot, unread_keys in _checked_samples(source, data, wanted, advance):
                 if isinstance(sample, Conversation):
                     try:
                         files, side = _as_files(sample, data.prompt), "val" if lot < bound else split
@@ -117,14 +118,16 @@ def _write_shards(data: DataConfig, folder: Path, advance: Callable[[int], objec
 _Checked = tuple[Conversation | Problem, int, list[str]]  # With its lot, and its unread keys.
 
 
-def _checked_samples(source: DataSource, data: DataConfig, advance: Callable[[int], object]) -> Iterator[_Checked]:
+def _checked_samples(
+    source: DataSource, data: DataConfig, wanted: Wanted, advance: Callable[[int], object]
+) -> Iterator[_Checked]:
     """Make the checks that need no model."""
 
     def checked(record: Record | Problem) -> _Checked | None:
         if isinstance(record, Problem):
             return record, 0, []
         try:
-            if (parsed := parse(record, root := source.root_for(record.file), data)) is None:
+            if (parsed := parse(record, root := source.root_for(record.file), data, wanted)) is None:
                 return None
             supervised_turns(sample := parsed.sample)
             write_boxes(sample.turns, [upright_size(image) for image in sample.images], data.pixel_boxes)
@@ -168,12 +171,16 @@ def _as_row(sample: Conversation) -> dict[str, Any]:
             return {"type": "video", "video": video["source"], "fps": video["fps"], **video.get("settings", {})}
         return part or {"type": "image", "image": next(images)}
 
-    messages = []
-    for turn in sample.turns:
+    def message(turn: Turn) -> dict[str, Any]:
         optional = {"tool_calls": turn.get("calls"), "loss": turn.get("loss")}
-        message = {"role": turn["role"], "content": [typed(part) for part in turn["parts"]] or ""}
-        messages.append(message | {key: value for key, value in optional.items() if value is not None})
-    return {"messages": messages} | ({"tools": sample.tools} if sample.tools else {})
+        said = {"role": turn["role"], "content": [typed(part) for part in turn["parts"]] or ""}
+        return said | {key: value for key, value in optional.items() if value is not None}
+
+    row = {"messages": [message(turn) for turn in sample.turns if "open" not in turn]}
+    if sample.rejected:
+        end, messages = supervised_turns(sample)[0], row["messages"]
+        row = {"messages": messages[:end], "chosen": messages[end:], "rejected": list(map(message, sample.rejected))}
+    return row | ({"tools": sample.tools} if sample.tools else {})
 
 
 def _write_metadata(folder: Path, written: Written) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from PIL import Image
 
 from vlmkit.base.text import render
 from vlmkit.data.batch import UNSUPERVISED
-from vlmkit.data.conversation import Box, Conversation, Problem, SampleError, printable
+from vlmkit.data.conversation import Box, Conversation, Problem, SampleError, printable, rejected_side, supervised_turns
 from vlmkit.data.encoding.task_encoder import ChatTaskEncoder
 from vlmkit.data.media.images import load_image, thumbnail_url
 from vlmkit.data.media.video import load_frames
@@ -47,14 +47,23 @@ def _source_views(source: DataSource, encoder: ChatTaskEncoder, lines: Sequence[
             yield record
             continue
         try:
-            if parsed := parse(record, source.root_for(record.file), encoder.data):
+            if parsed := parse(record, source.root_for(record.file), encoder.data, encoder.wanted):
                 yield _view(encoder.fit(parsed.sample)[0], parsed.format, encoder)
         except SampleError as error:
             yield record.problem(error)
 
 
 def _view(sample: Conversation, format_: str, encoder: ChatTaskEncoder) -> View:
-    encoded, tokenizer = encoder.encode_sample(sample), encoder.processor.tokenizer.backend_tokenizer
+    if sample.rejected:
+        chosen, rejected = (
+            _view(side, format_, encoder) for side in (replace(sample, rejected=[]), rejected_side(sample))
+        )
+        answer = list(itertools.dropwhile(lambda run: run[0] != "supervised", rejected.runs))
+        return replace(chosen, runs=[*chosen.runs, ("context", "\nRejected: "), *answer])
+    is_prompt, tokenizer = encoder.wanted.kind == "prompts", encoder.processor.tokenizer.backend_tokenizer
+    encoded = (
+        encoder.encode_prompt(sample, supervised_turns(sample)[-1]) if is_prompt else encoder.encode_sample(sample)
+    )
     supervised = np.append(False, encoded.labels[:-1] != UNSUPERVISED)  # A label is the token after its place.
     kinds = np.where(np.isin(encoded.tokens, encoder.slot_ids), "image", np.where(supervised, "supervised", "context"))
     runs: list[tuple[TokenUse, str]] = []

@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, Trainer
 
+from vlmkit.base.errors import BadSamples
 from vlmkit.base.process import STOP_SIGNALS, handling, stop_request
 from vlmkit.engine.ranks import from_all, was_validated
 from vlmkit.scoring.names import best_figure
 from vlmkit.training import callback_states
-from vlmkit.training.data_module import BadSamples
 from vlmkit.training.strategy import MegatronStrategy
 
 

@@ -7,7 +7,7 @@ from lightning.pytorch import Callback, Trainer
 from tqdm import tqdm
 
 from vlmkit.base.text import Console
-from vlmkit.scoring.wording import describe_results
+from vlmkit.scoring.wording import describe_results, learns_nothing
 from vlmkit.training.module import VisionLanguageModule
 
 _SECONDS_BETWEEN_LINES = 15
@@ -19,6 +19,7 @@ class Progress(Callback):
         self._bar: tqdm[Any] | None = None
         self._last_line = -float("inf")
         self._skipped = 0.0
+        self._equal_shares: list[float] = []
 
     def on_train_start(self, trainer: Trainer, *_: object) -> None:
         if self._console.interactive:
@@ -30,7 +31,8 @@ class Progress(Callback):
         metrics, epochs = self._module.metrics, self._module.job.config.train.epochs
         self._skipped += metrics.get("skipped_samples", 0)
         status = f"epoch {self._data.cursor.epoch + 1}{f'/{epochs}' if epochs else ''}, "
-        status += f"loss {metrics['loss']:.4f}, {metrics['tokens_per_second']:,.0f} tokens/s"
+        status += "".join(f"{name} {metrics[name]:.4f}, " for name in ("loss", "reward") if name in metrics)
+        status += f"{metrics['tokens_per_second']:,.0f} tokens/s"
         if self._skipped:
             status += f", {self._skipped:.0f} skipped"
         if self._bar:
@@ -39,6 +41,15 @@ class Progress(Callback):
         elif trainer.should_stop or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             self.say(f"step {metrics['step']}/{self._data.total_steps}: {status}")
+        if "equal_share" in metrics:
+            self._watch_rewards(metrics["equal_share"], trainer.should_stop)
+
+    def _watch_rewards(self, equal_share: float, is_last: bool) -> None:
+        """After 10, 100 and 1,000 steps, and at the end."""
+        self._equal_shares.append(equal_share)
+        is_due = is_last or len(self._equal_shares) in (10, 100, 1000)
+        if is_due and (warning := learns_nothing(self._equal_shares)):
+            self.say(f"Warning: {warning}")
 
     def on_validation_end(self, *_: object) -> None:
         validation = self._module.validation

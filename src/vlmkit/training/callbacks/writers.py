@@ -10,6 +10,8 @@ from lightning.pytorch import Callback, Trainer
 
 from vlmkit.base.files import write_whole
 from vlmkit.base.text import shown
+from vlmkit.objectives.post_training import PostTraining
+from vlmkit.runs.run import GROUPS_FORMAT
 from vlmkit.training.module import VisionLanguageModule
 
 _SECONDS_BETWEEN_WRITES = 30
@@ -42,15 +44,26 @@ class MetricsWriter(Callback):
             logger.log_metrics({name: value for name, value in metrics.items() if name != "step"}, int(metrics["step"]))
 
 
-class ExpertLoadWriter(Callback):
+class StepWriter(Callback):
+    """Now and then, keeps what the report shows of one step: the experts' load, and groups of answers."""
+
     def __init__(self, module: VisionLanguageModule) -> None:
         self._module, self._written = module, -math.inf
 
     def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
         is_due = trainer.should_stop or time.monotonic() - self._written > _SECONDS_BETWEEN_WRITES
-        if trainer.is_global_zero and is_due and (layers := self._module.engine.expert_tokens):
-            self._written = time.monotonic()
-            write_whole(self._module.job.run.expert_load, json.dumps({"step": trainer.global_step, "layers": layers}))
+        if not (trainer.is_global_zero and is_due):
+            return
+        engine, run, step, self._written = (
+            self._module.engine,
+            self._module.job.run,
+            trainer.global_step,
+            time.monotonic(),
+        )
+        if engine.expert_tokens:
+            write_whole(run.expert_load, json.dumps({"step": step, "layers": engine.expert_tokens}))
+        if isinstance(engine.objective, PostTraining) and (groups := engine.objective.examples()):
+            write_whole(run.groups, json.dumps({"format": GROUPS_FORMAT, "step": step, "groups": groups}))
 
 
 class ScoreWriter(Callback):

@@ -1,0 +1,2 @@
+# Learn from pairs of a chosen and a rejected answer.
+method: dpo

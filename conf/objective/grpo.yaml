@@ -1,0 +1,2 @@
+# Learn from rewards for answers that the model writes itself. Needs objective.rewards.
+method: grpo

@@ -1,0 +1,2 @@
+# Supervised tuning: the mean cross-entropy of the answers.
+{}
