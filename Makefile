@@ -4,7 +4,7 @@ UV := .uv/bin/uv
 BIN := .venv/bin
 PYTEST := -m pytest --numprocesses 2 --dist worksteal -rs
 
-.PHONY: install demo lint test test-all test-faults test-gpu test-gpu-layouts test-scorers test-te test-transformers4 bench pins
+.PHONY: install demo lint test test-all test-faults test-gpu test-gpu-layouts test-scorers test-te test-transformers4 test-trl bench pins
 
 install: .venv/.installed
 
@@ -20,7 +20,7 @@ lint: install
 test: install
 	$(BIN)/python $(PYTEST) -m "not exhaustive and not gpu and not te and not transformers4" $(ARGS)
 
-test-all: install .venv-transformers4/.installed .venv-scorers/.installed
+test-all: install .venv-transformers4/.installed .venv-scorers/.installed .venv-trl/.installed
 	$(BIN)/python $(PYTEST) -m "not gpu and not te" $(ARGS)
 
 # Kills a rank or a launcher at 30 random moments. VLMKIT_FAULT_SEED picks others.
@@ -43,8 +43,11 @@ test-te: .venv-te/.installed
 test-transformers4: install .venv-transformers4/.installed
 	$(BIN)/python $(PYTEST) -m transformers4 $(ARGS)
 
-bench: install .venv-swift/.installed
-	$(BIN)/python -m benchmarks.speed --swift .venv-swift/bin/python $(ARGS)
+test-trl: install .venv-trl/.installed
+	$(BIN)/python -m pytest -rs tests/objectives/test_against_trl.py $(ARGS)
+
+bench: install .venv-swift/.installed .venv-trl/.installed
+	$(BIN)/python -m benchmarks.speed --swift .venv-swift/bin/python --trl .venv-trl/bin/python $(ARGS)
 
 # Keeps the versions that are pinned already; ARGS=--upgrade moves them.
 pins: $(UV)
@@ -70,10 +73,10 @@ endef
 	tools/install-te $(UV) $(@D)
 	touch $@
 
-# It finds torch and the rest in .venv, through a .pth file.
-.venv-transformers4/.installed: requirements/transformers4.txt | .venv/.installed
+# They find torch and the rest in .venv, through a .pth file.
+.venv-transformers4/.installed .venv-trl/.installed: .venv-%/.installed: requirements/%.txt | .venv/.installed
 	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(@D)
-	$(UV) pip sync --quiet --python $(@D) requirements/transformers4.txt
+	$(UV) pip sync --quiet --python $(@D) $<
 	$(BIN)/python -c 'import site; print(*site.getsitepackages())' > $$(echo $(@D)/lib/*/site-packages)/dev.pth
 	touch $@
 

@@ -53,9 +53,9 @@ def checkpoint(tmp_path_factory):
     """checkpoint(kind) is a Hugging Face folder that transformers wrote. Tests share it, so copy it to change it."""
 
     @functools.cache
-    def make(kind, size="tiny"):
+    def make(kind, size="tiny", seed=0):
         folder = tmp_path_factory.mktemp(f"{kind}-{size}")
-        make_checkpoint(kind, folder, size)
+        make_checkpoint(kind, folder, size, seed)
         return folder
 
     return make

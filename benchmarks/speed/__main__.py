@@ -20,7 +20,7 @@ from benchmarks.speed.race import FEWEST_PAIRS, Race, Rules
 from benchmarks.speed.settings import KEYS, best_trial
 from benchmarks.speed.work import MODELS, MODES, Work, trial_of
 
-_MODULES = {"vlmkit": "run_vlmkit", "transformers": "run_transformers", "ms-swift": "run_swift"}
+_MODULES = {"vlmkit": "run_vlmkit", "transformers": "run_transformers", "ms-swift": "run_swift", "TRL": "run_trl"}
 
 
 def matmul_rate(on_gpu: bool, by_cpu_time: bool) -> float:
@@ -47,6 +47,7 @@ def parse_options() -> argparse.Namespace:
     add("--search", nargs="*", choices=KEYS, help="find these of the peers' settings again, or all")
     add("--cpu-time", action="store_true", help="compare CPU seconds on one thread, as a busy machine allows")
     add("--swift", metavar="PYTHON", type=Path, help="the interpreter of an environment with ms-swift")
+    add("--trl", metavar="PYTHON", type=Path, help="the same, with TRL")
     add("--out", type=Path, default=Path("build/bench.jsonl"), help="for the full rows (%(default)s)")
     options = parser.parse_args()
     if options.pairs < 1:
@@ -75,7 +76,10 @@ def main() -> None:
     if options.cpu_time:
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
-    pythons = dict.fromkeys(_MODULES, sys.executable) | {"ms-swift": options.swift and str(options.swift.absolute())}
+    own = {"ms-swift": options.swift, "TRL": options.trl}
+    pythons = dict.fromkeys(_MODULES, sys.executable) | {
+        name: path and str(path.absolute()) for name, path in own.items()
+    }
     rows = [
         (model, replace(MODELS[model], mode=mode), ["vlmkit", *filter(pythons.get, MODELS[model].peers)])
         for model in options.models

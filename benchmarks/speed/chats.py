@@ -29,13 +29,29 @@ def write_chats(folder: Path, samples: int, per_step: int, median: int, longest_
     return folder / "chats.jsonl"
 
 
+def write_prompts(folder: Path, samples: int, longest_side: int, in_pairs: bool) -> Path:
+    """One image and a short question each, with short answers where they are `in_pairs`."""
+    rng, rows = random.Random(0), []
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in range(samples):
+        row = {
+            "prompt": _text(rng, 60),
+            "images": [_photo(folder / f"{number}.jpg", rng, longest_side, longest_side // 2)],
+        }
+        rows.append(
+            row | ({"chosen": f"Yes, {_text(rng, 15)}", "rejected": f"No, {_text(rng, 15)}"} if in_pairs else {})
+        )
+    (folder / "chats.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    return folder / "chats.jsonl"
+
+
 def _text(rng: random.Random, characters: float) -> str:
     return " ".join(rng.choices(_WORDS, k=max(1, round(characters / 4.8))))
 
 
-def _photo(path: Path, rng: random.Random, longest_side: int) -> str:
+def _photo(path: Path, rng: random.Random, longest_side: int, shortest_side: int | None = None) -> str:
     """Smooth noise, which compresses and decodes as a photograph does."""
-    size = [rng.randint(longest_side // 6, longest_side) for _ in range(2)]
+    size = [rng.randint(shortest_side or longest_side // 6, longest_side) for _ in range(2)]
     coarse = np.random.RandomState(rng.randrange(1 << 30)).randint(0, 256, (24, 24, 3), dtype=np.uint8)
     Image.fromarray(coarse).resize((size[0], size[1]), Image.Resampling.BICUBIC).save(path, quality=90)
     return str(path)

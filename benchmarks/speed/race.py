@@ -93,7 +93,9 @@ class Race:
         ours, theirs = self.runs[0].steps[0], run.steps[0]
         if theirs.trainable != ours.trainable:
             return f"trains {theirs.trainable:,} parameters, not {ours.trainable:,}"
-        if not math.isclose(theirs.loss, ours.loss, rel_tol=self.rules.loss_tolerance):
+        if math.isfinite(self.rules.loss_tolerance) and not math.isclose(
+            theirs.loss, ours.loss, rel_tol=self.rules.loss_tolerance
+        ):
             return f"its first loss is {theirs.loss:.5f}, not {ours.loss:.5f}"
         return None
 

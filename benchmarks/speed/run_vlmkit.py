@@ -36,6 +36,13 @@ def words(trial: Trial) -> list[str]:
         "launcher.check_fit": False,
         "run.dir": f"{trial.out}/run",
     }
+    keys["objective"] = trial.objective
+    if trial.objective == "grpo":
+        keys |= {"objective.rewards": f"{settings.__name__}.reward", "objective.num_generations": settings.GROUP}
+    if trial.objective == "distill":
+        keys |= {"objective.teacher": trial.teacher, "objective.on_policy": 1}
+    if trial.objective in ("grpo", "distill"):
+        keys["objective.max_completion_length"] = settings.ANSWER_TOKENS
     if trial.mode == "LoRA":
         keys |= {"peft": "lora", "peft.rank": settings.LORA_RANK, "peft.alpha": settings.LORA_ALPHA}
         keys["peft.targets"] = f"[{','.join(trial.targets)}]"

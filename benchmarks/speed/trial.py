@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from typing import NoReturn
 
 LEARNING_RATE, BETAS, WEIGHT_DECAY, CLIP = 1e-5, (0.9, 0.95), 0.1, 1.0
+GROUP, ANSWER_TOKENS = 8, 16  # Of the answers that a model writes itself. A random one never ends them sooner.
 LORA_RANK, LORA_ALPHA = 16, 32
 
 
@@ -29,6 +30,8 @@ class Trial:
     steps: int  # At most
     per_step: int  # Samples
     epochs: int = 1  # The steps in a row that have the same samples. Only with several does vlmkit cache features.
+    objective: str = "sft"
+    teacher: str | None = None
     batch: int = 1  # Samples in one forward pass.
     attention: str = "sdpa"
     compile: str = "nothing"  # Or "layers", or "model".
@@ -70,6 +73,10 @@ class Turns:
         self._driver.send(step)
         self._driver.recv()
         self._began, self._cpu_began = time.perf_counter(), time.process_time()
+
+
+def reward(completion_ids: list[list[int]], **_: object) -> list[float]:
+    return [float(sum(ids) % 7) for ids in completion_ids]
 
 
 def serve(train: Callable[[Trial, Turns], None]) -> None:

@@ -1,12 +1,13 @@
 """The checkpoints and data that every trainer trains on."""
 
 import json
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from benchmarks.speed.chats import write_chats
+from benchmarks.speed.chats import write_chats, write_prompts
 from benchmarks.speed.race import WARM_UP_STEPS
 from benchmarks.speed.trial import Trial
 from tests.support.checkpoints import make_checkpoint
@@ -31,6 +32,7 @@ class Work:
     median_characters: int = 110
     longest_side: int = 640
     loss_tolerance: float = 1e-4
+    objective: str = "sft"
 
 
 SMALL = Work(peers=("transformers", "ms-swift"))
@@ -39,7 +41,10 @@ REAL_SHAPE = replace(
 )
 SMOLVLM = Work(mode="LoRA", published="HuggingFaceTB/SmolVLM-256M-Instruct", per_step=2, epochs=3)
 
-# By the kind of `small` checkpoint or, for a GPU, by the recipe.
+# Each trainer draws other answers, so only the losses of DPO can be compared.
+DRAWING = Work(peers=("TRL",), loss_tolerance=math.inf)
+
+# By the kind of `small` checkpoint, with any objective after a colon, or, for a GPU, by the recipe.
 MODELS = {
     "qwen3_vl": SMALL,
     "qwen3_vl_moe": SMALL,
@@ -51,6 +56,9 @@ MODELS = {
     "gemma4_e": Work(),
     "gemma4_moe": Work(),
     "smolvlm_256m": SMOLVLM,
+    "qwen3_vl:dpo": Work(peers=("TRL",), objective="dpo", mode="LoRA", per_step=4),
+    "qwen3_vl:grpo": replace(DRAWING, objective="grpo", per_step=2),
+    "qwen3_vl:distill": replace(DRAWING, objective="distill"),
     "qwen3_vl_2b": REAL_SHAPE,
     "qwen3_vl_8b": REAL_SHAPE,
     "llama4_omni_8b": REAL_SHAPE,
@@ -80,6 +88,10 @@ def _link_with_one_tile(hub_id: str, model: Path) -> None:
 def _write_steps(work: Work, folder: Path, pairs: int) -> tuple[Path, int]:
     """Each pair has new samples, which it goes over once in each epoch. Some loaders read one step ahead."""
     repeats = [1] * WARM_UP_STEPS + [work.epochs] * pairs + [1]
+    if work.objective != "sft":
+        return write_prompts(folder, len(repeats) * work.per_step, work.longest_side, work.objective == "dpo"), len(
+            repeats
+        )
     data = write_chats(folder, len(repeats) * work.per_step, work.per_step, work.median_characters, work.longest_side)
     lines = data.read_text().splitlines(keepends=True)
     steps = ("".join(lines[start : start + work.per_step]) for start in range(0, len(lines), work.per_step))
@@ -89,8 +101,11 @@ def _write_steps(work: Work, folder: Path, pairs: int) -> tuple[Path, int]:
 
 def trial_of(name: str, work: Work, folder: Path, pairs: int) -> Trial:
     """LoRA goes on the decoder's linears but for routed experts, where peft would build each whole update."""
+    name, teacher = name.partition(":")[0], folder / "teacher"
     if not (model := folder / name).exists():
         _write_model(name, work, model)
+    if work.objective == "distill" and not teacher.exists():
+        make_checkpoint(name, teacher, "small", seed=1)
     data, steps = _write_steps(work, folder / "data", pairs)
     architecture = read_architecture(read_json(model / "config.json"))
     weights, as_loaded = architecture.weights.values(), architecture.transformers_name
@@ -110,4 +125,6 @@ def trial_of(name: str, work: Work, folder: Path, pairs: int) -> Trial:
         steps=steps,
         per_step=work.per_step,
         epochs=work.epochs,
+        objective=work.objective,
+        teacher=str(teacher),
     )
