@@ -25,7 +25,7 @@ def dataset(path: str) -> Dataset:
 
 
 def train(trial: Trial, turns: Turns) -> None:
-    processor, arguments = AutoProcessor.from_pretrained(trial.model), training_arguments(trial)
+    processor, arguments = AutoProcessor.from_pretrained(trial.model, padding_side="left"), training_arguments(trial)
     common: dict[str, Any] = {"model": load_model(trial), "processing_class": processor}
     common |= {"train_dataset": dataset(trial.data), "callbacks": [Clock(trial, turns)]}
     banned = {"suppress_tokens": [processor.image_token_id, processor.video_token_id]}

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.commands import vlmkit
-from tests.support.data import conversations, model_words, open_data, read_samples, supervised_text
+from tests.support.data import conversations, model_words, open_data, read_samples
 from tests.support.samples import noise_image, write_jsonl
 
 
@@ -135,6 +135,6 @@ def test_only_what_follows_the_shared_start_is_supervised_and_a_pair_is_never_cu
     )
     (pair,), problems = conversations(corpus), [problem.reason for problem in corpus.problems()]
     encoded = encoder.encode_sample(pair)
-    assert supervised_text(encoder, encoded) == "A cat<|im_end|>A dog<|im_end|>"
+    assert encoder.text_of(encoded.labels[encoded.labels >= 0]) == "A cat<|im_end|>A dog<|im_end|>"
     assert corpus.lengths.tolist() == [len(encoded.tokens)] and len(encoded.images) == 1
     assert "too long" in problems[0] and "with both answers" in problems[1]

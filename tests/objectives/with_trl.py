@@ -49,7 +49,11 @@ def one_step(case):
     model, other = (
         AutoModelForImageTextToText.from_pretrained(case[key], dtype=torch.float32) for key in ("model", "other")
     )
-    processor, data, witness = AutoProcessor.from_pretrained(case["model"]), dataset(case["data"]), Gradients()
+    processor, data, witness = (
+        AutoProcessor.from_pretrained(case["model"], padding_side="left"),
+        dataset(case["data"]),
+        Gradients(),
+    )
     rows = len(data) * case["keys"].get("num_generations", 1)
     arguments = dict(
         output_dir="trl", max_steps=1, per_device_train_batch_size=rows, max_grad_norm=0, use_cpu=True, bf16=False
