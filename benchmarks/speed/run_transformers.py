@@ -9,7 +9,14 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model
 from PIL import Image
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, Trainer, TrainingArguments
+from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    BitsAndBytesConfig,
+    Trainer,
+    TrainingArguments,
+)
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from benchmarks.speed import trial as settings
@@ -54,15 +61,18 @@ def _in_parts(message: dict[str, str]) -> dict[str, Any]:
 
 
 def load_model(trial: Trial) -> Any:
-    dtype = torch.bfloat16 if trial.on_gpu and trial.mode == "LoRA" else torch.float32
+    dtype = torch.bfloat16 if trial.on_gpu and trial.mode.endswith("LoRA") else torch.float32
     config = AutoConfig.from_pretrained(trial.model)
     if hasattr(config, "audio_config"):  # vlmkit builds no audio tower either.
         config.audio_config = None
-    model = AutoModelForImageTextToText.from_pretrained(
-        trial.model, config=config, dtype=dtype, attn_implementation=trial.attention
-    )
+    options: dict[str, Any] = {"config": config, "dtype": dtype, "attn_implementation": trial.attention}
+    if trial.mode == "QLoRA":
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+        )
+    model = AutoModelForImageTextToText.from_pretrained(trial.model, **options)
     model.config.get_text_config().use_cache = False
-    if trial.mode == "LoRA":
+    if trial.mode.endswith("LoRA"):
         lora = LoraConfig(
             r=settings.LORA_RANK, lora_alpha=settings.LORA_ALPHA, target_modules=[*trial.targets.values()]
         )

@@ -43,8 +43,8 @@ def words(trial: Trial) -> list[str]:
         keys |= {"objective.teacher": trial.teacher, "objective.on_policy": 1}
     if trial.objective in ("grpo", "distill"):
         keys["objective.max_completion_length"] = settings.ANSWER_TOKENS
-    if trial.mode == "LoRA":
-        keys |= {"peft": "lora", "peft.rank": settings.LORA_RANK, "peft.alpha": settings.LORA_ALPHA}
+    if trial.mode.endswith("LoRA"):
+        keys |= {"peft": trial.mode.lower(), "peft.rank": settings.LORA_RANK, "peft.alpha": settings.LORA_ALPHA}
         keys["peft.targets"] = f"[{','.join(trial.targets)}]"
     return [f"{key}={value}" for key, value in keys.items()]
 

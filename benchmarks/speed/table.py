@@ -11,7 +11,15 @@ from benchmarks.speed.settings import KEYS
 
 
 def header(peers: list[str]) -> str:
-    names = ["Model", "Tuning", "Tokens/s", "Of matmul rate", *(f"Lead over {peer}" for peer in peers), "Pairs"]
+    names = [
+        "Model",
+        "Tuning",
+        "Tokens/s",
+        "Of matmul rate",
+        *(f"Lead over {peer}" for peer in peers),
+        "Peak memory",
+        "Pairs",
+    ]
     return f"{_line(names)}\n|---|---|{'--:|' * (len(names) - 2)}"
 
 
@@ -23,6 +31,8 @@ def short_row(model: str, race: Race, peers: list[str]) -> str:
     tokens, share = _rates(race, ours)
     cells += [f"{tokens:,.0f}", f"{share:.0%}" if share else ""]
     cells += [_lead(race, runs[peer]) if peer in runs else "" for peer in peers]
+    least = min((run.steps[-1].peak_bytes for run in race.runs[1:] if not run.void), default=None)
+    cells.append(f"{ours.steps[-1].peak_bytes / least:.2f}" if least else "")
     return _line([*cells, str(len(race.seconds(ours)))])
 
 

@@ -22,7 +22,7 @@ class Trial:
     model: str
     data: str
     out: str
-    mode: str  # "full", "frozen tower" or "LoRA"
+    mode: str  # "full", "frozen tower", "LoRA" or "QLoRA"
     frozen: list[str]  # transformers' names of the parameters that do not train, without LoRA.
     targets: dict[str, str]  # The modules that take adapters: transformers' name by the published one.
     on_gpu: bool

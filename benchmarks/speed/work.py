@@ -44,7 +44,7 @@ SMOLVLM = Work(mode="LoRA", published="HuggingFaceTB/SmolVLM-256M-Instruct", per
 # Each trainer draws other answers, so only the losses of DPO can be compared.
 DRAWING = Work(peers=("TRL",), loss_tolerance=math.inf)
 
-# By the kind of `small` checkpoint, with any objective after a colon, or, for a GPU, by the recipe.
+# By the kind of `small` checkpoint, with any variant after a colon, or, for a GPU, by the recipe.
 MODELS = {
     "qwen3_vl": SMALL,
     "qwen3_vl_moe": SMALL,
@@ -56,6 +56,7 @@ MODELS = {
     "gemma4_e": Work(),
     "gemma4_moe": Work(),
     "smolvlm_256m": SMOLVLM,
+    "smolvlm_256m:qlora": replace(SMOLVLM, mode="QLoRA", epochs=1),
     "qwen3_vl:dpo": Work(peers=("TRL",), objective="dpo", mode="LoRA", per_step=4),
     "qwen3_vl:grpo": replace(DRAWING, objective="grpo", per_step=2),
     "qwen3_vl:distill": replace(DRAWING, objective="distill"),

@@ -102,11 +102,16 @@ def cases(accelerator, backend):
         listed["The packed delta rule"] = (delta_net,)
     listed |= {f"{name} against transformers, bf16": (family, recipe) for name, recipe in FAMILIES.items()}
     listed |= {"Fused kernels against transformers, bf16": (family, f"{FAMILIES['Qwen3-VL MoE']} train.compile=true")}
+    if backend == "torch":
+        listed["QLoRA against transformers, bf16"] = (family, f"{FAMILIES['Qwen3-VL MoE']} peft=qlora")
     listed |= {f"Generation, {name}": (generation, recipe) for name, recipe in FAMILIES.items()}
     listed |= {
         "Data workers, pinned on a GPU": (workers,),
         "Planned peak, whole model": (peak, "peft=none"),
         "Planned peak, LoRA": (peak, "peft=lora"),
+        **({"Planned peak, QLoRA": (peak, "peft=qlora")} if backend == "torch" else {}),
+        "Planned peak, offloaded": (peak, "optim.offload=true"),
+        "An offloaded optimizer": (offloaded,),
         "vlmkit verify, with a save and a resume": (verify,),
     }
     bench = Bench(accelerator, backend)
@@ -276,6 +281,15 @@ def workers(bench):
     losses = []
     for count in (0, 2):
         job = bench.small_job(FAMILIES["Qwen3-VL"], **{"data.workers": count, "optim.lr": 0.0, "optim.min_lr": None})
+        with bench.joined(job) as grid:
+            losses.append(torch.tensor(measure(job, grid, steps=3).losses, dtype=torch.float64))
+    return Figure("losses' difference", (losses[1] / losses[0] - 1).abs().max().item(), LOSS_TOLERANCE)
+
+
+def offloaded(bench):
+    losses = []
+    for offload in (False, True):
+        job = bench.small_job(FAMILIES["Qwen3-VL"], **{"optim.offload": offload, "train.precision": "fp32"})
         with bench.joined(job) as grid:
             losses.append(torch.tensor(measure(job, grid, steps=3).losses, dtype=torch.float64))
     return Figure("losses' difference", (losses[1] / losses[0] - 1).abs().max().item(), LOSS_TOLERANCE)

@@ -34,7 +34,7 @@ def cells(table):
 def test_every_case_passes_on_the_cpu():
     done = acceptance("--cpu")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert [row[-1] for row in cells(done.stdout)] == ["pass"] * 31
+    assert [row[-1] for row in cells(done.stdout)] == ["pass"] * 35
     assert done.stdout.lstrip().startswith("A rehearsal on the CPU")
 
 

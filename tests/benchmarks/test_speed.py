@@ -84,8 +84,8 @@ def test_a_lead_is_settled_once_enough_pairs_agree():
 
 def test_a_pair_adds_up_its_epochs_and_leaves_out_the_warm_up(trial):
     def run(name, *seconds):
-        return Run(name, replace(trial, epochs=3), None, [Step(each, 0, 0, 2.0, 9, tokens=100) for each in seconds])
+        return Run(name, replace(trial, epochs=3), None, [Step(each, 0, seconds[-1], 2.0, 9, 100) for each in seconds])
 
     runs = [run("ours", 50, 50, 4, 1, 1, 1, 1, 1, 6, 2, 2), run("peer", 1, 1, 4, 4, 4, 4, 4, 4, 5, 5, 5)]
     row = table.short_row("model", Race(RULES, runs, [1.0] * 3), ["peer", "absent"])
-    assert row == "| model | full, 3 epochs | 50 |  | 2.00 |  | 3 |"
+    assert row == "| model | full, 3 epochs | 50 |  | 2.00 |  | 0.40 | 3 |"

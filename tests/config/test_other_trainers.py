@@ -26,8 +26,8 @@ FILES = {
         "base_model: us/vl\nadapter: qlora\nlora_r: 32\nlora_target_modules: [q_proj]\nsequence_len: 2048\n"
         "datasets:\n- {path: chats.jsonl, type: chat_template}\nlearning_rate: 0.0001\n"
         "sample_packing: true\nwandb_name:\n",
-        {"peft.method": "lora", "peft.targets": ["q_proj"], "data.pack": True, "data.train": "chats.jsonl"},
-        "datasets.type: chat_template, adapter: qlora",
+        {"peft.method": "qlora", "peft.targets": ["q_proj"], "data.pack": True, "data.train": "chats.jsonl"},
+        "datasets.type: chat_template",
     ),
 }
 

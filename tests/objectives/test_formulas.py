@@ -124,5 +124,6 @@ def test_under_lora_the_reference_is_the_model_with_its_adapters_off(objective, 
     folder = checkpoint(kind)
     words = (*post_tune(objective, folder, "null", chats), "peft=lora", *more.split())
     words += ("model.router_loss=0", "data.seq_length=400")
-    assert (job := make_job(*words)).second is None
+    job = make_job(*words)
+    assert job.second is None
     assert_equal(measured(*words, steps=1), run_alone(functools.partial(by_formula, job, folder, folder)))

@@ -97,6 +97,7 @@ def test_other_columns_can_be_named_and_a_spreadsheet_and_shards_hold_pairs():
             "rejected_images",
         ),
         ({"messages": [ASKED, GOOD], "rejected_response": ["No", "Nor"], **IMAGE}, "a sample for each pair"),
+        ({"input": "A knife?", "chosen": "No", "rejected": "Yes", **IMAGE}, "has two answers but no question"),
         ({"prompt": "What?", "rejected": "A"}, "does not end with an answer"),
     ],
 )

@@ -86,6 +86,7 @@ def test_training_takes_the_drawn_ids_among_which_is_no_placeholder(checkpoint, 
     answers = [ids for group in drawn().values() for ids in group]
     assert [each for _, labels in Passes.noted() for each in labels or ()] == [each for ids in answers for each in ids]
     assert not encoder.media_ids & {each for ids in answers for each in ids}
+    assert max(map(max, answers)) < encoder.vocabulary < len(tensors["lm_head.weight"])
     assert any(encoder.chat.ids(encoder.text_of(ids)) != ids for ids in answers)
 
 
@@ -127,6 +128,7 @@ def test_none_means_that_a_reward_does_not_apply():
     ("function", "phrase"),
     [
         (lambda **_: [1, 2], "not a list of 3"),
+        (lambda completions, **_: [{1: 0.0}[len(completions)]], "raised KeyError: 3"),
         (lambda completions, **_: [len(each[0]["content"]) for each in completions], "plain text"),
     ],
 )
@@ -155,6 +157,46 @@ def test_a_killed_run_resumes_to_the_same_samples_and_weights(objective, more, c
     assert untimed(train_on_ranks(*words, "run.dir=broken")) == untimed(straight)
     assert_same_tensors(saved_tensors("broken"), saved_tensors("straight"))
     assert not answers or drawn(-1) == answers
+
+
+def test_an_answer_that_ends_earns_no_less_by_cer_than_one_that_is_cut():
+    answers = [Answered("file:1", "?", "7", ["7"], {}, "The digit is 7", is_cut) for is_cut in (False, True)]
+    assert Rewards(["cer"], None).of([answers], [[[1], [2]]], [])[0].totals.tolist() == [-1, -1]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("objective", ["dpo", "grpo"])
+def test_a_reference_that_has_changed_is_taken_anew_before_the_first_save_and_refused_after(
+    objective, checkpoint, chats
+):
+    other = Path(shutil.copytree(checkpoint("qwen3_vl", seed=1), "other"))
+    words = (*post_tune(objective, checkpoint("qwen3_vl"), other, chats), "train.steps=1")
+    first = train_on_ranks(*words, "run.dir=run")
+    shutil.copy(checkpoint("qwen3_vl", seed=2) / "model.safetensors", other)
+    phrase = "reference's weights have changed" if objective == "dpo" else "the second model's files"
+    vlmkit("train", *words, "run.dir=run", "train.steps=3").refused(phrase)
+    shutil.rmtree("run/checkpoints")
+    assert (
+        untimed(train_on_ranks(*words, "run.dir=run"))
+        == untimed(train_on_ranks(*words, "run.dir=new"))
+        != untimed(first)
+    )
+    (other / "model.safetensors").unlink()
+    vlmkit("train", *words, "run.dir=third").refused("objective.reference")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("objective", ["dpo", "grpo"])
+def test_an_image_that_does_not_decode_is_skipped_on_all_ranks(objective, checkpoint, tmp_path):
+    data = write_shown(tmp_path, ["a", "b", "c", "d"])
+    rows = [json.loads(line) | {"rejected": "no"} for line in data.read_text().splitlines()]
+    if objective == "dpo":
+        write_jsonl(data, rows)
+    image = data.parent / rows[1]["images"][0]
+    image.write_bytes(image.read_bytes()[:200])
+    keys = ["objective=dpo"] if objective == "dpo" else GRPO
+    lines = train_on_ranks(*one_epoch(checkpoint("qwen3_vl"), data, *keys, "data.on_error=skip", "parallel.pp=2"))
+    assert sum(line["samples"] for line in lines) == 3 and all(line["loss"] is not None for line in lines)
 
 
 def test_the_divisor_is_the_whole_steps_under_any_micro_batch(checkpoint, chats):

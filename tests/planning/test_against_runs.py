@@ -17,7 +17,7 @@ from vlmkit.planning.memory import exact_state
 from vlmkit.planning.work import FlopCount
 from vlmkit.verification.measure import training_data
 
-BF16, LORA = "train.precision=bf16", "peft=lora"
+BF16, LORA, QLORA, OFFLOAD = "train.precision=bf16", "peft=lora", "peft=qlora", "optim.offload=true"
 
 
 def cases(usual, everything):
@@ -43,14 +43,23 @@ MIXES = (
     f"parallel.encoder_pp=1 {LORA} freeze=vision peft.modules_to_save=[embed_tokens]",
     f"launcher.devices=2 {LORA} peft.rank=3 peft.targets=[q_proj,down_proj]",
     "parallel.cp=2 freeze=language parallel.overlap=false",
+    f"parallel.tp=2 {QLORA} {BF16}",
+    f"launcher.devices=2 {OFFLOAD}",
 )
 EXPERT_MIXES = (
     f"parallel.ep=2 launcher.devices=4 train.global_batch=4 {BF16}",
     f"parallel.tp=2 parallel.ep=2 parallel.etp=1 {LORA}",
     "parallel.etp=2 freeze=language_only",
+    f"parallel.ep=2 {QLORA} {OFFLOAD} {BF16}",
+    f"parallel.etp=2 {QLORA}",
 )
 STATE_CASES = [(kind, mix) for kind in KINDS for mix in MIXES + EXPERT_MIXES * ("moe" in kind or "llama4" in kind)]
-USUAL_STATE_CASES = [("qwen3_vl_tied", MIXES[5]), ("mllama", MIXES[1]), ("llama4_maverick", EXPERT_MIXES[1])]
+USUAL_STATE_CASES = [
+    ("qwen3_vl_tied", MIXES[5]),
+    ("mllama", MIXES[1]),
+    ("llama4_maverick", EXPERT_MIXES[1]),
+    ("qwen3_vl_moe", EXPERT_MIXES[3]),
+]
 
 
 @pytest.mark.parametrize(("kind", "words"), cases(USUAL_STATE_CASES, STATE_CASES))
@@ -93,8 +102,18 @@ def test_flops_are_within_3_percent_of_torchs_counter(kind, words, checkpoint, c
 
 SELECTIVE, FULL, PROJECTOR = "train.recompute=selective", "train.recompute=full", "freeze=projector_only"
 SETTINGS = {
-    "qwen3_vl": ("freeze=none", SELECTIVE, FULL, PROJECTOR, LORA, f"{BF16} {LORA}"),
-    "qwen3_vl_moe": ("freeze=none", f"{LORA} {SELECTIVE}", f"{BF16} freeze=vision"),
+    "qwen3_vl": (
+        "freeze=none",
+        SELECTIVE,
+        FULL,
+        PROJECTOR,
+        LORA,
+        f"{BF16} {LORA}",
+        QLORA,
+        f"{BF16} {QLORA} {FULL}",
+        OFFLOAD,
+    ),
+    "qwen3_vl_moe": ("freeze=none", f"{LORA} {SELECTIVE}", f"{BF16} freeze=vision", f"{QLORA} {FULL}"),
     "llama4": ("freeze=none", f"{LORA} {FULL}", f"{BF16} {PROJECTOR}"),
     "mllama": ("freeze=none", LORA, f"{BF16} freeze=cross_attention_only {SELECTIVE}"),
     "smolvlm": ("freeze=none", f"{LORA} freeze=vision"),

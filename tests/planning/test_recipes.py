@@ -45,6 +45,12 @@ def test_the_table_in_the_docs_is_current():
     assert TOOL["with_table"](page, [sized_job(recipe) for recipe in RECIPES]) == page, "run tools/recipe-table"
 
 
+@pytest.mark.exhaustive
+def test_so_is_the_table_of_cards():
+    page = TOOL["PAGE"].read_text()
+    assert "| Qwen3-VL | QLoRA |" in page and TOOL["with_cards"](page) == page, "run tools/recipe-table"
+
+
 def rehearse(job, stage):
     """Build a stage's first rank with its DDP buffers and optimizer, among all the other ranks, with no memory."""
     model = dataclasses.replace(job.config.model, backend="torch")

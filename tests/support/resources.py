@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from vlmkit.parallel.cpu_kernels import MultiplyInFp32
 from vlmkit.planning.memory import State
+from vlmkit.weights.four_bit import stored_tensors
 
 aten = torch.ops.aten
 
@@ -29,7 +30,7 @@ class LiveBytes(TorchDispatchMode):
         if func is aten.set_.source_Storage:  # A file that safetensors has mapped, which is not the device's memory.
             self._mapped.add(result.untyped_storage())
         for tensor in (result,) if isinstance(result, torch.Tensor) else tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and tensor.untyped_storage() not in self._mapped:
+            if isinstance(tensor, torch.Tensor) and not tensor.is_meta and tensor.untyped_storage() not in self._mapped:
                 self.note(tensor)
         return result
 
@@ -67,7 +68,8 @@ def state_of(engine, optimizer):
         return {tensor.untyped_storage()._cdata: tensor.untyped_storage().nbytes() for tensor in tensors}
 
     tensors = [parameter for chunk in engine.chunks for parameter in chunk.parameters()]
-    parameters, gradients = storages(tensors), storages(each.main_grad for each in tensors if each.requires_grad)
+    parameters = storages(each for tensor in tensors for each in stored_tensors(tensor))
+    gradients = storages(each.main_grad for each in tensors if each.requires_grad)
     state = storages(placed.local for placed in optimizer.state_tensors())
     own = sum(size for key, size in state.items() if key not in parameters)
     return State(sum(parameters.values()), sum(gradients.values()), own)

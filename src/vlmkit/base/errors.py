@@ -6,14 +6,15 @@ import sys
 from collections.abc import Iterable
 
 TOO_MANY_FILES = "Too many files are open. Raise the limit with `ulimit -n 4096`, or lower data.workers."
+OUT_OF_MEMORY = "Try train.recompute=full, or a lower data.seq_length, data.max_pixels or train.micro_batch."
+NO_QUANTIZER = "peft=qlora needs bitsandbytes; pip install 'vlmkit[qlora]'"
 # By what the system, torch or NCCL says.
 _WAYS_OUT = {
     "too many open files|items of ancdata": TOO_MANY_FILES,
     "shared memory|/dev/shm": "Shared memory has run out. Clear /dev/shm, or start the container with --shm-size=8g.",
     "dataloader worker.*(killed|exited)": "A data worker died, as one does when the host's memory runs out. "
     "Ask for more, or lower data.workers or data.max_pixels.",
-    "out of memory|(can't|cannot) allocate memory": "Try train.recompute=full, or a lower data.seq_length, "
-    "data.max_pixels or train.micro_batch.",
+    "out of memory|(can't|cannot) allocate memory": OUT_OF_MEMORY,
     "no space left|quota exceeded": "The disk is full. Make room, and the same command goes on from the last save.",
     "can't start new thread|resource temporarily unavailable": "Too many processes are running. "
     "Raise the limit with `ulimit -u`, or lower data.workers.",

@@ -14,6 +14,7 @@ ROLLOUT_SLOTS = {"cpu": 32, "cuda": 128}  # The answers that an objective writes
 SLOT_TOKENS = 512  # What the cache may hold for each. Longer prompts get fewer slots.
 LOSS_CHUNK_ROWS = 256  # At least. With fewer, the products would wait for memory.
 
+_BEFORE_BF16 = ("5.", "6.", "7.")  # Compute capabilities.
 _CGROUP_LIMITS = {"/sys/fs/cgroup": "memory.max", "/sys/fs/cgroup/memory": "memory.limit_in_bytes"}
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 
@@ -22,16 +23,17 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 class Gpu:
     name: str
     memory: int
+    has_bf16: bool = True
 
 
 @cache
 def visible_gpus() -> tuple[Gpu, ...]:
-    query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total", "--format=csv,noheader,nounits"]
+    query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total,compute_cap", "--format=csv,noheader,nounits"]
     try:
         lines = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout.splitlines()
     except (OSError, subprocess.SubprocessError):
         return ()
-    rows = [[cell.strip() for cell in line.split(",")] for line in lines if line.count(",") == 3]
+    rows = [[cell.strip() for cell in line.split(",")] for line in lines if line.count(",") == 4]
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         wanted = [name.strip() for name in visible.split(",") if name.strip()]
         if any(name.startswith("MIG-") for name in wanted):  # CUDA shows a process one slice, whose size we cannot see.
@@ -39,7 +41,10 @@ def visible_gpus() -> tuple[Gpu, ...]:
         else:
             rows = [row for name in wanted for row in rows if name == row[0] or row[1].startswith(name)]
     # A GPU that shares the host's memory reports no size.
-    return tuple(Gpu(name, int(mib) << 20 if mib.isdigit() else host_memory()) for _, _, name, mib in rows)
+    return tuple(
+        Gpu(name, int(mib) << 20 if mib.isdigit() else host_memory(), not kind.startswith(_BEFORE_BF16))
+        for _, _, name, mib, kind in rows
+    )
 
 
 def host_memory() -> int:

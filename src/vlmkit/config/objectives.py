@@ -101,7 +101,7 @@ class GrpoKeys(PostTrainingKeys):
     @property
     def wanted(self) -> Wanted:
         """The built-in scorers judge by the sample's own answer."""
-        needs_answer = not any("." in target for target in self.rewards)
+        needs_answer = any("." not in target for target in self.rewards)
         return Wanted("prompts", needs_answer, self.num_generations * self.max_completion_length)
 
 

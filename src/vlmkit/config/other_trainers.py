@@ -55,6 +55,7 @@ _NAMES = {
     "run.dir": "output_dir",
 }
 _OURS = {name: key for key, names in _NAMES.items() for name in names.split()}
+_FOUR_BIT_KEYS = ("quantization_bit", "quant_bits")
 _METHOD_KEYS = ("finetuning_type", "train_type", "tuner_type", "adapter")
 _FILE = re.compile(r"(?i).*\.(jsonl?|csv|tsv|parquet|arrow|xlsx)(\.gz|\.zst)?|[./~].*")
 
@@ -95,6 +96,9 @@ def _translated(content: Mapping[str, Any], trainer: str) -> tuple[Tree, list[st
         keys |= {"freeze.vision": True, "freeze.projector": True}
     if trainer != "axolotl" and method == "lora":
         keys |= {"peft.rank": 8, "peft.alpha": 32 if trainer == "ms-swift" else 2 * _number(rest.get("lora_rank"), 8)}
+    if method == "lora" and (bits := next((name for name in _FOUR_BIT_KEYS if rest.get(name) == 4), None)):
+        method = "qlora"
+        del rest[bits]
     accumulated = _number(rest.pop("gradient_accumulation_steps", 1), 1)
     said = {"stage": "sft", "do_train": True, "lora_target_linear": True}
     unmatched = []
@@ -107,7 +111,7 @@ def _translated(content: Mapping[str, Any], trainer: str) -> tuple[Tree, list[st
     if rest.get("warmup_steps") == 1:  # Ours would take it as a share.
         unmatched.append(f"warmup_steps: {rest.pop('warmup_steps')}")
     for name, value in rest.items():
-        if said.get(name) == value or (name in _METHOD_KEYS and method in ("lora", "full")):
+        if said.get(name) == value or (name in _METHOD_KEYS and method in ("lora", "qlora", "full")):
             continue
         try:
             key = _OURS[name]
@@ -120,7 +124,7 @@ def _translated(content: Mapping[str, Any], trainer: str) -> tuple[Tree, list[st
     if "data.val" in keys or not keys.get("data.val_fraction"):
         keys.pop("data.val_fraction", None)
     uses_lora = method in ("lora", "qlora")
-    recipe: Tree = {"defaults": [{"parallel": "auto"}, *([{"peft": "lora"}] if uses_lora else []), "_self_"]}
+    recipe: Tree = {"defaults": [{"parallel": "auto"}, *([{"peft": method}] if uses_lora else []), "_self_"]}
     for key in (key for key in (*_NAMES, "train.global_batch") if key in keys and (uses_lora or key[:5] != "peft.")):
         recipe = merged(recipe, nested(key, keys[key]))
     return recipe, unmatched

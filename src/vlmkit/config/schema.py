@@ -70,7 +70,7 @@ class ParallelConfig:
 
 @dataclass
 class PeftConfig:
-    method: str = one_of("none", "none", "lora")
+    method: str = one_of("none", "none", "lora", "qlora")
     rank: int = at_least(1, 16)
     alpha: float = at_least(0.001, 32.0)
     dropout: float = at_least(0, 0.0)
@@ -148,6 +148,7 @@ class OptimConfig:
     beta1: float = at_least(0, 0.9)
     beta2: float = at_least(0, 0.95)
     eps: float = at_least(0, 1e-8)
+    offload: bool = False
 
 
 @dataclass

@@ -64,7 +64,8 @@ def choose_backend(job: Job, in_script: bool = False) -> tuple[Job, str]:
         )
     else:
         with torch.cuda.device(gpu):
-            fault = "asked for" if asked == "torch" else transformer_engine_fault() or ""
+            own_linears = "peft=qlora has linears of its own" if job.quantized else None
+            fault = "asked for" if asked == "torch" else own_linears or transformer_engine_fault() or ""
         hides = bool(fault)
     if fault and (asked == "te" or fp8):
         key = "model.backend=te" if asked == "te" else "train.precision=fp8"

@@ -24,6 +24,7 @@ from vlmkit.job.job import Job
 from vlmkit.models.vision_language import CrossAttendingModel, VisionLanguageModel
 from vlmkit.nn.backend import BuildOptions, load_backend
 from vlmkit.nn.builders import decoder_config
+from vlmkit.nn.four_bit import hold_in_four_bits, matrices_on_meta
 from vlmkit.nn.fusion import fusing
 from vlmkit.nn.layers import trains
 from vlmkit.nn.lora import adapter_parameters, add_adapters
@@ -51,11 +52,13 @@ def build_chunks(job: Job, grid: Grid, fill: Fill | None) -> list[VisionLanguage
     )
     megatron_config = decoder_config(job.architecture.decoder, options)
     model_class = CrossAttendingModel if job.architecture.decoder.cross_layers else VisionLanguageModel
-    with torch.device(grid.device):
+    with torch.device(grid.device), matrices_on_meta() if job.quantized else contextlib.nullcontext():
         chunks = [model_class(megatron_config, job.architecture, options, chunk) for chunk in grid.chunks]
     parameters = placed_parameters(chunks)
     for placed in parameters:
         placed.local.requires_grad_(placed.key not in job.frozen)
+    if job.quantized:
+        hold_in_four_bits(parameters, job.quantized, grid.device)
     if fill:
         fill(parameters)
     return chunks

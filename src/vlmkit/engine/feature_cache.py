@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import json
 from importlib import metadata
 from typing import Any
@@ -21,6 +22,7 @@ from vlmkit.engine.steps import StepFunctions
 from vlmkit.job.job import Job
 from vlmkit.models.vision_language import VisionLanguageModel
 from vlmkit.nn.layers import trains
+from vlmkit.weights.four_bit import stored_tensors
 
 _PIXEL_PACKAGES = ("pillow", "torch", "torchvision")
 
@@ -104,7 +106,8 @@ def open_store(data: ChatData, model: VisionLanguageModel) -> FeatureStore | Non
 def _weights_digests(model: VisionLanguageModel, modules: list[torch.nn.Module]) -> list[str]:
     """Of the values that are loaded, wherever they came from. Each tensor rank of the tower has some."""
     digest, group = hashlib.sha256(), model.grid.tower.tp
-    for tensor in (each for module in modules for each in (*module.parameters(), *module.buffers())):
+    held = (each for module in modules for each in (*module.parameters(), *module.buffers()))
+    for tensor in itertools.chain.from_iterable(map(stored_tensors, held)):
         digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     digests: list[Any] = [digest.hexdigest()] * group.size()
     if group.size() > 1:

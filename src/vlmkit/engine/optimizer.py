@@ -11,13 +11,13 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer, get
 from megatron.core.optimizer.optimizer_config import ParamKey
 
 from vlmkit.config.schema import OptimConfig
+from vlmkit.engine.offload import MOMENTS, HostAdamW, WithoutMasters
 from vlmkit.parallel.accelerator import accelerator_of
 from vlmkit.parallel.groups import tag
 from vlmkit.weights.placement import Placed
 from vlmkit.weights.table import Weight
 
 _DEFAULT_FLOOR = 0.1
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 _CLIP_EPS = 1e-6
 
 
@@ -43,8 +43,8 @@ class ShardedAdamW(torch.optim.Optimizer):
         self, chunks: Sequence[Any], parameters: Sequence[Placed], table: Mapping[str, Weight], optim: OptimConfig
     ) -> None:
         self._placed = {placed.local: placed for placed in parameters}
-        self._device, dtype = parameters[0].local.device, parameters[0].local.dtype
-        config = OptimizerConfig(
+        self._device, dtype = chunks[0].module.grid.device, parameters[0].local.dtype
+        config = (WithoutMasters if optim.offload else OptimizerConfig)(
             lr=optim.lr,
             min_lr=0.0,
             weight_decay=optim.weight_decay,
@@ -69,6 +69,8 @@ class ShardedAdamW(torch.optim.Optimizer):
         # A pipeline stage with nothing to train has only stubs.
         self._shards = [each for each in self.megatron.chained_optimizers if not each.is_stub_optimizer]
         self.megatron.chained_optimizers = self._shards
+        for shard in self._shards if optim.offload else ():
+            shard.optimizer = HostAdamW(shard.optimizer.param_groups)
         self.param_groups = [group for shard in self._shards for group in shard.optimizer.param_groups]
         self.defaults, self.grad_norm = {"betas": (optim.beta1, optim.beta2)}, 0.0
         self.loss = 0.0  # Of the coming step. There is no update unless both it and the gradient are finite.
@@ -97,7 +99,8 @@ class ShardedAdamW(torch.optim.Optimizer):
         self.grad_norm = self._gradient_norm()
         if not math.isfinite(self.loss + self.grad_norm):
             raise _NotFinite
-        gradients = [each.grad for each in self.megatron.get_parameters() if each.grad is not None]
+        held = (getattr(each, "decoupled_grad", each.grad) for each in self.megatron.get_parameters())
+        gradients = [each for each in held if each is not None]
         if gradients and 0 < (factor := self._clip / (self.grad_norm + _CLIP_EPS)) < 1:
             torch._foreach_mul_(gradients, factor)
         return self.grad_norm
@@ -116,6 +119,8 @@ class ShardedAdamW(torch.optim.Optimizer):
             for parameter, (group, place) in shard.model_param_group_index_map.items():
                 entries = shard._get_model_param_range_map(parameter)["param"]
                 master = shard.optimizer.param_groups[group]["params"][place]
+                if isinstance(shard.optimizer, HostAdamW):
+                    master = shard.optimizer.masters[master]
                 yield self._placed[parameter], range(entries.start, entries.end), master, shard.optimizer
 
     def gradients(self) -> list[Placed]:
@@ -132,8 +137,8 @@ class ShardedAdamW(torch.optim.Optimizer):
             if not of(placed.local):
                 continue
             state = inner.state[master]
-            state.update({name: torch.zeros_like(master) for name in _MOMENTS if name not in state})
-            for name, values in {"param": master, **{name: state[name] for name in _MOMENTS}}.items():
+            state.update({name: torch.zeros_like(master) for name in MOMENTS if name not in state})
+            for name, values in {"param": master, **{name: state[name] for name in MOMENTS}}.items():
                 tensors.append(placed.stretch(entries, values, f"optimizer.state.{name}."))
         return tensors
 

@@ -3,7 +3,7 @@
 Where there is a process group, all ranks call these together.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +22,7 @@ from vlmkit.runs.checkpoint_files import STATE_FILE, read_state
 from vlmkit.runs.run import Run
 from vlmkit.weights.checkpoint import SavedWeights
 from vlmkit.weights.fitted import FittedWeights, can_fit
+from vlmkit.weights.four_bit import DequantizedWeights
 from vlmkit.weights.fresh import FreshWeights
 from vlmkit.weights.huggingface import PublishedWeights, tensors_named, weight_files
 from vlmkit.weights.placement import Placed
@@ -41,6 +42,15 @@ def saved_weights(job: Job, checkpoint: Path) -> StoredWeights:
     saved = SavedWeights(checkpoint)
     check_added_parameters(job, checkpoint, saved, set())
     return JoinedWeights(dict.fromkeys(job.weights, saved) | BaseWeights(job, checkpoint).homes)
+
+
+def as_trained(job: Job, stored: StoredWeights, but: Container[str] = ()) -> StoredWeights:
+    """Return the weights with those that the job held in 4 bits rounded as they were, on a GPU if it had one."""
+    rounded = {key: weight for key, weight in job.quantized.items() if key not in but}
+    if not rounded:
+        return stored
+    on_gpu = job.config.launcher.accelerator != "cpu" and torch.cuda.is_available()
+    return DequantizedWeights(stored, rounded, torch.device("cuda" if on_gpu else "cpu"))
 
 
 def carried_tensors(job: Job) -> dict[str, torch.Tensor]:
@@ -98,9 +108,9 @@ class BaseWeights:
         """What a checkpoint records of the weights that it borrows."""
         return {"base": self._checksums} if self._job.borrowed else {}
 
-    def sizes(self) -> dict[str, int]:
-        """By which to notice other files, or a run's later checkpoint, wherever they lie."""
-        return {name: file.stat().st_size for found in self._sources.values() for name, file in found.files.items()}
+    def checksums(self) -> list[dict[str, Any]]:
+        """By which to notice other files, or a run's later checkpoint, wherever they lie. All ranks call it."""
+        return list(self._checksums.values())
 
     def stamps(self) -> list[tuple[str, int, int]]:
         """A cheap way to know its files again."""
@@ -148,7 +158,9 @@ class _RunSource:
         job = job_of(self._run.recorded, Task.EVAL)
         foreign = is_foreign(job.config.model.architecture or {}, self._job.architecture)
         _check_fit(self._source, job.weights, self.table, foreign)
-        stored = MergedWeights(saved_weights(job, self._checkpoint), job.adapters, job.config.peft)
+        # An update to a rounded weight would vanish when that is rounded again.
+        base = as_trained(job, saved_weights(job, self._checkpoint), but=self._job.quantized)
+        stored = MergedWeights(base, job.adapters, job.config.peft)
         return _fitted(stored, donor_of(job.architecture), self._job, self.table) if foreign else stored
 
 

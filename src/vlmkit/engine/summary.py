@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from operator import attrgetter
 from pathlib import Path
 
-from vlmkit.base.text import shown
+from vlmkit.base.text import counted, shown
 from vlmkit.config.objectives import DistillKeys, method_of, objective_keys
 from vlmkit.engine.chat_data import ChatData
 from vlmkit.engine.inputs import warning_of_few_steps
@@ -15,6 +15,7 @@ from vlmkit.job.second_model import is_own_reference
 from vlmkit.job.sources import PARTS, named_parts, part_sources
 from vlmkit.planning.search import as_words
 from vlmkit.resolve.parts import TOKENIZER_NOTE
+from vlmkit.weights.table import BLOCK, pieces
 
 _MANY_IMAGE_TOKENS = 1024  # In a sample.
 _TELLING_CHOICES = ("freeze.", "optim.", "train.", "data.seq_length")
@@ -28,6 +29,7 @@ def model_lines(job: Job, checkpoint: Path | None, backend_reason: str) -> list[
         ("Model", f"{config.name}{scale}: {job.architecture.title}, {job.architecture.parameters:,} parameters"),
         *_weight_lines(job, checkpoint),
         *([("LoRA", _adapters(job))] if job.adapters else []),
+        *_four_bits(job),
         *_left_random(job),
         ("Processor", _processor(job)),
         ("Layout", f"{layout.world} {device}{'s' if layout.world > 1 else ''}, {layout}, {config.train.precision}"),
@@ -82,6 +84,15 @@ def _adapters(job: Job) -> str:
     peft, names = job.config.peft, dict.fromkeys(adapter.module.rsplit(".", 1)[-1] for adapter in job.adapters)
     whole = f"; trained whole: {', '.join(peft.modules_to_save)}" if peft.modules_to_save else ""
     return f"{len(job.adapters):,} adapters of rank {peft.rank}, alpha {peft.alpha:g}, on {', '.join(names)}{whole}"
+
+
+def _four_bits(job: Job) -> list[tuple[str, str]]:
+    if job.config.peft.method != "qlora":
+        return []
+    table, held = job.architecture.weights, sum(each.size for each in job.quantized.values())
+    odd = sum(1 for key in job.frozen if pieces(table[key]) and key not in job.quantized)
+    left = f"; not {counted(odd, 'linear')} whose inputs are no multiple of {BLOCK}" if odd else ""
+    return [("4 bits", f"{held:,} parameters of frozen linears, in NF4 with double quantization{left}")]
 
 
 def _left_random(job: Job) -> list[tuple[str, str]]:

@@ -18,6 +18,7 @@ from vlmkit.export.adapter import PeftPlan
 from vlmkit.export.request import ExportRequest, lineage
 from vlmkit.job.job import Job
 from vlmkit.job.sources import SOURCE_KEYS, WEIGHT_KEYS, is_hub_id, source_of
+from vlmkit.weights.table import pieces
 
 Note = tuple[str, str]  # "Note" or "Warning", and the text.
 
@@ -25,6 +26,19 @@ SQUARE_EXPERTS: Note = (
     "Warning",
     "transformers 5 would misread the square expert matrices in the published layout, so experts are written as it "
     "holds them, [experts, outputs, inputs]; transformers 4, vLLM and SGLang expect the published one",
+)
+MERGED_FOUR_BITS: Note = (
+    "Note",
+    "the adapters are merged into the base as it was trained with, rounded to 4 bits, and not into the published one",
+)
+ON_FOUR_BITS: Note = (
+    "Note",
+    "the adapter was trained on the base in 4 bits; to load it so, pass quantization_config=BitsAndBytesConfig("
+    'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)',
+)
+OTHER_FOUR_BITS: Note = (
+    "Note",
+    "in this model transformers quantizes other linears than vlmkit does, so only a merged export is what was trained",
 )
 _IMAGE_SIZES = ((32, 32), (2048, 8192), (8192, 8192))  # From a thumbnail to more than any processor keeps.
 _SETTINGS = {
@@ -70,6 +84,14 @@ def _budget_notes(budget: int, encoder: ChatTaskEncoder) -> Iterator[Note]:
     larger = "images" if max(costs) > budget else "a sample of several images"
     limit = f"data.max_image_tokens={budget} is for a whole sample and a processor's limit for each image"
     yield "Note", f"{limit}, so it may keep {larger} larger than training did"
+
+
+def four_bit_notes(job: Job) -> Iterator[Note]:
+    """For an adapter on the published base."""
+    yield ON_FOUR_BITS
+    linears = (each for each in job.architecture.weights.values() if pieces(each))
+    if any((each.key in job.quantized) == (each.split == "expert") for each in linears):
+        yield OTHER_FOUR_BITS
 
 
 def adapter_notes(job: Job, plan: PeftPlan) -> Iterator[Note]:

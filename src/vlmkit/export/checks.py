@@ -81,7 +81,9 @@ def probe_job(job: Job, with_adapters: bool) -> Job:
     config = with_keys(in_one_process(job.config, "fp32"), keys)
     limits = ("min_pixels", "max_pixels", "max_image_tokens", "video_fps", "video_max_frames")
     data = DataConfig(seq_length=_PROBE_TOKENS, **{name: getattr(config.data, name) for name in limits})
-    return job_of(replace(config, data=data, peft=config.peft if with_adapters else PeftConfig()), Task.EVAL)
+    # Weights that were held in 4 bits come dequantized.
+    peft = replace(config.peft, method="lora") if with_adapters and job.adapters else PeftConfig()
+    return job_of(replace(config, data=data, peft=peft), Task.EVAL)
 
 
 def probe_encoder(job: Job) -> ChatTaskEncoder:

@@ -18,7 +18,15 @@ from vlmkit.base.text import Console, counted, shown, table
 from vlmkit.engine.inputs import parameter_dtype
 from vlmkit.engine.starting_weights import carried_tensors
 from vlmkit.export.adapter import ADAPTER_FILE, PeftPlan, adapter_tensors, plan_adapter, write_adapter
-from vlmkit.export.card import SQUARE_EXPERTS, Note, adapter_notes, model_card, model_notes
+from vlmkit.export.card import (
+    MERGED_FOUR_BITS,
+    SQUARE_EXPERTS,
+    Note,
+    adapter_notes,
+    four_bit_notes,
+    model_card,
+    model_notes,
+)
 from vlmkit.export.checks import Outline, largest_difference, our_logits, probe_encoder, probe_job, their_logits
 from vlmkit.export.files import model_config, write_generation_config, write_processor
 from vlmkit.export.request import Destination, ExportRequest
@@ -82,6 +90,9 @@ class _Export:
         else:
             self._write_model(self.folder, snapshot.merged)
             base, base_dtype = None, torch.float32
+        on_source = bool(job.quantized and base and not base.is_relative_to(self.folder))
+        if job.quantized:
+            self._note(four_bit_notes(job) if on_source else [] if base else [MERGED_FOUR_BITS])
         card = model_card(job, self.request, step, self.notes)
         (self.folder / "README.md").write_text(card, encoding="utf-8")
 
@@ -89,11 +100,20 @@ class _Export:
         if reason := self._why_no_logits():
             self._say("Logits", f"not compared, as {reason}")
         else:
-            ours = our_logits(self.probe, self.encoder, snapshot.unmerged if self.probe.adapters else snapshot.merged)
+            held = snapshot.unquantized if on_source else snapshot.unmerged if self.probe.adapters else snapshot.merged
+            ours, whose = our_logits(self.probe, self.encoder, held), "the run's"
+            if job.quantized and held is not snapshot.unmerged:
+                self._say_distance(ours, "on the base as it is published" if on_source else f"in {self.dtype_name}")
+                whose = "those"
             difference = largest_difference(ours, their_logits(self.folder, base, base_dtype))
-            self._say("Logits", f"{'peft' if base else 'transformers'} gives the run's within {difference:.1e}")
+            self._say("Logits", f"{'peft' if base else 'transformers'} gives {whose} within {difference:.1e}")
         versions = {name: metadata.version(name) for name in ("vlmkit", "transformers")}
         return {"run": job.run.path.name, "step": step, "logit_difference": difference, "packages": versions}
+
+    def _say_distance(self, logits: torch.Tensor, where: str) -> None:
+        trained = our_logits(probe_job(self.job, with_adapters=True), self.encoder, self.snapshot.unmerged)
+        moved = f"{(logits - trained).abs().max():.2g}, where the largest is {trained.abs().max():.2g}"
+        self._say("Logits", f"{where}, they differ from the run's by up to {moved}")
 
     def _say(self, label: str, text: str) -> None:
         self.console.say(table([(label, text)]))

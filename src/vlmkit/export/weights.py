@@ -14,7 +14,7 @@ from vlmkit.base.errors import InputError, RunError, alternatives
 from vlmkit.base.files import update_json
 from vlmkit.base.text import shown
 from vlmkit.engine.inputs import parameter_dtype
-from vlmkit.engine.starting_weights import saved_weights
+from vlmkit.engine.starting_weights import as_trained, saved_weights
 from vlmkit.job.job import Job
 from vlmkit.runs.checkpoint_files import damage
 from vlmkit.runs.run import Run
@@ -31,7 +31,9 @@ class Snapshot:
 
     def __init__(self, job: Job, checkpoint: Path, dtype: torch.dtype) -> None:
         self.job, self.dtype = job, dtype
-        trained = _Trained(job, checkpoint, dtype)
+        stored = saved_weights(job, checkpoint)
+        trained = _Trained(job, checkpoint, as_trained(job, stored), dtype)
+        self.unquantized = _Rounded(job, _Trained(job, checkpoint, stored, dtype), dtype)  # Under QLoRA, on its source.
         self.unmerged = _Rounded(job, trained, dtype)
         self.merged = _Rounded(job, MergedWeights(trained, job.adapters, job.config.peft), dtype)
 
@@ -39,8 +41,8 @@ class Snapshot:
 class _Trained(StoredWeights):
     """As the run's model held them. For another precision than bf16, a bf16 run's optimizer has more digits."""
 
-    def __init__(self, job: Job, checkpoint: Path, dtype: torch.dtype) -> None:
-        self._weights, self._optimizer = saved_weights(job, checkpoint), SavedWeights(checkpoint)
+    def __init__(self, job: Job, checkpoint: Path, weights: StoredWeights, dtype: torch.dtype) -> None:
+        self._weights, self._optimizer = weights, SavedWeights(checkpoint)
         self._dtype = parameter_dtype(job)
         self._wants_masters = self._dtype not in (dtype, torch.float32)
 

@@ -14,7 +14,7 @@ from vlmkit.job.sources import SOURCE_KEYS, WEIGHT_KEYS, part_sources
 from vlmkit.models.architecture import Architecture
 from vlmkit.runs.checkpoint_files import read_state
 from vlmkit.runs.run import Run
-from vlmkit.weights.table import Adapter, Weight
+from vlmkit.weights.table import BLOCK, Adapter, Weight, pieces
 
 _DIFFERENCES_SHOWN = 6
 
@@ -45,9 +45,17 @@ class Job:
 
     @cached_property
     def borrowed(self) -> frozenset[str]:
-        """The weights that LoRA's checkpoints leave with their sources. Those that began fresh have no such home."""
+        """The weights that LoRA's checkpoints leave with their sources. Fresh ones in 4 bits are drawn again."""
         sources = part_sources(self.config.model)
-        return frozenset(key for key in self.frozen if self.adapters and self.weights[key].part in sources)
+        own = (key for key in self.frozen if self.adapters and self.weights[key].part in sources)
+        return frozenset((*own, *self.quantized))
+
+    @cached_property
+    def quantized(self) -> dict[str, Weight]:
+        """The frozen linears that are held in 4 bits, which are those whose rows are whole blocks."""
+        table = self.architecture.weights if self.config.peft.method == "qlora" else {}
+        linears = (each for key, each in table.items() if key in self.frozen and pieces(each))
+        return {each.key: each for each in linears if each.shape[-1] % BLOCK == 0}
 
     @property
     def run(self) -> Run:
@@ -64,7 +72,8 @@ def model_identity(job: Job) -> dict[str, Any]:
     # A key that a checkpoint lacks counts as null, so those of LoRA are left out where there is none.
     adapters = _section(job, "peft") | _section(job, "freeze") if job.adapters else {}
     commits = {"commits": model.commits} if model.commits else {}
-    return sources | commits | dict(_leaves(model.architecture, "model.architecture")) | adapters
+    drawn = {"train.seed": job.config.train.seed} if _draws_again(job) else {}
+    return sources | commits | drawn | dict(_leaves(model.architecture, "model.architecture")) | adapters
 
 
 def training_identity(job: Job) -> dict[str, Any]:
@@ -75,8 +84,12 @@ def training_identity(job: Job) -> dict[str, Any]:
 
 def check_same_model(job: Job, checkpoint: Path) -> None:
     """Which processor reads the samples is the caller's to choose."""
-    keys = (*(f"model.{key}" for key in (*WEIGHT_KEYS, "architecture")), "peft.")
+    keys = (*(f"model.{key}" for key in (*WEIGHT_KEYS, "architecture")), "peft.", *["train.seed"] * _draws_again(job))
     check_same(checkpoint, model_identity(job), (*keys, "freeze.") if job.adapters else keys)
+
+
+def _draws_again(job: Job) -> bool:
+    return any(weight.part not in part_sources(job.config.model) for weight in job.quantized.values())
 
 
 def _section(job: Job, name: str) -> dict[str, Any]:

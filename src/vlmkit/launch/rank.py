@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
-from vlmkit.base.errors import RunError, way_out
+from vlmkit.base.errors import OUT_OF_MEMORY, RunError, way_out
 from vlmkit.base.files import write_whole
 from vlmkit.base.hardware import allocation
 from vlmkit.base.process import stop_request
@@ -28,6 +28,7 @@ from vlmkit.launch.output import copy_of, output_to, tee
 from vlmkit.launch.status import writing
 from vlmkit.resolve.machine import with_accelerator
 from vlmkit.resolve.settle import job_of
+from vlmkit.resolve.ways import ways_after_running_out
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -89,6 +90,9 @@ def _sharing_cores(job: Job) -> Iterator[None]:
 def _explained(error: Exception, watch: Watch, log: Path) -> RunError:
     reason = f"{type(error).__name__}: {str(error).strip()[:600]}"
     if advice := way_out(error):
+        accelerator = watch.job.config.launcher.accelerator
+        if advice == OUT_OF_MEMORY and (accelerator == "cpu" or (accelerator == "cuda" and "CUDA" in reason)):
+            advice = "\n".join(ways_after_running_out(watch.job)) or advice
         reason += f"\n{advice}"
     who = f"rank {watch.rank} failed: " if watch.job.layout.world > 1 else ""
     return RunError(f"{who}{reason}\nThe traceback is in {log}")

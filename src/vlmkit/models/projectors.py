@@ -45,9 +45,9 @@ class LinearProjector(Projector):
         return (replace(weight, part="projector") for weight in weights)
 
     def build(self, options: "BuildOptions") -> "torch.nn.Module":
-        import torch
+        from vlmkit.nn.linear import PlainLinear
 
-        return torch.nn.Linear(self.tower.output_width, self.width, self.bias, dtype=options.dtype)
+        return PlainLinear(self.tower.output_width, self.width, self.bias, dtype=options.dtype)
 
 
 @dataclass(frozen=True)

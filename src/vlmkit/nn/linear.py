@@ -5,10 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.tensor_parallel import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    copy_to_tensor_model_parallel_region,
+    gather_from_sequence_parallel_region,
+)
 
 from vlmkit.parallel.accelerator import accelerator_of
 from vlmkit.parallel.gradient_buffers import gradient_buffer
+from vlmkit.weights.four_bit import FourBitWeight, four_bit_of
 
 Remake = Callable[[], torch.Tensor]
 
@@ -45,7 +51,11 @@ def linear(
     inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, ends: torch.Tensor | None = None
 ) -> torch.Tensor:
     """With `ends`, `weight` is a stack of matrices, and each takes its own stretch of the rows."""
-    rows = _Product.apply(inputs.reshape(-1, inputs.shape[-1]), weight, bias, ends, _remake_of(inputs))
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    if four_bit := four_bit_of(weight):
+        rows = _FourBitProduct.apply(rows, four_bit, bias, ends)
+    else:
+        rows = _Product.apply(rows, weight, bias, ends, _remake_of(inputs))
     return rows if inputs.ndim == 2 else rows.view(*inputs.shape[:-1], rows.shape[1])
 
 
@@ -75,6 +85,22 @@ class _Product(torch.autograd.Function):
         return rows_gradient, weight_gradient, gradient.sum(0) if of_bias else None, None, None
 
 
+class _FourBitProduct(torch.autograd.Function):
+    """Each pass makes the weight anew, so only one at a time exists in full."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: torch.Tensor, weight: FourBitWeight, bias: Any, ends: torch.Tensor | None
+    ) -> torch.Tensor:
+        ctx.weight, ctx.ends = weight, ends
+        return _times(rows, weight.dense().mT, ends) if bias is None else torch.addmm(bias, rows, weight.dense().T)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        of_rows = _times(gradient.contiguous(), ctx.weight.dense(), ctx.ends) if ctx.needs_input_grad[0] else None
+        return of_rows, None, gradient.sum(0) if ctx.needs_input_grad[2] else None, None
+
+
 def _weight_gradient(
     gradient: torch.Tensor, rows: torch.Tensor, ends: torch.Tensor | None, buffer: torch.Tensor | None
 ) -> torch.Tensor | None:
@@ -87,13 +113,23 @@ def _weight_gradient(
     return None
 
 
+class PlainLinear(torch.nn.Linear):
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return linear(inputs, self.weight, self.bias) if four_bit_of(self.weight) else super().forward(inputs)
+
+
 class ColumnLinear(ColumnParallelLinear):
     """Over several ranks it is Megatron's, which hides its exchanges behind the products."""
 
     def forward(self, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-        if self.tp_group.size() > 1:
+        if self.tp_group.size() > 1 and not four_bit_of(self.weight):
             with remaking(inputs):
                 return super().forward(inputs)
+        if self.tp_group.size() > 1:
+            spread = (
+                gather_from_sequence_parallel_region if self.sequence_parallel else copy_to_tensor_model_parallel_region
+            )
+            inputs = spread(inputs, group=self.tp_group)
         return linear(inputs, self.weight, self.bias), None
 
 

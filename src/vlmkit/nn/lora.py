@@ -15,6 +15,7 @@ from vlmkit.config.schema import PeftConfig
 from vlmkit.nn.linear import linear
 from vlmkit.nn.moe import GroupedExperts
 from vlmkit.parallel.groups import place_in_tower, tag
+from vlmkit.weights.four_bit import four_bit_of
 from vlmkit.weights.placement import Placed, Slab, placed_parameters
 from vlmkit.weights.stored import spread_outputs
 from vlmkit.weights.table import Adapter, Weight, pieces, splits_inputs
@@ -75,7 +76,7 @@ class _Lora(torch.nn.Module):
         for axis, group in splits.items():
             shape[axis] //= group.size()
             offset[axis] = group.rank() * shape[axis]
-        parameter = torch.nn.Parameter(like.new_zeros(shape))
+        parameter = torch.nn.Parameter(like.new_zeros(shape, device=(four_bit_of(like) or like).device))
         if splits:
             regions.set_tensor_model_parallel_attributes(parameter, True, max(splits), 1)
         self.register_parameter(f"matrix_{len(self.placed)}", parameter)

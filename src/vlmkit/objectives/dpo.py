@@ -72,6 +72,7 @@ class Dpo(PostTraining[DpoKeys]):
         return batch.sample_count
 
     def score(self, head: Head, batch: PackedBatch) -> Loss:
+        assert batch.targets is not None
         log_probs, beta = self._log_probs(head, batch), self.keys.beta
         ratios = log_probs - batch.targets
         lengths = torch.tensor(batch.answers, device="cpu").to(ratios.device, non_blocking=True).view(-1, 2)

@@ -72,7 +72,9 @@ class PostTraining[Keys: PostTrainingKeys](Objective):
 
 def with_targets(batches: Sequence[PackedBatch], targets: Sequence[torch.Tensor]) -> list[PackedBatch]:
     """Stages before the last have none."""
-    return [replace(batch, targets=own) for batch, own in zip(batches, targets or [None] * len(batches), strict=True)]
+    if not targets:
+        return list(batches)
+    return [replace(batch, targets=own) for batch, own in zip(batches, targets, strict=True)]
 
 
 def open_engine(data: ChatData, grid: Grid, fill: Fill | None, functions: StepFunctions) -> Engine:

@@ -11,6 +11,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch.distributed as dist
@@ -25,7 +26,10 @@ from vlmkit.engine.chat_data import ChatData
 from vlmkit.engine.engine import Engine
 from vlmkit.engine.inputs import training_plan
 from vlmkit.engine.ranks import from_all
-from vlmkit.job.job import Task
+from vlmkit.engine.starting_weights import BaseWeights
+from vlmkit.job.job import Job, Task
+from vlmkit.objectives.second_model import about_second_model
+from vlmkit.resolve.settle import second_job
 
 _FORMAT = 1
 _SECONDS_BETWEEN_SAVES = 30
@@ -43,14 +47,30 @@ class _SomeSamples(RowPlan):
 
 def reference_tables(data: ChatData, load: Callable[[], Engine], read: Reading) -> dict[Corpus, np.ndarray]:
     """Return [samples, 2] for each split. It is NaN for a pair that the run never meets, or that does not load."""
-    tables, engine = {}, None
+    tables, engine, source = {}, None, functools.cache(lambda: _source(data.job))
     for corpus in filter(None, (data.train_corpus, data.val_corpus)):
         path = _path(data, corpus)
-        table = tables[corpus] = from_all(_stored(path, corpus) if dist.get_rank() == 0 else None)[0]
-        if len(lacking := np.flatnonzero(_needed(data, corpus) & np.isnan(table[:, 0]))):
-            engine = engine or load()
-            _fill(table, lacking, data, corpus, functools.partial(read, engine), path)
+        shares: list[Any] = from_all(_stored(path, corpus) if dist.get_rank() == 0 else None)
+        table, taken_from = shares[0]
+        tables[corpus], needed, has_trained = table, _needed(data, corpus), data.job.run.can_resume
+        if has_trained and not np.isnan(table[needed]).any():
+            continue
+        if taken_from not in ("", source()):
+            if has_trained:
+                raise InputError(
+                    f"the reference's weights have changed since {data.job.run.path} began, and more of its "
+                    "log-probabilities are needed; restore them, or choose another run.dir for a new run"
+                )
+            table[:] = np.nan
+        if len(lacking := np.flatnonzero(needed & np.isnan(table[:, 0]))):
+            engine, store = engine or load(), functools.partial(_store, path, table, source())
+            _fill(table, lacking, data, corpus, functools.partial(read, engine), store)
     return tables
+
+
+def _source(job: Job) -> str:
+    with about_second_model(job):
+        return json.dumps(BaseWeights(second_job(job) if job.config.second_model else job).checksums())
 
 
 def _needed(data: ChatData, corpus: Corpus) -> np.ndarray:
@@ -70,7 +90,7 @@ def _fill(
     data: ChatData,
     corpus: Corpus,
     read: Callable[[StepBatch], list[tuple[int, list[float]]]],
-    path: Path | None,
+    store: Callable[[], None],
 ) -> None:
     config, done, saved = data.job.config, 0, time.monotonic()
     data.say(f"Taking the reference's log-probabilities of {len(lacking):,} pairs, once")
@@ -92,8 +112,8 @@ def _fill(
             if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
                 saved = time.monotonic()
                 data.say(f"reference: {done:,} of {len(lacking):,} pairs")
-                _store(path, table)
-    _store(path, table)
+                store()
+    store()
 
 
 def _path(data: ChatData, corpus: Corpus) -> Path | None:
@@ -107,19 +127,19 @@ def _path(data: ChatData, corpus: Corpus) -> Path | None:
     return job.run.references / f"{name}.npz"
 
 
-def _stored(path: Path | None, corpus: Corpus) -> np.ndarray:
-    """A file that is damaged, or of another format, is made again."""
+def _stored(path: Path | None, corpus: Corpus) -> tuple[np.ndarray, str]:
+    """Also return the checksums of the weights. A file that is damaged, or of another format, is made again."""
     with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         if path:
             with np.load(path) as stored:
                 if stored["format"] == _FORMAT and stored["log_probs"].shape == (len(corpus.lengths), 2):
-                    return stored["log_probs"]
-    return np.full((len(corpus.lengths), 2), np.nan)
+                    return stored["log_probs"], str(stored["source"])
+    return np.full((len(corpus.lengths), 2), np.nan), ""
 
 
-def _store(path: Path | None, table: np.ndarray) -> None:
+def _store(path: Path | None, table: np.ndarray, source: str) -> None:
     if path and dist.get_rank() == 0:
-        np.savez(content := io.BytesIO(), format=_FORMAT, log_probs=table)
+        np.savez(content := io.BytesIO(), format=_FORMAT, log_probs=table, source=source)
         with contextlib.suppress(OSError):  # As when `vlmkit eval` judges a run that it may only read.
             path.parent.mkdir(exist_ok=True)
             write_whole(path, content.getvalue())

@@ -14,6 +14,7 @@ from vlmkit.data.batch import EncodedSample, PackedBatch, Patches, with_answers
 from vlmkit.data.conversation import Conversation, SampleError, supervised_turns
 from vlmkit.data.encoding.visuals import Prompt
 from vlmkit.engine.chat_data import ChatData
+from vlmkit.engine.ranks import from_all
 from vlmkit.inference.generator import Generator
 from vlmkit.inference.images import all_pixels
 from vlmkit.inference.sampling import token_at
@@ -62,7 +63,11 @@ class Rollouts:
 
         with ThreadPoolExecutor(config.data.workers or 1) as threads:
             loading = [[threads.map(load, row) for row in rows] for rows in step.samples.conversations()]
-            self._rows = [[list(filter(None, row)) for row in rows] for rows in loading]
+            loaded = [[list(filter(None, row)) for row in rows] for rows in loading]
+        lost = set(step.samples.failures)
+        if engine.grid.layout.world > engine.grid.layout.dp:  # The ranks of a row must answer the same prompts.
+            lost = lost.union(*from_all(lost))
+        self._rows = [[[group for group in row if group.number not in lost] for row in rows] for rows in loaded]
         self.groups = [group for rows in self._rows for row in rows for group in row]
         first = (group.completions[0] for group in self.groups if group.completions)
         beat = functools.partial(heartbeat.beat, config.train.stall_seconds)

@@ -1,5 +1,7 @@
 """Load a teacher or a reference, which reads the micro-batches that were made for the model that trains."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -20,9 +22,25 @@ from vlmkit.resolve.settle import second_job
 _PROBES = ((64, 64), (300, 500))  # Heights and widths.
 
 
+@contextlib.contextmanager
+def about_second_model(job: Job) -> Iterator[None]:
+    """Its job has it as model.pretrained, so advice on that job's keys would mislead."""
+    try:
+        yield
+    except InputError as error:
+        if not ((keys := objective_keys(job.config)) and keys.source):
+            raise
+        key = f"objective.{keys.source_key}"
+        fault = str(error).partition(";")[0].replace("model.pretrained", key)
+        raise InputError(f"{fault}; {key} must be a whole model, and stay where the run found it") from None
+
+
 def check_second_model(job: Job, encoder: ChatTaskEncoder) -> None:
-    keys = objective_keys(job.config)
-    if keys and job.config.second_model and (misfit := _misfit(encoder, task_encoder(second_job(job)))):
+    if not ((keys := objective_keys(job.config)) and job.config.second_model):
+        return
+    with about_second_model(job):
+        theirs = task_encoder(second_job(job))
+    if misfit := _misfit(encoder, theirs):
         raise InputError(
             f"objective.{keys.source_key}={keys.source} {misfit}; it must have the model's token ids and image tokens, "
             "as another size of the same family does"
@@ -32,7 +50,9 @@ def check_second_model(job: Job, encoder: ChatTaskEncoder) -> None:
 def second_engine(data: ChatData, grid: Grid, functions: StepFunctions) -> Engine:
     check_second_model(data.job, data.encoder)
     job = second_job(data.job)
-    return Engine(job, replace(grid, layout=job.layout), starting_weights(job), StepFunctions(functions.data_step))
+    with about_second_model(data.job):
+        fill = starting_weights(job)
+    return Engine(job, replace(grid, layout=job.layout), fill, StepFunctions(functions.data_step))
 
 
 def _misfit(ours: ChatTaskEncoder, theirs: ChatTaskEncoder) -> str | None:

@@ -15,7 +15,7 @@ from vlmkit.config.schema import Layout
 from vlmkit.job.job import Job, Task
 from vlmkit.specs.costs import Flops, Product
 from vlmkit.specs.stack import Block, Layer, Place
-from vlmkit.weights.table import EMBEDDING_KEY, Role, Weight
+from vlmkit.weights.table import EMBEDDING_KEY, Role, Weight, four_bit_bytes
 
 Holder = Literal["whole", "tower", "decoder", "expert"]  # Which ranks share a weight out.
 
@@ -61,7 +61,7 @@ def planned_backend(job: Job) -> str:
     if config.model.backend != "auto":
         return config.model.backend
     may_have_te = launcher.container or launcher.python or config.train.precision == "fp8" or _is_te_installed()
-    return "te" if may_have_te and launcher.accelerator != "cpu" else "torch"
+    return "te" if may_have_te and not job.quantized and launcher.accelerator != "cpu" else "torch"
 
 
 @functools.cache
@@ -85,6 +85,15 @@ def adapter_matrices(job: Job) -> dict[str, list[Weight]]:
 def block_uses(job: Job, images: bool = True) -> list[BlockUse]:
     """Without `images`, no gradient is on its way to the tower, and cross-attention layers are skipped."""
     return list(_Walk(job).uses(images))
+
+
+def weight_bytes(job: Job) -> int:
+    return 4 if job.config.train.precision == "fp32" else 2
+
+
+def _as_entries(job: Job, weight: Weight) -> int:
+    """A weight in 4 bits counts as so many of the model's precision as take its room."""
+    return four_bit_bytes(weight) // weight_bytes(job) if weight.key in job.quantized else weight.size
 
 
 class _Walk:
@@ -124,7 +133,7 @@ class _Walk:
                 self.flows |= products[-1].backward
             for each in (weight, *self.adapters[weight.key]):
                 learns = is_trained(self.job, each.key)
-                entries[holder_of(each), learns] += each.size
+                entries[holder_of(each), learns] += _as_entries(self.job, each)
                 self.flows |= learns
         counts = tuple(Entries(*key, count) for key, count in entries.items())
         return BlockUse(block.place, block.layer, tuple(products), counts, self.flows)

@@ -26,6 +26,7 @@ class Device:
     link_rate: float  # One way, to the other devices of its node.
     network_rate: float  # One way, to other nodes.
     is_cpu: bool = False
+    has_bf16: bool = True
 
     def peak_flops(self, precision: str | None) -> float:
         """FP8 counts as bf16, since only some of a step's products use it."""
@@ -49,24 +50,37 @@ GPUS = {
     "h200": Device("H200", 143_771 << 20, 989e12, 67e12, 4.8e12, 450e9, 50e9),
     "b200": Device("B200", 183_359 << 20, 2250e12, 75e12, 7.7e12, 900e9, 50e9),
     "l40s": Device("L40S", 46_068 << 20, 362e12, 91.6e12, 0.86e12, 32e9, 25e9),
+    "a6000": Device("RTX A6000", 49_140 << 20, 155e12, 38.7e12, 0.77e12, 32e9, 25e9),
+    "a40": Device("A40", 46_068 << 20, 150e12, 37.4e12, 0.7e12, 32e9, 25e9),
+    "rtx5090": Device("RTX 5090", 32_607 << 20, 210e12, 105e12, 1.79e12, 64e9, 25e9),
+    "rtx4090": Device("RTX 4090", 24_564 << 20, 165e12, 82.6e12, 1.0e12, 32e9, 25e9),
+    "rtx3090": Device("RTX 3090", 24_576 << 20, 71e12, 35.6e12, 0.94e12, 32e9, 25e9),
+    "a10": Device("A10", 23_028 << 20, 125e12, 31.2e12, 0.6e12, 32e9, 25e9),
+    "l4": Device("L4", 23_034 << 20, 121e12, 30.3e12, 0.3e12, 32e9, 25e9),
+    "v100": Device("V100", 16_384 << 20, 15.7e12, 15.7e12, 0.9e12, 150e9, 25e9, has_bf16=False),
+    "t4": Device("T4", 15_360 << 20, 8.1e12, 8.1e12, 0.32e12, 16e9, 25e9, has_bf16=False),
 }
 
 
 def known_gpu(name: str) -> Device | None:
     """Read a name as a user, Slurm or nvidia-smi spells it. Cards with lower clocks and slices are not known."""
-    words = re.findall(r"[a-z0-9]+", name.lower())
+    words = re.findall(r"[a-z0-9]+", re.sub(r"rtx[ _-]?(?=\d)", "rtx", name.lower()))
     if "mig" in words:
         return None
     if "a100" in words:
         return GPUS["a100-40" if "40" in name.lower().partition("a100")[2] else "a100-80"]
-    return None if {"pcie", "nvl"}.intersection(words) else next((GPUS[word] for word in words if word in GPUS), None)
+    return (
+        None
+        if {"pcie", "nvl", "laptop"}.intersection(words)
+        else next((GPUS[word] for word in words if word in GPUS), None)
+    )
 
 
 def named_gpu(text: str) -> Device:
     """A GPU that is known by its memory alone is timed as an H100."""
     if (size := _SIZE.fullmatch(text.lower())) and float(size[1]) >= 1:
         return replace(GPUS["h100"], name=f"GPU of {size[1]} GiB", memory=round(float(size[1]) * 2**30))
-    stated = re.search(r"[ _-](\d+) ?(?:g|gb|gib)?$", text.lower())
+    stated = re.search(r"[ _-](\d{1,3}) ?(?:g|gb|gib)?$", text.lower())
     if (gpu := known_gpu(text)) and not (stated and abs(int(stated[1]) * 2**30 / gpu.memory - 1) > 0.1):
         return gpu
     raise InputError(f"plan.gpu={text} is not known; use {alternatives([*GPUS, 'a memory size such as 24GB'])}")

@@ -17,6 +17,7 @@ from vlmkit.planning.work import assumed_rows, assumed_work
 from vlmkit.specs.costs import Held, Work
 
 _VISION = ("patches", "tower", "projector")
+_HOST_RATE = 8e9  # Bytes of offloaded state that are updated in a second, with the copies both ways.
 
 
 class Memory(NamedTuple):
@@ -92,7 +93,9 @@ class Planner:
         by_stage = [chunks[stage :: layout.stages] for stage in range(layout.stages)]
         states = memory.exact_state(self.job, layout, self._ordered) if exact else self._rough_state(layout, by_stage)
         stages = [
-            self._memory(states[stage], own, costs, _in_flight(layout.stages, layout.vpp, count, stage), layout)
+            self._memory(
+                self._on_device(states[stage]), own, costs, _in_flight(layout.stages, layout.vpp, count, stage), layout
+            )
             for stage, own in enumerate(by_stage)
         ]
         tensors = self.device.tensor_bytes([sum(stage) for stage in stages], layout, self.per_node)
@@ -117,11 +120,21 @@ class Planner:
         hops = 2 * layout.vpp * message / self.clock.rate(layout.world) * (layout.stages > 1)
         exchange = gradient_traffic(self.job, self._all.entries, layout) / layout.stages
         exchange /= self.clock.rate(layout.ranks_per_stage)
+        if self.job.config.optim.offload and not self.device.is_cpu:
+            slowest += (
+                memory.block_state(self.job, self._all, layout).optimizer
+                / layout.stages
+                / _HOST_RATE
+                / self.rounds(layout)
+            )
         hidden = slowest * self.job.config.parallel.overlap
         return self.rounds(layout) * (slowest + hops) + (total - slowest) / layout.vpp + max(0, exchange - hidden)
 
     def mean_state(self, layout: Layout) -> float:
-        return sum(memory.block_state(self.job, self._all, layout)) / layout.stages
+        return sum(self._on_device(memory.block_state(self.job, self._all, layout))) / layout.stages
+
+    def _on_device(self, state: memory.State) -> memory.State:
+        return state._replace(optimizer=0) if self.job.config.optim.offload and not self.device.is_cpu else state
 
     def whole_saved(self, layout: Layout, recompute: str) -> float:
         held = self.costs(layout, recompute).held

@@ -3,7 +3,7 @@
 from vlmkit.job.job import Job
 from vlmkit.planning.devices import device_of
 from vlmkit.planning.estimate import planner_of
-from vlmkit.planning.memory import checkpoint_bytes
+from vlmkit.planning.memory import checkpoint_bytes, exact_state
 from vlmkit.runs.checkpoint_files import FILE_BYTES
 
 USABLE_HOST_SHARE = 0.8  # A save goes on in the background only if its copy stays within this.
@@ -20,10 +20,19 @@ def node_bytes(job: Job) -> float:
     workers = (config.data.workers or 0) * (_WORKER_BYTES + _PIXEL_COPIES * pixels)
     state = checkpoint_bytes(job) / (launcher.nodes or 1)
     held = (launcher.devices or 1) * (_RANK_BYTES + workers) + min(state, (launcher.devices or 1) * FILE_BYTES)
-    if launcher.accelerator != "cuda":
+    if launcher.accelerator == "cuda":
+        held += offloaded_bytes(job)
+    else:
         estimate = planner.estimate(job.layout, config.train.recompute)
         held += estimate.peak * (launcher.devices or 1)
     return (held + state * config.checkpoint.async_save) / USABLE_HOST_SHARE
+
+
+def offloaded_bytes(job: Job) -> float:
+    """The optimizer's state in the host memory of the fullest node."""
+    if not job.config.optim.offload:
+        return 0
+    return max(state.optimizer for state in exact_state(job, job.layout)) * (job.config.launcher.devices or 1)
 
 
 def seconds_to_stop(job: Job) -> float:

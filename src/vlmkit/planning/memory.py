@@ -19,11 +19,12 @@ from vlmkit.planning.blocks import (
     is_trained,
     planned_backend,
     skips_unread_rows,
+    weight_bytes,
 )
 from vlmkit.specs.costs import Held, TensorSizes, Work
 from vlmkit.specs.layers import Attention, Experts
 from vlmkit.specs.stack import Layer
-from vlmkit.weights.table import EMBEDDING_KEY, OUTPUT_KEY, Weight
+from vlmkit.weights.table import EMBEDDING_KEY, OUTPUT_KEY, Weight, four_bit_bytes
 
 GRADIENT_BYTES = 4
 _MOMENT_BYTES = 8
@@ -41,13 +42,9 @@ class State(NamedTuple):
     optimizer: float = 0
 
 
-def weight_bytes(job: Job) -> int:
-    return 4 if job.config.train.precision == "fp32" else 2
-
-
 def _optimizer_bytes(job: Job) -> int:
-    """In fp32 a parameter is its own master."""
-    return _MOMENT_BYTES + _MASTER_BYTES * (job.config.train.precision != "fp32")
+    """In fp32 a parameter is its own master, unless that lies on the host."""
+    return _MOMENT_BYTES + _MASTER_BYTES * (job.config.train.precision != "fp32" or job.config.optim.offload)
 
 
 def slices(holder: Holder, layout: Layout) -> int:
@@ -134,7 +131,7 @@ def _stage_state(job: Job, layout: Layout, stage: int, chunks: list[list[Weight]
     overlaps = job.config.parallel.overlap and layout.dp * layout.cp > 1
     limit = max(_LEAST_BUCKET, _BUCKET_PER_RANK * layout.dp) if overlaps and stage == 0 else math.inf
     is_shared = job.architecture.decoder.tied and len(layout.stage_layers) > 1
-    frozen = buffered = 0
+    frozen = buffered = packed = 0
     updated = [0] * layout.ranks_per_stage
     for weights in chunks:
         buffers: dict[Holder, list[tuple[int, bool]]] = defaultdict(list)
@@ -146,6 +143,9 @@ def _stage_state(job: Job, layout: Layout, stage: int, chunks: list[list[Weight]
             if is_trained(job, weight.key):
                 alone = is_shared and weight.key == EMBEDDING_KEY
                 buffers["expert" if apart and holder == "expert" else "whole"].append((entries, alone))
+            elif weight.key in job.quantized:
+                experts = layout.ep if holder == "expert" else 1
+                packed += four_bit_bytes(weight, slices(holder, layout) // experts, experts)
             else:
                 frozen += entries
         for holder, parameters in buffers.items():
@@ -155,7 +155,9 @@ def _stage_state(job: Job, layout: Layout, stage: int, chunks: list[list[Weight]
             stride = layout.ranks_per_stage // ranks
             updated = [count + length // ranks - padding[rank // stride] for rank, count in enumerate(updated)]
     return State(
-        (frozen + buffered) * weight_bytes(job), buffered * GRADIENT_BYTES, max(updated) * _optimizer_bytes(job)
+        (frozen + buffered) * weight_bytes(job) + packed,
+        buffered * GRADIENT_BYTES,
+        max(updated) * _optimizer_bytes(job),
     )
 
 
@@ -251,8 +253,9 @@ class Activations:
         mixer, mlp = (sublayer.held(products, sizes) for sublayer, products in layer.with_products(use.products))
         mixer = mixer._replace(saved=mixer.saved + layer.kept_between(use.products, sizes))
         stream, working = sizes.stream, max(mixer.working - mlp.saved, mlp.working) + self._weight_gradient(use, sizes)
+        working += (dense := self._dequantized(use, sizes))
         if not use.backward:
-            return Held(0, 2 * stream + max(mixer.working, mlp.working))
+            return Held(0, 2 * stream + max(mixer.working, mlp.working) + dense)
         if self.recompute == "full":
             return Held(stream, mixer.saved + mlp.saved + stream + working)
         if self.recompute == "selective":
@@ -260,6 +263,14 @@ class Activations:
             is_apart = sizes.under_te and (self.job.adapters or isinstance(layer.mlp, Experts))
             return Held(mixer.saved + stream * (2 if is_apart else 1), stream + mlp.saved + working)
         return Held(mixer.saved + stream + mlp.saved, working)
+
+    def _dequantized(self, use: BlockUse, sizes: TensorSizes) -> float:
+        """The largest of the layer's weights in 4 bits, while a product needs it in full."""
+        experts = self.layout.ep * self.layout.etp
+        entries = (
+            each.matrices * each.inputs * each.outputs / (experts if each.routes else sizes.tp) for each in use.products
+        )
+        return max(entries) * self._size if self.job.quantized else 0
 
     def _weight_gradient(self, use: BlockUse, sizes: TensorSizes) -> float:
         """The largest that a product makes before it is added into the buffer."""

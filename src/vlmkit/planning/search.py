@@ -16,7 +16,7 @@ from vlmkit.planning.work import heaviest_work
 
 DEGREES = ("tp", "sp", "pp", "vpp", "pp_layers", "cp", "ep", "etp", "encoder_pp", "encoder_tp")
 RECOMPUTE = "train.recompute"
-_RECOMPUTES = ("none", "selective", "full")
+RECOMPUTES = ("none", "selective", "full")
 _INTERLEAVINGS = (1, 2, 4)
 _LEAST_CHUNK = 3  # Layers, on average, where stages are interleaved.
 _MOST_STAGES = 16
@@ -73,7 +73,7 @@ def worth_typing(keys: Mapping[str, Any], *bases: Config) -> list[str]:
 class Search:
     def __init__(self, planner: Planner, fixed: Fixed) -> None:
         self.planner, self.fixed, self.architecture = planner, fixed, planner.job.architecture
-        self._recomputes: tuple[str, ...] = (fixed[RECOMPUTE],) if RECOMPUTE in fixed else _RECOMPUTES
+        self._recomputes: tuple[str, ...] = (fixed[RECOMPUTE],) if RECOMPUTE in fixed else RECOMPUTES
         self._allows = functools.cache(self._model_allows)
 
     def best(self, ranks: int, count: int) -> list[Estimate]:

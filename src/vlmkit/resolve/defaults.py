@@ -66,7 +66,7 @@ def recall_choices(config: Config, recorded: Config, with_media: bool) -> Config
 
 
 def choose_for_model(config: Config, architecture: Architecture) -> Config:
-    method, sources = config.peft.method, part_sources(config.model)
+    method, sources = "none" if config.peft.method == "none" else "lora", part_sources(config.model)
     rate = min(_HIGHEST_RATE[method], _RATE_TIMES_WIDTH[method] / architecture.decoder.hidden)
     rate *= keys.rate_factor if (keys := objective_keys(config)) else 1
     context = ((config.model.architecture or {}).get("text_config") or {}).get("max_position_embeddings")

@@ -80,6 +80,8 @@ def _of_machine(job: Job) -> Iterator[tuple[str, str]]:
         yield "train.pool_towers", "only supervised tuning pools its towers"
     if config.train.pool_towers is True and tower_pool(config, job.architecture, layout) == 1:
         yield "train.pool_towers", "no data-parallel ranks of one node can split the tower's heads in this layout"
+    if config.launcher.accelerator == "cpu":
+        yield "optim.offload", "on CPU all memory is the host's"
     if not config.train.cache_features:
         yield "train.feature_cache_gb", "train.cache_features is false"
     for name in ("options", "dir", "python"):  # With a host, the command has gone there and runs without one.

@@ -15,6 +15,7 @@ from vlmkit.config.overrides import split_word
 from vlmkit.config.schema import Config, LauncherConfig, ModelConfig, ParallelConfig
 from vlmkit.job.job import Job, Task
 from vlmkit.job.sources import ModelSource, checked_source, is_hub_id, local_folder
+from vlmkit.planning.memory import exact_state
 from vlmkit.resolve.architecture import with_architecture
 from vlmkit.resolve.data import checked_data
 from vlmkit.resolve.defaults import MEDIA_KEYS
@@ -123,7 +124,7 @@ def _check_fit(job: Job, source: str) -> None:
     launcher, precision = job.config.launcher, job.config.train.precision
     gpu = visible_gpus()[0] if launcher.accelerator == "cuda" else None
     memory, where = (gpu.memory, f"the {gpu.name}") if gpu else (host_memory(), "this machine")
-    needed = sum(weight.size for weight in job.weights.values()) * (4 if precision == "fp32" else 2)
+    needed = exact_state(job, job.layout)[0].parameters
     if not launcher.check_fit or needed <= _USABLE_SHARE * memory:
         return
     advice = "Use a larger device, or `vlmkit eval eval.generate=true` or a serving engine on several"

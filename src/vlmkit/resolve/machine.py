@@ -8,6 +8,7 @@ from vlmkit.base.hardware import allocation, visible_gpus
 from vlmkit.config.keys import with_keys
 from vlmkit.config.schema import KEYS_OF_KIND, Config, LauncherConfig
 from vlmkit.models.architecture import Architecture
+from vlmkit.planning.devices import device_of
 from vlmkit.planning.layout import fewest_ranks
 
 _GPU_WORKERS = 4
@@ -28,9 +29,9 @@ def on_machine(config: Config, architecture: Architecture) -> Config:
         if config.launcher.accelerator == "cuda":
             devices = max(len(visible_gpus()), devices)
     elif launcher.accelerator != "auto":
-        config = _for_accelerator(config, launcher.accelerator)
+        config = _for_accelerator(config, launcher.accelerator, device_of(config, elsewhere=True).has_bf16)
     elif as_sized:  # A rehearsal takes what its nodes turn out to have.
-        config = _for_accelerator(config, "cuda")
+        config = _for_accelerator(config, "cuda", device_of(config, elsewhere=True).has_bf16)
     if as_sized and (config.sized_for.devices % devices == 0 or devices > _MOST_GPUS_PER_NODE):
         devices = config.sized_for.devices
     config = with_keys(config, {"launcher.nodes": nodes, "launcher.devices": launcher.devices or devices})
@@ -60,7 +61,7 @@ def on_cluster(config: Config, architecture: Architecture) -> Config:
             devices = sized.devices
         nodes = ranks // devices
     config = with_keys(config, {"launcher.nodes": nodes or sized.nodes, "launcher.devices": devices or sized.devices})
-    config = _for_accelerator(config, "cuda")
+    config = _for_accelerator(config, "cuda", device_of(config, elsewhere=True).has_bf16)
     _check_nodes(config, fewest)
     return config
 
@@ -81,10 +82,11 @@ def with_accelerator(config: Config) -> Config:
     asked = config.launcher.accelerator
     if asked == "cuda" and not visible_gpus():
         raise InputError("launcher.accelerator=cuda, but nvidia-smi shows no GPU; use auto or cpu")
-    return _for_accelerator(config, "cuda" if asked != "cpu" and visible_gpus() else "cpu")
+    accelerator = "cuda" if asked != "cpu" and visible_gpus() else "cpu"
+    return _for_accelerator(config, accelerator, all(gpu.has_bf16 for gpu in visible_gpus()))
 
 
-def _for_accelerator(config: Config, accelerator: str) -> Config:
+def _for_accelerator(config: Config, accelerator: str, has_bf16: bool) -> Config:
     on_gpu, workers = accelerator == "cuda", config.data.workers
     if not on_gpu and (config.model.backend == "te" or config.train.precision == "fp8"):
         asked, other = (
@@ -93,7 +95,10 @@ def _for_accelerator(config: Config, accelerator: str) -> Config:
         raise InputError(f"{asked} needs Transformer Engine on an NVIDIA GPU, and this run is on CPU; use {other}")
     if workers is None:  # On CPU, workers would take their cores from the model.
         workers = _GPU_WORKERS if on_gpu else 0
-    keys = {"train.precision": config.train.precision or ("bf16" if on_gpu else "fp32"), "data.workers": workers}
+    keys = {
+        "train.precision": config.train.precision or ("bf16" if on_gpu and has_bf16 else "fp32"),
+        "data.workers": workers,
+    }
     return with_keys(config, keys | {"launcher.accelerator": accelerator})
 
 

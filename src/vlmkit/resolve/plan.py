@@ -21,6 +21,7 @@ from vlmkit.resolve.fit import CHOSEN, fixed_keys, leaves_layout_open
 from vlmkit.resolve.idle_keys import idle_keys
 from vlmkit.resolve.machine import is_elsewhere
 from vlmkit.resolve.settle import Measure, job_for
+from vlmkit.resolve.ways import ways_to_fit
 
 _LAYOUTS_SHOWN = 5
 _LESS_TRAINING: dict[str, dict[str, Any]] = {
@@ -68,6 +69,7 @@ def plan(words: Sequence[str], measure: Measure = lambda job: None) -> dict[str,
         },
         "checkpoint_bytes": checkpoint_bytes(job),
         "fixed": as_words(fixed),
+        "ways": [] if estimate.fits else [way._asdict() for way in ways_to_fit(job, device)],
         "layouts": [_described(each, planner, typed) for each in best],
         "fewest": [] if best or estimate.fits or device.is_cpu else _fewest(search, typed),
     }

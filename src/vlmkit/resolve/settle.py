@@ -9,9 +9,10 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
-from vlmkit.base.errors import InputError
+from vlmkit.base.errors import NO_QUANTIZER, InputError
 from vlmkit.base.hardware import allocation
 from vlmkit.config.compose import Command, compose
 from vlmkit.config.keys import with_keys
@@ -49,6 +50,7 @@ def resolve(
     notes: list[str] = []
     settled = functools.partial(job_for, command, task, say=notes.append)
     job, sizes = settled(), None
+    _check_quantizer(job)
     # Reading the data takes a download and a while, so a job that no data would let fit is refused first.
     needs_sizes = job.awaits_data or _may_be_overestimated(job)
     if needs_sizes and not fit.shortfall(job_for(command.typing({"plan.row_tokens": 1}), task)):
@@ -71,6 +73,13 @@ def settle(
     settled = functools.partial(job_for, command, task, for_plan=for_plan)
     job = settled()
     return settled(sizes=measure(job)) if measure and job.awaits_data else job
+
+
+def _check_quantizer(job: Job) -> None:
+    """A container, or another interpreter, may have what this one lacks."""
+    launcher = job.config.launcher
+    if job.quantized and not (launcher.container or launcher.python or launcher.setup or find_spec("bitsandbytes")):
+        raise InputError(NO_QUANTIZER)
 
 
 def _may_be_overestimated(job: Job) -> bool:
@@ -168,6 +177,17 @@ def second_job(job: Job) -> Job:
 
 
 def _with_second(job: Job) -> Job:
+    if (
+        job.quantized
+        and keeps_second_model(job)
+        and (keys := objective_keys(job.config))
+        and keys.source_key == "reference"
+        and not keys.source
+    ):
+        raise InputError(
+            "under peft=qlora, objective.beta takes the model with its adapters off as the reference, so nothing else "
+            "may train; drop peft.modules_to_save, or name an objective.reference"
+        )
     return replace(job, second=second_job(job)) if keeps_second_model(job) else job
 
 
@@ -248,6 +268,8 @@ def _check_together(config: Config, architecture: Architecture) -> None:
         raise InputError("optim.eps=0 divides by zero wherever a gradient is zero; use, for example, 1e-8")
     if optim.warmup > 1 and optim.warmup % 1:
         raise InputError(f"optim.warmup={optim.warmup} must be a share below 1, or a whole number of steps")
+    if config.peft.method == "qlora" and (model.backend == "te" or config.train.precision == "fp8"):
+        raise InputError("peft=qlora has linears of its own; use model.backend=torch, and bf16")
     if config.train.precision == "fp8" and model.backend == "torch":
         raise InputError("train.precision=fp8 needs model.backend=te")
     if model.capacity_factor and not experts:

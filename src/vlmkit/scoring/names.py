@@ -1,7 +1,7 @@
 """The figures that a config asks for, and which way is better for each."""
 
 from vlmkit.base.errors import InputError, alternatives, suggestion
-from vlmkit.config.objectives import objective_keys
+from vlmkit.config.objectives import method_of, objective_keys
 from vlmkit.config.schema import Config, EvalConfig
 
 BUILT_IN = (
@@ -37,7 +37,8 @@ def lower_is_better(config: EvalConfig) -> list[str]:
 
 def best_figure(config: Config) -> tuple[str, int]:
     """Return the figure that `best` goes by, and the sign that makes its best value the least."""
-    name = (config.checkpoint.best_by or "loss").removeprefix("val_")
+    usual = "reward" if method_of(config) == "grpo" else "loss"  # Its loss is near zero for any model.
+    name = (config.checkpoint.best_by or usual).removeprefix("val_")
     return name, 1 if name in lower_is_better(config.eval) else -1
 
 

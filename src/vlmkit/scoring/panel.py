@@ -78,8 +78,13 @@ def scorer_columns(answers: Sequence[Answered], names: Sequence[str]) -> dict[st
     return columns | {"prompts": [each.prompt for each in answers]}
 
 
-def outcomes(scorer: Scorer, columns: dict[str, list[Any]], sources: Sequence[str]) -> Sequence[float | str | None]:
-    """Return each one's score, or what went wrong. After a fault they are tried alone, to find who caused it."""
+def outcomes(
+    scorer: Scorer, columns: dict[str, list[Any]], sources: Sequence[str], together: bool = False
+) -> Sequence[float | str | None]:
+    """Return each one's score, or what went wrong. After a fault they are tried alone, to find who caused it.
+
+    What they score alone stands, unless they must be scored `together`.
+    """
     try:
         return _checked(scorer(**copy.deepcopy(columns)), len(sources))
     except _WrongShape as error:
@@ -87,9 +92,11 @@ def outcomes(scorer: Scorer, columns: dict[str, list[Any]], sources: Sequence[st
     except (Exception, SystemExit) as error:
         if len(sources) > 1:
             alone = ({name: [values[place]] for name, values in columns.items()} for place in range(len(sources)))
-            return [outcomes(scorer, own, [source])[0] for own, source in zip(alone, sources, strict=True)]
+            found = [outcomes(scorer, own, [source])[0] for own, source in zip(alone, sources, strict=True)]
+            if not together or any(isinstance(each, str) for each in found):
+                return found
         log.warning("a scorer failed on %s", sources[0], exc_info=True)
-        return [f"raised {type(error).__name__}: {one_line(error)}"]
+        return [f"raised {type(error).__name__}: {one_line(error)}"] * len(sources)
 
 
 def _checked(returned: Any, count: int) -> list[float | str | None]:

@@ -67,8 +67,9 @@ class Rewards:
     def _values(self, target: str, answers: Sequence[Answered], columns: dict[str, list[Any]]) -> Sequence[object]:
         if isinstance(scorer := self._scorers[target], BuiltIn):
             scores = (figures_of(target, scorer, each)[target] for each in answers)
-            return [-score if score and target == "cer" else score for score in scores]
-        found = outcomes(scorer, columns, [each.source for each in answers])
+            # A cut answer's cer is 1, and must not beat one that ends.
+            return [-min(score, 1.0) if score and target == "cer" else score for score in scores]
+        found = outcomes(scorer, columns, [each.source for each in answers], together=True)
         for each, outcome in zip(answers, found, strict=True):
             if isinstance(outcome, str):
                 advice = (

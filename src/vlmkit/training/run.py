@@ -23,7 +23,7 @@ from vlmkit.engine.ranks import check_same_data, check_shared, connected, newest
 from vlmkit.engine.starting_weights import BaseWeights
 from vlmkit.engine.steps import StepFunctions, build_objective
 from vlmkit.job.job import Job, check_same, training_identity
-from vlmkit.objectives.second_model import check_second_model
+from vlmkit.objectives.second_model import about_second_model, check_second_model
 from vlmkit.runs.checkpoint_files import set_aside
 from vlmkit.runs.run import Run
 from vlmkit.scoring.names import scorer_targets
@@ -85,8 +85,9 @@ def _train(
     identity, step = training_identity(job) | data.identity(), newest_sound_step(run, console.say)
     check_same_data(data.identity())
     check_second_model(job, data.encoder)
-    if job.second and job.config.second_model:
-        identity["objective (the second model's files)"] = BaseWeights(job.second).sizes()
+    if job.second:
+        with about_second_model(job):
+            identity["objective (the second model's files)"] = BaseWeights(job.second).checksums()
     checkpoint = run.checkpoint(step) if step else None
     if checkpoint:
         check_same(checkpoint, identity, prefix=("model.", "peft.", "data.", *identity))

@@ -29,6 +29,7 @@ def measure_transformers(job: Job, model: Any = None) -> Measurement:
     samples = [cook_record(reader[number]) for row in rows for number in row]
     labels = [torch.from_numpy(data.encoder.encode_sample(sample).labels) for sample in samples]
     model = model or load_oracle(Path(str(job.config.model.pretrained)))
+    _round_to_four_bits(model, job)
     matrices = _merge_adapters(model, job)
     loss = _accumulate(model, data.encoder.processor, zip(samples, labels, strict=True))
     gradients = _published_gradients(model, job, matrices)
@@ -96,6 +97,22 @@ def _adapted(model: Any, job: Job, adapter: Adapter, gradient: bool = False) -> 
         return _published(model, job, base, base.published[adapter.piece], gradient)
     stack = _published(model, job, base, base.published[0], gradient)
     return (stack.mT if base.is_transposed else stack).split(adapter.b.shape[1], dim=1)[adapter.piece]
+
+
+def _round_to_four_bits(model: Any, job: Job) -> None:
+    """By the library's own two calls, on each published matrix and each expert's, on the job's kind of device."""
+    device = local_device(job.config.launcher.accelerator)
+    for weight in job.quantized.values():
+        from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+        for tensor in (_published(model, job, weight, name) for name in weight.published):
+            stack = tensor.mT if weight.is_transposed else tensor if tensor.ndim == 3 else tensor[None]
+            for matrix in stack:
+                matrix.copy_(
+                    dequantize_4bit(
+                        *quantize_4bit(matrix.to(device).contiguous(), quant_type="nf4", compress_statistics=True)
+                    )
+                )
 
 
 def _merge_adapters(model: Any, job: Job) -> dict[str, torch.Tensor]:

@@ -42,7 +42,10 @@ class JoinedWeights(StoredWeights):
     def load_into(self, parameters: "Iterable[Placed]") -> None:
         shares: dict[StoredWeights, list[Placed]] = {}
         for placed in parameters:
-            shares.setdefault(self._homes[placed.key], []).append(placed)
+            if four_bit := vars(placed.local).get("four_bit"):
+                four_bit.load(self.read(placed.key))
+            else:
+                shares.setdefault(self._homes[placed.key], []).append(placed)
         for home, share in shares.items():
             home.load_into(share)
 

@@ -18,6 +18,7 @@ MLP_ROLES = ("router", "fc1", "fc2")
 INPUT_SPLIT_ROLES = ("proj", "fc2")  # Tensor ranks divide the inputs of these, and the outputs of the others.
 EMBEDDING_KEY = "language_model.embedding.word_embeddings.weight"
 OUTPUT_KEY = "language_model.output_layer.weight"
+BLOCK, SCALE_BLOCK = 64, 256  # In 4 bits: the entries that share a scale, and the scales that share one of theirs.
 _ADAPTED_ROLES = ("qkv", "q", "kv", "proj", "fc1", "fc2", "layer_input", "projector")
 
 
@@ -154,6 +155,20 @@ def pieces(weight: Weight) -> dict[str, int]:
         case Interleaved(sections=sections):
             shares = list(map(sum, sections))
     return {module: outputs * share // sum(shares) for module, share in zip(modules, shares, strict=True)}
+
+
+def held_blocks(inputs: int, own: int) -> int:
+    """In 4 bits: the blocks of a row that each rank keeps, to have its `own` of the `inputs` among them."""
+    return max(-(-(start + own) // BLOCK) - start // BLOCK for start in range(0, inputs, own))
+
+
+def four_bit_bytes(weight: Weight, slices: int = 1, expert_ranks: int = 1) -> int:
+    """What one of the tensor ranks holds, of one of the expert ranks' matrices."""
+    matrices, (rows, inputs) = math.prod(weight.shape[:-2]) // expert_ranks, weight.shape[-2:]
+    own_rows, own_inputs = (rows, inputs // slices) if splits_inputs(weight) else (rows // slices, inputs)
+    parts = [rows] if weight.split == "expert" else pieces(weight).values()
+    scales = sum(-(-each * inputs // (BLOCK * SCALE_BLOCK)) * (SCALE_BLOCK + 4) + 4 for each in parts)
+    return matrices * (own_rows * (held_blocks(inputs, own_inputs) * BLOCK // 2 + 4) + scales)
 
 
 def possible_adapters(base: Weight, rank: int) -> Iterator[Adapter]:

@@ -76,6 +76,9 @@ def _memory(facts: dict[str, Any]) -> Iterator[str]:
 
 def _advice(facts: dict[str, Any]) -> Iterator[str]:
     fixed = f" with {shlex.join(facts['fixed'])}" * bool(facts["fixed"])
+    from vlmkit.resolve.ways import Way, way_lines
+
+    yield from way_lines([Way(**each) for each in facts["ways"]])
     if facts["layouts"]:
         yield f"The fastest layouts that fit{fixed}. Times are estimates, to rank them by:"
         yield f"{'step':>10}{'peak':>11}  overrides"
@@ -89,5 +92,5 @@ def _advice(facts: dict[str, Any]) -> Iterator[str]:
             yield f"{'devices':>10}{'peak':>11}  overrides"
             for each in facts["fewest"]:
                 yield f"{each['devices']:>10,}{_size(each['peak_bytes']):>11}  {shlex.join(each['overrides'])}"
-        else:
+        elif not facts["ways"]:
             yield "Check the plan.* keys, lower data.seq_length or train.micro_batch, or train less, as with peft=lora."

@@ -86,6 +86,8 @@ def parse(record: Record, media_root: str, data: DataConfig, wanted: Wanted = CH
         raise SampleError(f"{quoted(raw.fields)} is not a JSON object; a sample looks like {_EXAMPLE}")
     if wanted.kind == "pairs":
         chosen, rejected = (_parsed(record, media_root, *side, _SIDE) for side in sides(raw, data))
+        if chosen.format.startswith("captions"):
+            raise SampleError("has two answers but no question; add one, or set data.question_key or data.prompt")
         return Parsed(as_pair(chosen.sample, rejected.sample), f"pairs of {chosen.format}", chosen.unread_keys)
     parsed = _parsed(record, media_root, raw, data, wanted)
     turns = parsed.sample.turns
