@@ -7,3 +7,6 @@ CPU, llama4, transformers: {batch: 2, attention: eager}
 CPU, llama4, ms-swift: {batch: 2, attention: eager}
 CPU, mllama, transformers: {batch: 1, attention: sdpa}
 CPU, mllama, ms-swift: {batch: 1, attention: sdpa}
+CPU, qwen3_vl:dpo, TRL: {batch: 1}
+CPU, qwen3_vl:grpo, TRL: {batch: 2}
+CPU, qwen3_vl:distill, TRL: {batch: 8}
