@@ -14,6 +14,7 @@ from tests.support.generation import their_tokens
 from tests.support.measuring import KINDS, MOE, fine_tune, on_grid
 from tests.support.ranks import run_alone
 from tests.support.samples import chat, noise_image, write_video
+from vlmkit.config.objectives import Wanted
 from vlmkit.data.encoding import task_encoder as encoding
 from vlmkit.data.readers.containers.json_files import JsonRecord
 from vlmkit.data.readers.formats import parse
@@ -216,7 +217,9 @@ def test_each_layout_generates_the_same_while_ranks_finish_early_or_have_no_prom
     def answer(grid):
         encoder, own, requests = task_encoder(job), shares[grid.decoder.dp.rank()], []
         for number in own:
-            sample = parse(JsonRecord("", 1, 0, 0, json.dumps(prompts[number])), "", job.config.data, False).sample
+            sample = parse(
+                JsonRecord("", 1, 0, 0, json.dumps(prompts[number])), "", job.config.data, Wanted(needs_answer=False)
+            ).sample
             requests.append(Completion(encoder.encode_prompt(sample, len(sample.turns)), limits[number]))
         chunks = build_chunks(job, grid, starting_weights(job))
         assert set(Generator(chunks, encoder, encoder.end_ids).finished(requests, slots=2)) == set(requests)

@@ -16,6 +16,7 @@ from vlmkit.base.process import changed
 from vlmkit.data.batch import PackedBatch
 from vlmkit.data.loader import StepBatch
 from vlmkit.engine.features import ImageFeatures
+from vlmkit.engine.four_bit import hold_in_four_bits, matrices_on_meta
 from vlmkit.engine.inputs import parameter_dtype
 from vlmkit.engine.optimizer import ShardedAdamW
 from vlmkit.engine.starting_weights import Fill
@@ -24,7 +25,6 @@ from vlmkit.job.job import Job
 from vlmkit.models.vision_language import CrossAttendingModel, VisionLanguageModel
 from vlmkit.nn.backend import BuildOptions, load_backend
 from vlmkit.nn.builders import decoder_config
-from vlmkit.nn.four_bit import hold_in_four_bits, matrices_on_meta
 from vlmkit.nn.fusion import fusing
 from vlmkit.nn.layers import trains
 from vlmkit.nn.lora import adapter_parameters, add_adapters

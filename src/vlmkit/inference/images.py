@@ -26,7 +26,7 @@ class PromptImages:
 
     def __init__(self, model: VisionLanguageModel, encoder: ChatTaskEncoder, store: FeatureStore | None) -> None:
         self._model, self._encoder, self._store = model, encoder, store
-        self._projects_later = trains(model.projector) and not trains(model.vision_model)
+        self._projects_later = model.pre_process and trains(model.projector) and not trains(model.vision_model)
         self._kept: OrderedDict[str, torch.Tensor] = OrderedDict()
         self._bytes = 0
 

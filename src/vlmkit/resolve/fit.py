@@ -145,7 +145,7 @@ def check_fit(job: Job, words: Sequence[str], settle: Callable[[Sequence[str]], 
     if not job.config.has_recipe:
         lighter = [("peft=lora",), ("peft=lora", "train.precision=bf16"), *lighter]
     if ways := [way for way in _ways(job, words, settle) if fits(way.overrides)]:
-        lack, lighter = "\n".join([lack, *way_lines(ways)]), []
+        lack = "\n".join([lack, *way_lines(ways)])
     options = [next(filter(fits, choices), None) for choices in (rehearsals, lighter)]
     commands = [f"  {shlex.join(['vlmkit', job.task, *words, *extra])}" for extra in options if extra]
     cluster = job.config.sized_for
