@@ -7,7 +7,7 @@ import torch
 from transformers import AutoProcessor
 
 from tests.support.checkpoints import FAMILIES
-from tests.support.commands import metrics, train_on_ranks, vlmkit
+from tests.support.commands import make_job, metrics, train_on_ranks, vlmkit
 from tests.support.exports import export, json_in, tensors_in, their_chats, their_inputs, their_loss, their_model, tiny
 from tests.support.marks import rarely
 from tests.support.measuring import fine_tune
@@ -47,8 +47,9 @@ def test_transformers_gives_the_runs_own_validation_loss(kind, layout, checkpoin
     found, expected = their_loss("out", chats), metrics("run")[-1]["val_loss"]
     print(f"relative difference {abs(found / expected - 1):.1e}")
     assert found == pytest.approx(expected, rel=1e-5)
-    before = tensors_in(checkpoint(kind))
-    assert sum(torch.equal(tensor, before[name]) for name, tensor in tensors_in("out").items()) < len(before) / 10
+    job, before, after = make_job(*words), tensors_in(checkpoint(kind)), tensors_in("out")
+    trained = [name for key, weight in job.weights.items() if key not in job.frozen for name in weight.published]
+    assert sum(torch.equal(after[name], before[name]) for name in trained) < len(trained) / 10
 
 
 @pytest.mark.parametrize("recipe", ["mllama_11b", *map(rarely, ("llama4_omni_8b", "qwen3_vl_30b_a3b", "qwen3_vl_2b"))])

@@ -165,7 +165,8 @@ def test_the_llava_export_has_our_logits_loss_gradients_and_greedy_tokens(tower,
     assert_equal(measured(*words, steps=1), on_grid(job, lambda grid: oracle.measure_transformers(job))[0])
 
     prompts, tokenizer = write_prompts(tmp_path), hf.AutoTokenizer.from_pretrained("out")
-    outcome = vlmkit("generate", "run", "--input", write_jsonl(tmp_path / "p.jsonl", prompts), "--max-new-tokens", 6)
+    asked = write_jsonl(tmp_path / "p.jsonl", prompts)
+    outcome = vlmkit("generate", "run", "--input", asked, "--max-new-tokens", 6, "--special-tokens")
     assert outcome.status == 0, outcome
     answers = [json.loads(line)["answer"] for line in outcome.out.splitlines()]
     assert answers == [tokenizer.decode(tokens) for tokens in their_tokens(Path("out"), prompts, 6)]

@@ -1,4 +1,4 @@
-"""Export a run, and ask transformers about the result with none of our code."""
+"""Export a run, and ask transformers about the result."""
 
 import json
 from pathlib import Path
@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from tests.support.commands import vlmkit
+from vlmkit.verification.oracle import chat_text
 
 
 def export(*words):
@@ -52,7 +53,11 @@ def their_chats(path):
 
 
 def their_inputs(processor, messages, images, **options):
-    text = processor.apply_chat_template(messages, tokenize=False, **options)
+    text = (
+        processor.apply_chat_template(messages, tokenize=False, **options)
+        if options
+        else chat_text(processor, messages)
+    )
     inputs = processor(text=[text], images=images or None, add_special_tokens=False, return_tensors="pt")
     return inputs.to(torch.float32)
 
@@ -71,12 +76,13 @@ def their_loss(folder, chats):
     for messages, images in their_chats(chats):
         inputs = their_inputs(processor, messages, images)
         ids, logits = inputs["input_ids"][0], model(**inputs, use_cache=False).logits[0]
-        whole = processor.apply_chat_template(messages, tokenize=False)
+        whole = chat_text(processor, messages)
         for turn in range(1, len(messages), 2):
             asked = processor.apply_chat_template(messages[:turn], tokenize=False, add_generation_prompt=True)
             # What follows the header is counted from the end, as a template may begin otherwise with a later image.
             header = asked.removeprefix(processor.apply_chat_template(messages[:turn], tokenize=False))
-            rest = header.join(whole.split(header)[1 + turn // 2 :])
+            header, mark, thought = header.partition("<|channel>")  # Gemma's last answer is asked with an empty one.
+            rest = header.join(whole.split(header)[1 + turn // 2 :]).removeprefix(mark + thought)
             later = images[len(images) - sum(p["type"] == "image" for m in messages[turn:] for p in m["content"]) :]
             tail = processor(text=[rest], images=later or None, add_special_tokens=False)["input_ids"][0]
             start = len(ids) - sum(int(id_) != processor.tokenizer.bos_token_id for id_ in tail)  # mllama's adds one.

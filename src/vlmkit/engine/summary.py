@@ -119,7 +119,7 @@ def outlook(job: Job, data: ChatData, step: int) -> list[tuple[str, str]]:
     config, steps, batch = job.config, data.total_steps, job.config.train.global_batch
     plural = "s" if batch > 1 else ""
     rows = f"row{plural} of up to {config.data.seq_length:,} tokens" if config.data.pack else f"sample{plural}"
-    lines = [("Run", f"{steps:,} steps of {batch} {rows}, in {shown(job.run.path)}")]
+    lines = [("Run", f"{counted(steps, 'step')} of {batch} {rows}, in {shown(job.run.path)}")]
     if config.scale == "tiny":
         return lines
     if config.chosen:

@@ -1,6 +1,6 @@
 """The first step's loss and gradients from transformers, one sample at a time, through its own processor."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -101,18 +101,21 @@ def _adapted(model: Any, job: Job, adapter: Adapter, gradient: bool = False) -> 
 
 def _round_to_four_bits(model: Any, job: Job) -> None:
     """By the library's own two calls, on each published matrix and each expert's, on the job's kind of device."""
-    device = local_device(job.config.launcher.accelerator)
-    for weight in job.quantized.values():
-        from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+    if not job.quantized:
+        return
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
-        for tensor in (_published(model, job, weight, name) for name in weight.published):
-            stack = tensor.mT if weight.is_transposed else tensor if tensor.ndim == 3 else tensor[None]
-            for matrix in stack:
-                matrix.copy_(
-                    dequantize_4bit(
-                        *quantize_4bit(matrix.to(device).contiguous(), quant_type="nf4", compress_statistics=True)
-                    )
-                )
+    device = local_device(job.config.launcher.accelerator)
+    stored = model if model.dtype == torch.float32 else load_oracle(Path(str(job.config.model.pretrained)))
+
+    def matrices(of: Any) -> Iterator[torch.Tensor]:
+        for weight in job.quantized.values():
+            for tensor in (_published(of, job, weight, name) for name in weight.published):
+                yield from tensor.mT if weight.is_transposed else tensor if tensor.ndim == 3 else [tensor]
+
+    for matrix, exact in zip(matrices(model), matrices(stored), strict=True):
+        codes, state = quantize_4bit(exact.to(device).contiguous(), quant_type="nf4", compress_statistics=True)
+        matrix.copy_(dequantize_4bit(codes, state))
 
 
 def _merge_adapters(model: Any, job: Job) -> dict[str, torch.Tensor]:
@@ -133,7 +136,7 @@ def _published_gradients(model: Any, job: Job, matrices: Mapping[str, torch.Tens
     trained = (weight for key, weight in job.architecture.weights.items() if key not in job.frozen)
     gradients = {name: _published(model, job, weight, name, True) for weight in trained for name in weight.published}
     for adapter in job.adapters:
-        whole = _adapted(model, job, adapter, gradient=True) * job.config.peft.alpha / job.config.peft.rank
+        whole = _adapted(model, job, adapter, gradient=True).float() * job.config.peft.alpha / job.config.peft.rank
         gradients[adapter.a.published[0]] = matrices[adapter.b.key].mT @ whole
         gradients[adapter.b.published[0]] = whole @ matrices[adapter.a.key].mT
     return {name: gradient.float().unsqueeze(0) for name, gradient in gradients.items()}
