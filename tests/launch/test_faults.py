@@ -11,11 +11,11 @@ import psutil
 import pytest
 
 from tests.support.commands import metrics, train_on_ranks
+from tests.support.ranks import free_port
 from tests.support.runs import (
     Started,
     as_rank,
     assert_same_tensors,
-    free_port,
     lines_of,
     saved_steps,
     saved_tensors,

@@ -7,7 +7,8 @@ import pytest
 import torch.distributed as dist
 
 from tests.support.commands import vlmkit
-from tests.support.runs import as_rank, assert_follows, free_port, lines_of, short_run, write_samples
+from tests.support.ranks import free_port
+from tests.support.runs import as_rank, assert_follows, lines_of, short_run, write_samples
 from vlmkit.base.process import heartbeat
 from vlmkit.engine.engine import Engine
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from tests.support.commands import vlmkit
+from tests.support.ranks import free_port
 from tests.support.runs import (
     HOSTILE,
     Started,
     assert_follows,
-    free_port,
     lines_of,
     saved_steps,
     short_run,

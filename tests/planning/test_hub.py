@@ -17,8 +17,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.checkpoints import make_checkpoint
 from tests.support.commands import step_metrics, vlmkit
 from tests.support.hub import TOKEN, mock_hub, point_at, use_cache
-from tests.support.ranks import run_alone, run_ranks
-from tests.support.runs import free_port
+from tests.support.ranks import free_port, run_alone, run_ranks
 from vlmkit.job.job import Task
 from vlmkit.launch.start import prepare
 from vlmkit.runs.checkpoint_files import _state_checksum

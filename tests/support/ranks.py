@@ -1,8 +1,10 @@
 """Real ranks, forked from the test process, which has already paid for the imports."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
+import secrets
 import socket
 import sys
 import tempfile
@@ -14,11 +16,17 @@ from pathlib import Path
 import pytest
 
 
+def free_port():
+    """From below the range that the system hands out, where no other rank's connection can take it meanwhile."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", 10_000 + secrets.randbelow(10_000)))
+            return probe.getsockname()[1]
+
+
 def run_ranks(world, function, seconds=300):
     """Call `function()` on each rank with torchrun's variables set, and return the results by rank."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     with tempfile.TemporaryDirectory() as name:
         folder, context = Path(name), multiprocessing.get_context("fork")
         ranks = [context.Process(target=_rank, args=(rank, world, port, function, folder)) for rank in range(world)]

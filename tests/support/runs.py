@@ -4,7 +4,6 @@ import contextlib
 import multiprocessing
 import os
 import signal
-import socket
 import sys
 import tempfile
 import time
@@ -167,12 +166,6 @@ class Started(contextlib.AbstractContextManager):
                 os.kill(pid, signal.SIGKILL)
         for file in self._files:
             file.close()
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def as_rank(rank, port, words, before=lambda: None):
