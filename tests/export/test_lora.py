@@ -34,7 +34,7 @@ def live_logits(words):
         model, samples = load_model("run"), encode_all(*words)[1]
         generator, batches = model._generator, (model.encoder.batch([[each]]) for each in samples)
         with alone(generator.grid.layout, generator.grid.device), generator.evaluating():
-            return [generator.chunks[0](replace(batch, labels=None)).numpy() for batch in batches]
+            return [generator.chunks[0].eval()(replace(batch, labels=None)).numpy() for batch in batches]
 
     return [torch.from_numpy(logits) for logits in run_alone(compute)]
 

@@ -42,11 +42,13 @@ def their_inputs(processor, sample):
 def their_tokens(folder, samples, limit):
     """Greedy, and without the token that ends an answer."""
     model, processor, answers = load_oracle(folder), transformers.AutoProcessor.from_pretrained(folder), []
+    ends = np.ravel(model.generation_config.eos_token_id).tolist()
+    ends.append(getattr(processor.tokenizer, "eot_token_id", ends[0]))  # Gemma's.
     for sample in samples:
         inputs = their_inputs(processor, sample)
-        output = model.generate(**inputs, max_new_tokens=limit, do_sample=False)
+        output = model.generate(**inputs, max_new_tokens=limit, do_sample=False, eos_token_id=ends)
         tokens = output[0, inputs["input_ids"].shape[1] :].tolist()
-        answers.append(tokens[:-1] if np.isin(tokens[-1], model.generation_config.eos_token_id) else tokens)
+        answers.append(tokens[:-1] if tokens[-1] in ends else tokens)
     return answers
 
 

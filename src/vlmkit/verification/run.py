@@ -109,7 +109,7 @@ def on_fixture(job: Job) -> Job:
         "data.prompt": None,
         **dict.fromkeys(("data.ignore_keys", "data.answer_key", "data.rejected_key")),
         "data.seq_length": fixture.SEQ_LENGTH,
-        "data.max_sample_length": 4 * fixture.SEQ_LENGTH,
+        "data.max_sample_length": 16 * fixture.SEQ_LENGTH,  # NaFlex enlarges each image to the limit.
         "data.min_pixels": None,
         "data.max_pixels": fixture.MAX_PIXELS,
         "data.pack": True,
