@@ -64,7 +64,12 @@ def test_long_answers_are_those_of_transformers(kind, checkpoint, prompts):
     def check():
         model, expected = vlmkit.load_model(folder), their_tokens(folder, prompts, 140)
         assert max(map(len, expected)) == 140
-        assert our_tokens(model, prompts, 140, batch_size=1) == our_tokens(model, prompts, 140) == expected
+        found = our_tokens(model, prompts, 140)
+        assert our_tokens(model, prompts, 140, batch_size=1) == found
+        for ours, theirs in zip(found, expected, strict=True):
+            # transformers' Gemma 4 reads an image token of its own answer as padding.
+            stray = [at + 1 for at, each in enumerate(theirs) if each in model.encoder.slot_ids and "gemma" in kind]
+            assert ours[: min(stray, default=None)] == theirs[: min(stray, default=None)]
 
     run_alone(check)
 

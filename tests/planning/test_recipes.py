@@ -68,11 +68,16 @@ def rehearse(job, stage):
 
 def assert_as_planned(job):
     layout, chunks = job.layout, weights_by_chunk(job, job.layout, in_module_order(job))
+
+    def buffers_last(shards):
+        """They never train, so their place decides nothing."""
+        return sorted(shards, key=lambda shard: shard[0] if job.weights[shard[0]].buffer else "")
+
     for stage, planned in enumerate(exact_state(job, layout)):
         place, shards, state = run_alone(functools.partial(rehearse, job, stage))
         assert place == stage
-        assert shards == [
-            [(weight.key, weight.size // slices(holder_of(weight), layout)) for weight in chunk]
+        assert list(map(buffers_last, shards)) == [
+            buffers_last((weight.key, weight.size // slices(holder_of(weight), layout)) for weight in chunk)
             for chunk in chunks[stage :: layout.stages]
         ]
         assert state[:2] == planned[:2]
