@@ -226,6 +226,28 @@ def test_a_teacher_may_have_other_sizes_and_padding_but_not_other_tokens(checkpo
     vlmkit("train", *words, "objective.teacher=padded").refused("gives the token 'x' the id")
 
 
+@pytest.mark.parametrize(
+    ("kind", "vision", "processor", "phrase"),
+    [
+        ("smolvlm", {"patch_size": 4}, {}, "tokens for an image of"),
+        ("qwen3_vl", {"patch_size": 8}, {"patch_size": 8}, "cuts images into other patches"),
+        ("qwen3_vl", {}, {"image_mean": [0.4] * 3}, "normalizes pixels otherwise"),
+    ],
+)
+def test_a_teacher_that_takes_images_otherwise_is_refused(kind, vision, processor, phrase, checkpoint, chats):
+    teacher = Path(shutil.copytree(checkpoint(kind), "teacher"))
+    config, settings = (json.loads((teacher / name).read_text()) for name in ("config.json", "processor_config.json"))
+    config["vision_config"] |= vision
+    for media in settings.keys() & {"image_processor", "video_processor"}:
+        settings[media] |= processor
+    if "image_seq_len" in settings:
+        settings["image_seq_len"] *= 4
+    (teacher / "config.json").write_text(json.dumps(config))
+    (teacher / "processor_config.json").write_text(json.dumps(settings))
+    words = (*fine_tune(checkpoint(kind), chats), "objective=distill", "objective.teacher=teacher")
+    vlmkit("train", *words).refused("objective.teacher=", phrase)
+
+
 def test_a_plan_counts_a_second_model_and_the_cache_of_the_rollouts():
     def stage(*words):
         job = make_job("recipe=qwen3_vl_2b", "parallel=single", "train.precision=bf16", "data.seq_length=512", *words)
