@@ -56,6 +56,13 @@ def test_samples_that_are_linked_by_images_share_a_lot():
     assert [each.tolist() for each in lots] == [[3, 3, 5], [], [3, 8]]
 
 
+@pytest.mark.parametrize("weights", [[0.7, 0.2, 0.1], [14, 4, 2]])
+def test_weights_become_ten_votes(weights, checkpoint):
+    write_jsonl(Path("a.jsonl"), [{"question": "?", "answers": ["a", "b", "c"], "answer_weights": weights}])
+    (sample,) = conversations(open_data(*model_words(checkpoint("qwen3_vl")), "data.train=a.jsonl")[1])
+    assert "".join(sample.references) == "aaaaaaabbc"
+
+
 def test_accepted_answers_and_columns_outlast_preparing(checkpoint):
     rows = [
         {"question": "?", "answers": [{"answer": "a"}, {"answer": "b"}, {"answer": "b"}], "Kind": {"deep": [1.5]}},

@@ -211,6 +211,16 @@ def test_the_page_opens_with_a_paired_verdict_and_shows_what_got_worse(run):
     assert re.findall(r"<td[^>]*>(\d*)</td>", table) == ["5", "1", "", "", "6", ""]
 
 
+def test_a_few_samples_in_common_give_no_verdict_on_a_whole_file(run):
+    write_sheet(run, 0, "exact_match", [("a", "?", 0)] * 2)
+    write_sheet(run, 9, "exact_match", [("a", "a", 1)] * 2 + [("a", "?", 0)] * 2, kind="eval")
+    text = report(run).text
+    assert "went from" not in text and "50.0%" in text and "--step 0" in text
+    write_sheet(run, 0, "exact_match", [("a", "?", 0)] * 9)
+    write_sheet(run, 9, "exact_match", [("a", "a", 1)] * 10, kind="eval")
+    assert re.search(r"went from 0.0% to 100.0%.*on the 9 of\s+10 samples", report(run).text, re.DOTALL)
+
+
 def test_wrong_fields_are_marked_and_boxes_are_drawn(run):
     answer = json.dumps({"a": 1, "b": MARKUP, MARKUP: 1})
     write_sheet(run, 1, "json_fields", [('{"a": 1, "b": 2, "c": 3}', answer, 0.3)])

@@ -126,6 +126,31 @@ def test_step_0_and_the_base_model_are_judged_as_the_start_was(taught, checkpoin
     assert vlmkit("eval", checkpoint("qwen3_vl"), *keys).json()["weights"] == str(checkpoint("qwen3_vl"))
 
 
+def test_each_listed_answer_counts_and_the_learnt_one_is_no_vote(taught):
+    rows = [chat("Hi", "X.") | {"answers": ["x", *"y" * 9]}, chat("Hi", "x") | {"answers": [*"y" * 10]}]
+    keys = (f"data.val={write_jsonl(Path('a.jsonl'), rows)}", "eval.scorers=[exact_match,vqa_accuracy]")
+    assert vlmkit("eval", shutil.copytree(taught[1], "copy"), *keys, "--predictions", "p.jsonl").status == 0
+    assert [(each["exact_match"], each["vqa_accuracy"]) for each in lines("p.jsonl")] == [
+        (1, pytest.approx(0.3)),
+        (1, 0),
+    ]
+
+
+def test_losses_alone_are_kept_by_their_pixels_and_replace_no_answers(taught):
+    run, keys = Run(Path(shutil.copytree(taught[1], "copy"))), []
+    write_jsonl(Path("a.jsonl"), [chat("<image>Name?", "ab", images=["1.png"])])
+    losses = ("eval", "copy", "data.val=a.jsonl", "eval.scorers=[]", "checkpoint.best_by=null")
+    for seed in (1, 2):
+        noise_image(Path("1.png"), 64, 60 + seed, seed=seed)
+        assert vlmkit(*losses).status == 0
+        keys += Sheet.read(run.sheet("eval", 50)).entries
+    assert len(set(keys)) == 2
+    shutil.copy(run.sheet("val", 50), run.sheet("eval", 50))
+    assert vlmkit(*losses).status == 0 and "cer" in Sheet.read(run.sheet("eval", 50)).figures
+    assert vlmkit("report", "copy").status == 0
+    assert "The scorer fussy failed on 1 of the samples" in Path("copy/report.html").read_text()
+
+
 def test_a_stopped_evaluation_goes_on_and_a_failing_scorer_is_named(taught):
     run = shutil.copytree(taught[1], "copy")
     config = yaml.safe_load(Path(run, "config.yaml").read_text())  # As if it had trained on a cluster.

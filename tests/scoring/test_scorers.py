@@ -26,6 +26,8 @@ CASES = {
         ),
         *((answer, ["B"], 1) for answer in ("The answer is B because A is small.", "B\nOption A is wrong.")),
         *((answer, ["B"], 0) for answer in ("A", "E", "I cannot tell.", "", "It could be A, C or B.")),
+        *(("B, because A is small", ["B"], 1), ("1.", ["D"], 1)),
+        *((QUESTION, ["A"], 0), (QUESTION, ["D"], 0), (f"{QUESTION}\nB", ["B"], 1)),
         ("B", ["a dog"], 1),
         ("1", ["D"], 1),
         ("B", ["a fox"], None),
@@ -69,6 +71,8 @@ CASES = {
         # Taking the closest pair first would give 9/11 + 5/15.
         ("[1, 0, 11, 1] [-2, 0, 8, 1]", ["[0, 0, 10, 1] [3, 0, 13, 1]"], 8 / 12),
         *((f"[{CAT}]", [f"[{CAT}]"], 1), (f"[{DOG}]", [f"[{CAT}]"], 0), ("[0, 0, 10, 10]", [CAT], 1)),
+        *((CAT.replace('"cat"', label), [CAT.replace('"cat"', "1")], int(label == "1")) for label in "12"),
+        ("[]", ['{"x1": 0, "y1": 0, "x2": 9, "y2": 9, "tags": []}'], None),
         *(
             ("[]", ["[]"], 1),
             (CAT, ["[]"], 0),

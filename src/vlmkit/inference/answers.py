@@ -22,7 +22,6 @@ from vlmkit.inference.generator import Generator
 from vlmkit.inference.waiting import Completion
 from vlmkit.scoring.panel import Answered
 from vlmkit.scoring.scorers import split_reasoning
-from vlmkit.scoring.texts import normalized
 
 Reply = tuple[str, bool]  # The text, and whether it was cut.
 _Limit = Callable[[list[str], list[int]], int]  # Of new tokens, from the accepted answers and the reference's tokens.
@@ -128,7 +127,8 @@ def answered(encoder: ChatTaskEncoder, sample: Conversation, replies: Sequence[R
     end = supervised_turns(sample)[-1]
     expected = encoder.text_of(encoder.reference(sample, end))
     prompt, accepted = _as_text(sample.turns[:end]), [] if "open" in sample.turns[end] else _accepted(sample, expected)
-    return [Answered(shown(sample.source), prompt, expected, accepted, sample.columns, *reply) for reply in replies]
+    source, votes = shown(sample.source), sample.references if accepted else []
+    return [Answered(source, prompt, expected, accepted, sample.columns, *reply, votes=votes) for reply in replies]
 
 
 def thumbnails(sample: Conversation) -> list[str]:
@@ -142,11 +142,7 @@ def thumbnails(sample: Conversation) -> list[str]:
 def _accepted(sample: Conversation, expected: str) -> list[str]:
     """Repeats stay, as they are annotators' votes."""
     listed = [each.strip() for each in sample.references]
-    answer = split_reasoning(expected)[1].strip()
-    if answer not in listed:  # As "Red." for "red", it takes the place of that one's vote.
-        same = next((place for place, each in enumerate(listed) if normalized(each) == normalized(answer)), None)
-        return [expected, *listed] if same is None else [expected, *listed[:same], *listed[same + 1 :]]
-    return listed
+    return listed if split_reasoning(expected)[1].strip() in listed else [expected, *listed]
 
 
 def _as_text(turns: list[Turn]) -> str:

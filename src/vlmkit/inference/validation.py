@@ -116,7 +116,9 @@ class Validation:
         config, corpus, entries, seen = self._job.config, self._examiner.corpus, {}, Counter[int]()
         self._numbers: dict[str, int] = {}
         marks = {mark.number: mark for mark in self._marks}
-        for number, (content, (loss, tokens)) in enumerate(zip(corpus.keys().tolist(), losses.tolist(), strict=True)):
+        contents, media = corpus.keys(), corpus.media()
+        np.add.at(contents, media[:, 0].astype(int), media[:, 1])  # Two folders may each have a 1.png.
+        for number, (content, (loss, tokens)) in enumerate(zip(contents.tolist(), losses.tolist(), strict=True)):
             seen[content] += 1
             key, each = f"{content:016x}-{seen[content]}", self.answered.get(number)
             scores = (each.scores if each else {}) | ({"loss": loss / tokens} if tokens else {})

@@ -14,6 +14,7 @@ from vlmkit.scoring.statistics import Change
 from vlmkit.scoring.texts import normalized
 
 _MOST_CLASSES, _LONGEST_CLASS = 20, 40
+_PAIRED_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,15 @@ class Verdict:
     def cut(self) -> int:
         return sum(bool(entry.texts.get("cut")) for entry in self.after.entries.values())
 
+    @property
+    def failures(self) -> dict[str, list[Entry]]:
+        """The samples on which each of the user's scorers failed."""
+        found: dict[str, list[Entry]] = {}
+        for entry in self.after.entries.values():
+            for name in entry.texts.get("errors", ()):
+                found.setdefault(name, []).append(entry)
+        return found
+
     def cards(self, keys: list[str], figure: str) -> list[Card]:
         earlier = self.before.entries if self.before else {}
         return [Card(self.after.entries[key], earlier.get(key), figure) for key in keys[:SHOWN]]
@@ -126,11 +136,17 @@ def verdicts(content: ReportContent) -> list[Verdict]:
     found = []
     for kind, sheets in content.sheets.items():
         after = sheets[-1]
-        before = max(starts, key=lambda start: _in_common(start, after), default=None) if after.step else None
+        alike = [start for start in starts if after.step and _covers(start, after)]
+        before = max(alike, key=lambda start: _in_common(start, after), default=None)
         found.append(Verdict("vlmkit eval" if kind == "eval" else "Validation", before, after))
     paired = [verdict.before for verdict in found if verdict.changes]
     found = [verdict for verdict in found if not any(verdict.after is start for start in paired)]
     return sorted(found, key=lambda verdict: not verdict.after.step)
+
+
+def _covers(start: Sheet, after: Sheet) -> bool:
+    """A figure of the few samples that two files share would pass for that of the whole file."""
+    return len(start.entries.keys() & after.entries.keys()) >= _PAIRED_SHARE * len(after.entries)
 
 
 def _in_common(one: Sheet, other: Sheet) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 _NUMBER = r"\s*(-?(?:[0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+))\s*"
 _BOX = re.compile(rf"[\[(]{_NUMBER},{_NUMBER}(?:,|[\])]\s*,\s*[\[(]){_NUMBER},{_NUMBER}[\])]")
-_LABEL = re.compile(r"""["']label["']\s*:\s*(["'])(.*?)\1""")
+_LABEL = re.compile(r"""["']label["']\s*:\s*(?:(["'])(.*?)\1|(-?[0-9]+))""")
 _PIECE = re.compile(r"\{[^{}]*\}|[^{]+")  # An object with none inside it, or the text between them.
 _NONE = re.compile(r"\[\s*\]")
 
@@ -27,10 +27,11 @@ def boxes_in(text: str) -> list[LabelledBox] | None:
     """Read `[x1, y1, x2, y2]` and `(x1, y1), (x2, y2)`. Return None unless there is a box, or an empty list."""
     boxes = []
     for piece in _PIECE.findall(text):
-        label = found[2].strip().lower() if (found := _LABEL.search(piece)) else None
+        label = (found[3] or found[2]).strip().lower() if (found := _LABEL.search(piece)) else None
         for left, top, right, bottom in _BOX.findall(piece):
             boxes.append(LabelledBox(float(left), float(top), float(right), float(bottom), label))
-    return boxes if boxes or _NONE.search(text) else None
+    says_none = _NONE.search(text) and len(re.findall(_NUMBER, text)) < 4  # Else it has boxes in another form.
+    return boxes if boxes or says_none else None
 
 
 def iou(one: LabelledBox, other: LabelledBox) -> float:

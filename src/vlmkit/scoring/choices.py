@@ -9,7 +9,7 @@ _USUAL_LETTERS = "ABCDEFGH"  # "I" is more often a word.
 # From the surest sign to the weakest. Of several matches the last counts, as it follows any weighing of the options.
 _SIGNS = (
     r"(?i:answer)\W*(?:(?i:is|option)\W+)*(?![AI] (?!is\b|because\b|since\b|as\b)[a-z])({letter})\b",
-    r"\A\W*({letter})(?:[.):\n]|\*\*)",
+    r"\A\W*({letter})(?:[.,):\n]|\*\*)",
     r"\(({letter})\)",
     r"(?<![\w'-])(?!(?:(?<![^\n])|(?<=[.!?:] ))[AI] (?!is\b)[a-z])({letter})(?![\w'-])",  # Not "A cat ...".
 )
@@ -33,9 +33,11 @@ def picked(answer: str, options: dict[str, str]) -> str | None:
     letters = "".join(options) or _USUAL_LETTERS
     if (bare := re.fullmatch(r"\W*([A-Za-z])\W*", answer)) and bare[1].upper() in letters:
         return bare[1].upper()
-    for plain in (str.lower, normalized):  # The first tells -1 from 1.
+    for plain in (lambda text: text.lower().rstrip("."), normalized):  # The first tells -1 from 1, and 1.5 from 15.
         if same := [letter for letter, text in options.items() if plain(text) == plain(answer)]:
             return same[0]
+    if options and options_in(answer) == options:  # To repeat the list picks none.
+        answer = "\n".join(line for line in answer.splitlines() if not _LABEL.match(line))
     answer = re.sub(rf"\b[{letters}](?:(?:,? or|,) [{letters}]\b)+", "", answer)  # "A, B or C" picks none.
     for sign in _SIGNS:
         if found := re.findall(sign.format(letter=f"[{letters}]"), answer):

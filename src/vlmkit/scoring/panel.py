@@ -12,6 +12,7 @@ from vlmkit.base.errors import one_line
 from vlmkit.config.schema import EvalConfig
 from vlmkit.scoring.names import PARSED, lower_is_better, scorer_targets
 from vlmkit.scoring.scorers import BuiltIn, Scorer, load_scorer, split_reasoning
+from vlmkit.scoring.texts import ENOUGH_VOTES
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ class Answered:
     cut: bool
     scores: dict[str, float | None] = field(default_factory=dict)  # By the figure's name.
     errors: dict[str, str] = field(default_factory=dict)  # By the scorer's.
+    votes: list[str] = field(default_factory=list)  # The answers that the sample lists, without `expected`.
 
     def texts(self) -> dict[str, Any]:
         (reasoning, answer), expected = split_reasoning(self.completion), split_reasoning(self.expected)[1]
@@ -62,7 +64,8 @@ class Panel:
 
 
 def figures_of(name: str, scorer: BuiltIn, each: Answered) -> dict[str, float | None]:
-    mark = scorer.mark(each.prompt, "" if each.cut else each.completion, each.references)
+    references = each.votes if name == "vqa_accuracy" and len(each.votes) > ENOUGH_VOTES else each.references
+    mark = scorer.mark(each.prompt, "" if each.cut else each.completion, references)
     wrong = float(name == "cer")
     figures = {name: wrong if each.cut and mark.score is not None else mark.score}
     if mark.parsed is not None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rapidfuzz.distance import Levenshtein
 
-_ANLS_THRESHOLD, _RELAXED_SHARE, _ENOUGH_VOTES = 0.5, 0.05, 3
+_ANLS_THRESHOLD, _RELAXED_SHARE, ENOUGH_VOTES = 0.5, 0.05, 3
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _VQA_MARKS = ';/[]"{}()=+\\_-><@`,?!'
 _NUMBER_WORDS = "zero one two three four five six seven eight nine ten"
@@ -72,9 +72,9 @@ def vqa_accuracy(answer: str, references: Sequence[str]) -> float:
     """The mean over each way to leave one annotator out. With too few for a full score, one match is enough."""
     given = _vqa_words(answer)
     votes = [_vqa_words(each) == given for each in references]
-    if len(votes) <= _ENOUGH_VOTES:
+    if len(votes) <= ENOUGH_VOTES:
         return float(any(votes))
-    return sum(min(1, (sum(votes) - own) / _ENOUGH_VOTES) for own in votes) / len(votes)
+    return sum(min(1, (sum(votes) - own) / ENOUGH_VOTES) for own in votes) / len(votes)
 
 
 def _vqa_words(text: str) -> list[str]:

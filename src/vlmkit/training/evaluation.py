@@ -20,6 +20,7 @@ from vlmkit.job.sources import part_sources
 from vlmkit.runs.checkpoint_files import read_state
 from vlmkit.scoring.names import only_matches
 from vlmkit.scoring.panel import Panel
+from vlmkit.scoring.sheet import Sheet
 from vlmkit.scoring.wording import describe_results, interval, spelled
 from vlmkit.training.data_module import ChatDataModule
 from vlmkit.training.module import VisionLanguageModule
@@ -70,6 +71,14 @@ def _identity(data: ChatDataModule, checkpoint: Path | None, base: BaseWeights) 
     ]
 
 
+def _has_answers(job: Job, step: int) -> bool:
+    """Whether an earlier evaluation has left some, which losses alone must not replace."""
+    try:
+        return any("answer" in each.texts for each in Sheet.read(job.run.sheet("eval", step)).entries.values())
+    except InputError:
+        return False
+
+
 def _conclude(job: Job, validation: Validation, journal: Journal, console: Console) -> dict[str, Any]:
     """Write and print what the first rank knows, and return what the result has of it."""
     config, faults = job.config.eval, list(validation.faults())
@@ -82,7 +91,7 @@ def _conclude(job: Job, validation: Validation, journal: Journal, console: Conso
         console.say(f"\n{table([('Figure', 'Mean', ' 95% interval', ' Samples'), *rows], right={1, 2, 3})}\n")
     lines = [("Warning", warning) for warning in validation.warnings()]
     lines += [("Answers", shown(config.predictions))] if config.predictions else []
-    if config.keep_scores and validation.answered:
+    if config.keep_scores and estimates and (validation.answered or not _has_answers(job, validation.sheet.step)):
         try:
             validation.keep_scores("eval")
         except OSError as error:

@@ -1,5 +1,6 @@
 """Make messages of a flat row: find its question, its options and its answer."""
 
+import math
 import re
 import shlex
 from collections import Counter
@@ -33,6 +34,7 @@ QUESTIONS = ("question", "query", "prompt", "instruction", "problem")
 _ANSWERS = ("answer", "answers", "response", "output", "completion", "solution")
 _CAPTIONS = ("caption", "captions", "text")
 _CHOICES = ("label", "answer_idx", "answer_index", "correct_choice_idx", "correct_answer", "correct_option")
+_VOTERS = 10  # As in VQA.
 _VOTED = {"answers", "answer_weights"}  # With these, a list holds rival answers and not the parts of one.
 _USUAL = {*CHAT_KEYS, *QUESTIONS, *_ANSWERS, *_CAPTIONS, *OPTION_KEYS, *MEDIA_COLUMNS, "label"}
 _BESIDE_MEDIA = {*MEDIA_COLUMNS, *ID_KEYS, "fps", "system", "video_start", "video_end"}
@@ -229,12 +231,14 @@ def _likeliest(answers: list[Any], row: Row, is_caption: bool) -> str:
             f'the answer {quoted(answers)} is a list; write it as text, or name it "answers" to learn the commonest'
         )
     weights = maybe_list(row.fields.pop("answer_weights", None))
-    weights = [1] * len(answers) if weights is None else weights
+    is_weighted, weights = weights is not None, [1] * len(answers) if weights is None else weights
     if not isinstance(weights, list) or len(weights) != len(answers) or not all(map(is_number, weights)):
         raise SampleError('"answer_weights" must hold one number for each answer')
     votes, row.accepted = Counter[str](), answers
     for answer, weight in zip(answers, weights, strict=True):
         votes[as_text(answer.get("answer", answer) if isinstance(answer, dict) else answer)] += weight
+    if is_weighted and min(weights, default=0) >= 0 < (total := sum(weights)) < math.inf:  # Scorers count repeats.
+        row.accepted = [each for each, weight in votes.items() for _ in range(max(1, round(_VOTERS * weight / total)))]
     return votes.most_common(1)[0][0] if votes else ""
 
 
