@@ -130,19 +130,18 @@ def test_each_listed_answer_counts_and_the_learnt_one_is_no_vote(taught):
     rows = [chat("Hi", "X.") | {"answers": ["x", *"y" * 9]}, chat("Hi", "x") | {"answers": [*"y" * 10]}]
     keys = (f"data.val={write_jsonl(Path('a.jsonl'), rows)}", "eval.scorers=[exact_match,vqa_accuracy]")
     assert vlmkit("eval", shutil.copytree(taught[1], "copy"), *keys, "--predictions", "p.jsonl").status == 0
-    assert [(each["exact_match"], each["vqa_accuracy"]) for each in lines("p.jsonl")] == [
-        (1, pytest.approx(0.3)),
-        (1, 0),
-    ]
+    scores = [(each["exact_match"], each["vqa_accuracy"]) for each in lines("p.jsonl")]
+    assert scores == [(1, pytest.approx(0.3)), (1, 0)]
 
 
 def test_losses_alone_are_kept_by_their_pixels_and_replace_no_answers(taught):
     run, keys = Run(Path(shutil.copytree(taught[1], "copy"))), []
-    write_jsonl(Path("a.jsonl"), [chat("<image>Name?", "ab", images=["1.png"])])
-    losses = ("eval", "copy", "data.val=a.jsonl", "eval.scorers=[]", "checkpoint.best_by=null")
+    losses = ("eval", "copy", "eval.scorers=[]", "checkpoint.best_by=null")
     for seed in (1, 2):
-        noise_image(Path("1.png"), 64, 60 + seed, seed=seed)
-        assert vlmkit(*losses).status == 0
+        (folder := Path(str(seed))).mkdir()
+        noise_image(folder / "1.png", 64, 64, seed=seed)
+        data = write_jsonl(folder / "a.jsonl", [chat("<image>Name?", "ab", images=["1.png"])])
+        assert vlmkit(*losses, f"data.val={data}").status == 0
         keys += Sheet.read(run.sheet("eval", 50)).entries
     assert len(set(keys)) == 2
     shutil.copy(run.sheet("val", 50), run.sheet("eval", 50))

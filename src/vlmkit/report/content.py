@@ -121,11 +121,14 @@ def _sheet(path: Path) -> Sheet:
         if not all(map(_IMAGE.fullmatch, entry.images)):
             raise ValueError
         entry.scores = {name: each for name, each in entry.scores.items() if each is not None and abs(each) < _LARGEST}
-        entry.texts = {
-            name: list(map(str, each)) if name == "references" else str(each or "")
-            for name, each in entry.texts.items()
-        }
+        entry.texts = {name: _as_texts(name, each) for name, each in entry.texts.items()}
     return sheet
+
+
+def _as_texts(name: str, value: Any) -> Any:
+    if name == "errors":
+        return {scorer: str(error) for scorer, error in dict(value).items()}
+    return list(map(str, value)) if name == "references" else str(value or "")
 
 
 def _expert_load(path: Path) -> dict[str, Any]:
