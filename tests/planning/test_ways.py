@@ -1,8 +1,10 @@
 """One card: what fits it, and the ways to fit that the plan, a refusal and a failed run give."""
 
 import json
+from importlib import metadata
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback
@@ -13,30 +15,37 @@ from vlmkit.base.hardware import Gpu
 from vlmkit.config.compose import compose
 from vlmkit.planning import devices
 from vlmkit.planning.devices import GPUS, known_gpu
+from vlmkit.planning.estimate import planner_of
 from vlmkit.resolve import fit, machine
+from vlmkit.resolve.defaults import SampleSizes
 from vlmkit.resolve.plan import plan
 from vlmkit.resolve.settle import resolve, settle
+from vlmkit.resolve.ways import ways_after_running_out
 
 ONE_CARD = ("parallel=single", "launcher.nodes=1", "launcher.devices=1", "data.seq_length=4096", "model.backend=torch")
 KEEPING = {"train.recompute", "train.micro_batch", "optim.offload"}
 
 
-def without_recipe(*words):
-    """The checked config of a command on a folder that has the shape of Qwen3-VL 2B."""
+def of_a_folder():
+    """One that has the shape of Qwen3-VL 2B."""
     Path("model").mkdir(exist_ok=True)
     Path("model/config.json").write_text(
         json.dumps(settle(["recipe=qwen3_vl_2b"], for_plan=True).config.model.architecture)
     )
-    words = ["model.pretrained=model", "data.seq_length=2048", "train.global_batch=4", *words]
+    return ["model.pretrained=model"]
+
+
+def without_recipe(*words):
+    words = [*of_a_folder(), "data.seq_length=2048", "train.global_batch=4", *words]
     fit.check_fit(job := settle(words), words, settle)
     return job.config
 
 
 @pytest.fixture
 def card(monkeypatch):
-    def install(name, memory, has_bf16=True):
+    def install(name, memory, capability=9.0):
         for module in (devices, fit, machine):
-            monkeypatch.setattr(module, "visible_gpus", lambda: (Gpu(name, memory << 30, has_bf16),))
+            monkeypatch.setattr(module, "visible_gpus", lambda: (Gpu(name, memory << 30, capability),))
         monkeypatch.setattr(fit, "host_memory", lambda: 64 << 30)
 
     return install
@@ -55,10 +64,15 @@ def test_four_bits_fit_a_card_that_lora_does_not(recipe, gpu):
         ("recipe=qwen3_vl_2b plan.gpu=24GB", "train.recompute=selective optim.offload=true"),
         ("recipe=qwen3_vl_8b plan.gpu=24GB", "peft=lora train.recompute=full"),
         ("recipe=qwen3_vl_8b plan.gpu=16GB peft=lora", "peft.method=qlora train.recompute=full"),
+        ("recipe=qwen3_vl_8b plan.gpu=16GB model.backend=te", "peft=qlora model.backend=torch train.recompute=full"),
+        (
+            "recipe=qwen3_vl_8b plan.gpu=24GB objective=grpo objective.beta=0.04 objective.rewards=cer",
+            "peft=qlora train.recompute=full",
+        ),
     ],
 )
 def test_each_way_fits_as_pasted_and_those_that_keep_the_result_come_first(words, first):
-    words = [*words.split(), *ONE_CARD]
+    words = [*ONE_CARD, *words.split()]
     ways = plan(words)["ways"]
     assert ways[0]["overrides"] == first.split()
     assert (kinds := [way["keeps_result"] for way in ways]) == sorted(kinds, reverse=True)
@@ -96,15 +110,42 @@ def test_a_recipe_for_several_gpus_is_offered_ways_to_run_on_one(card):
 
 def test_offloading_needs_room_on_the_host(card, monkeypatch):
     card("NVIDIA GeForce RTX 4090", 24)
-    monkeypatch.setattr(fit, "host_memory", lambda: 16 << 30)
-    with pytest.raises(InputError, match=r"optim.offload needs 23\.8 GiB of host memory"):
+    monkeypatch.setattr(fit, "host_memory", lambda: 30 << 30)
+    with pytest.raises(InputError, match=r"optim.offload needs 30\.9 GiB of host memory"):  # 23.8 are its state.
         without_recipe()
 
 
 def test_a_card_with_no_bf16_trains_in_fp32(card):
     assert settle(["recipe=qwen3_vl_2b", *ONE_CARD, "plan.gpu=t4"], for_plan=True).config.train.precision == "fp32"
-    card("Tesla T4", 15, has_bf16=False)
+    card("Tesla T4", 15, 7.5)
     assert without_recipe("peft=qlora").train.precision == "fp32"
+
+
+def test_a_card_that_cuda_13_has_dropped_is_refused(card, monkeypatch):
+    card("Tesla V100-SXM2-16GB", 16, 7.0)
+    monkeypatch.setattr(metadata, "requires", lambda name: ["nvidia-cudnn-cu13"])
+    with pytest.raises(InputError, match=r"dropped the Tesla V100.*CUDA 12\.6"):
+        without_recipe("peft=qlora")
+    monkeypatch.setattr(metadata, "requires", lambda name: ["nvidia-cudnn-cu12"])
+    assert without_recipe("peft=qlora").train.precision == "fp32"
+
+
+def test_large_photos_are_offered_fewer_image_tokens(card):
+    card("A GPU", 6)
+    words = [*of_a_folder(), "peft=qlora"]
+    photos = SampleSizes(np.full(100, 16_000), np.full(100, 15_900))
+    with pytest.raises(InputError, match=r"change what is learned:\n  data.seq_length=\d+ data.max_image_tokens="):
+        resolve(compose(words), download=False, measure=lambda job: photos)
+
+
+def test_after_running_out_a_command_with_no_recipe_does_not_spend_what_a_way_saves(card):
+    def tensors(job):
+        return planner_of(job, devices.device_of(job.config)).estimate(job.layout, job.config.train.recompute).tensors
+
+    card("A GPU", 80)
+    failed = settle(words := [*of_a_folder(), "data.seq_length=16384", "train.global_batch=4"])
+    pasted = [line.split() for line in ways_after_running_out(failed) if line.startswith("  ")]
+    assert pasted and all(tensors(settle([*words, *way])) <= 0.8 * tensors(failed) for way in pasted)
 
 
 def test_common_cards_are_known_as_nvidia_smi_names_them():

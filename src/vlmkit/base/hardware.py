@@ -2,8 +2,10 @@
 
 import os
 import subprocess
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 
 from vlmkit.base.errors import InputError
@@ -14,7 +16,7 @@ ROLLOUT_SLOTS = {"cpu": 32, "cuda": 128}  # The answers that an objective writes
 SLOT_TOKENS = 512  # What the cache may hold for each. Longer prompts get fewer slots.
 LOSS_CHUNK_ROWS = 256  # At least. With fewer, the products would wait for memory.
 
-_BEFORE_BF16 = ("5.", "6.", "7.")  # Compute capabilities.
+_FIRST_WITH_BF16, _FIRST_IN_CUDA_13 = 8.0, 7.5  # Compute capabilities.
 _CGROUP_LIMITS = {"/sys/fs/cgroup": "memory.max", "/sys/fs/cgroup/memory": "memory.limit_in_bytes"}
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 
@@ -23,7 +25,11 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 class Gpu:
     name: str
     memory: int
-    has_bf16: bool = True
+    capability: float = 9.0
+
+    @property
+    def has_bf16(self) -> bool:
+        return self.capability >= _FIRST_WITH_BF16
 
 
 @cache
@@ -42,9 +48,17 @@ def visible_gpus() -> tuple[Gpu, ...]:
             rows = [row for name in wanted for row in rows if name == row[0] or row[1].startswith(name)]
     # A GPU that shares the host's memory reports no size.
     return tuple(
-        Gpu(name, int(mib) << 20 if mib.isdigit() else host_memory(), not kind.startswith(_BEFORE_BF16))
+        Gpu(name, int(mib) << 20 if mib.isdigit() else host_memory(), float(kind) if "." in kind else 9.0)
         for _, _, name, mib, kind in rows
     )
+
+
+def why_torch_cannot_use(gpus: Iterable[Gpu]) -> str | None:
+    """Its requirements tell, without the seconds of an import."""
+    old = [gpu.name for gpu in gpus if gpu.capability < _FIRST_IN_CUDA_13]
+    if old and any("-cu13" in each for each in metadata.requires("torch") or ()):
+        return f"this torch is built for CUDA 13, which has dropped the {old[0]}; install its build for CUDA 12.6"
+    return None
 
 
 def host_memory() -> int:

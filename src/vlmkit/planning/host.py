@@ -1,7 +1,7 @@
 """What a job needs of each node beside its GPUs, and how long it takes to stop. These are margins, not measurements."""
 
 from vlmkit.job.job import Job
-from vlmkit.planning.devices import device_of
+from vlmkit.planning.devices import Device, device_of
 from vlmkit.planning.estimate import planner_of
 from vlmkit.planning.memory import checkpoint_bytes, exact_state
 from vlmkit.runs.checkpoint_files import FILE_BYTES
@@ -14,8 +14,14 @@ _NODE_WRITE_RATE, _MOST_WRITE_RATE = 0.5e9, 5e9  # Bytes a second to a shared di
 
 
 def node_bytes(job: Job) -> float:
+    state = checkpoint_bytes(job) / (job.config.launcher.nodes or 1)
+    return (held_bytes(job, device_of(job.config)) + state * job.config.checkpoint.async_save) / USABLE_HOST_SHARE
+
+
+def held_bytes(job: Job, device: Device) -> float:
+    """Without the copy of a background save, which is made only where it fits."""
     config, launcher = job.config, job.config.launcher
-    planner = planner_of(job, device_of(config))
+    planner = planner_of(job, device)
     pixels = planner.work.images.patches * job.architecture.tower.patch_values
     workers = (config.data.workers or 0) * (_WORKER_BYTES + _PIXEL_COPIES * pixels)
     state = checkpoint_bytes(job) / (launcher.nodes or 1)
@@ -25,7 +31,7 @@ def node_bytes(job: Job) -> float:
     else:
         estimate = planner.estimate(job.layout, config.train.recompute)
         held += estimate.peak * (launcher.devices or 1)
-    return (held + state * config.checkpoint.async_save) / USABLE_HOST_SHARE
+    return held
 
 
 def offloaded_bytes(job: Job) -> float:

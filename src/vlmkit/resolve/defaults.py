@@ -47,6 +47,11 @@ class SampleSizes:
     image_tokens: "np.ndarray"
     lots: "np.ndarray | None" = None  # Which decide what is held out, if there is no other data to validate on.
 
+    def with_images_of(self, most_tokens: int | None) -> "SampleSizes":
+        """As they would be under `data.max_image_tokens`."""
+        kept = self.image_tokens.clip(max=most_tokens) if most_tokens else self.image_tokens
+        return replace(self, tokens=self.tokens - self.image_tokens + kept, image_tokens=kept)
+
 
 def choose_name(config: Config) -> Config:
     model = config.model

@@ -12,7 +12,7 @@ from vlmkit.config.schema import Config
 from vlmkit.job.job import Job, Task
 from vlmkit.planning.devices import device_of
 from vlmkit.planning.estimate import planner_of
-from vlmkit.planning.host import USABLE_HOST_SHARE, offloaded_bytes
+from vlmkit.planning.host import held_bytes
 from vlmkit.planning.search import RECOMPUTE, Search, as_words, keys_of, layout_keys, worth_typing
 from vlmkit.planning.work import assumed_rows
 from vlmkit.resolve.machine import rank_count
@@ -85,9 +85,9 @@ def shortfall(job: Job) -> str | None:
     estimate = planner_of(job, device).estimate(layout, config.train.recompute)
     if estimate.fits:
         is_here = not device.is_cpu and (launcher.kind != "slurm" or joined)
-        if is_here and (state := offloaded_bytes(job)) > USABLE_HOST_SHARE * host_memory():
+        if is_here and config.optim.offload and (on_host := held_bytes(job, device)) > host_memory():
             return (
-                f"optim.offload needs {state / 2**30:,.1f} GiB of host memory, and this machine has "
+                f"optim.offload needs {on_host / 2**30:,.1f} GiB of host memory, and this machine has "
                 f"{host_memory() / 2**30:,.1f} GiB in all."
             )
         return None

@@ -4,7 +4,7 @@ import math
 import re
 
 from vlmkit.base.errors import InputError
-from vlmkit.base.hardware import allocation, visible_gpus
+from vlmkit.base.hardware import allocation, visible_gpus, why_torch_cannot_use
 from vlmkit.config.keys import with_keys
 from vlmkit.config.schema import KEYS_OF_KIND, Config, LauncherConfig
 from vlmkit.models.architecture import Architecture
@@ -79,10 +79,13 @@ def _check_nodes(config: Config, fewest: int) -> None:
 
 def with_accelerator(config: Config) -> Config:
     """Call this on a machine that runs ranks."""
-    asked = config.launcher.accelerator
+    launcher, asked = config.launcher, config.launcher.accelerator
     if asked == "cuda" and not visible_gpus():
         raise InputError("launcher.accelerator=cuda, but nvidia-smi shows no GPU; use auto or cpu")
     accelerator = "cuda" if asked != "cpu" and visible_gpus() else "cpu"
+    is_this_torch = not (launcher.container or launcher.python or launcher.setup)
+    if accelerator == "cuda" and is_this_torch and (why := why_torch_cannot_use(visible_gpus())):
+        raise InputError(f"{why}, or set launcher.accelerator=cpu")
     return _for_accelerator(config, accelerator, all(gpu.has_bf16 for gpu in visible_gpus()))
 
 

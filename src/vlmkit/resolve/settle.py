@@ -56,7 +56,7 @@ def resolve(
     if needs_sizes and not fit.shortfall(job_for(command.typing({"plan.row_tokens": 1}), task)):
         sizes = measure(settled(download=True))
         job = settled(download=True, sizes=sizes)
-    fit.check_fit(job, command.words, lambda suggested: job_for(compose(suggested), task, sizes=sizes))
+    fit.check_fit(job, command.words, functools.partial(_suggested_job, task, sizes))
     if download and (is_on_hub(job.config.model) or job.config.second_model):
         job = settled(download=True, sizes=sizes)
     if not ((tasks := allocation()) and tasks.rank):
@@ -73,6 +73,11 @@ def settle(
     settled = functools.partial(job_for, command, task, for_plan=for_plan)
     job = settled()
     return settled(sizes=measure(job)) if measure and job.awaits_data else job
+
+
+def _suggested_job(task: Task, sizes: SampleSizes | None, words: Sequence[str]) -> Job:
+    command = compose(words)
+    return job_for(command, task, sizes=sizes and sizes.with_images_of(command.config.data.max_image_tokens))
 
 
 def _check_quantizer(job: Job) -> None:

@@ -12,10 +12,11 @@ from vlmkit.base.errors import InputError
 from vlmkit.base.hardware import host_memory
 from vlmkit.config.keys import with_keys
 from vlmkit.job.job import Job, Task
+from vlmkit.job.second_model import keeps_second_model
 from vlmkit.job.trainable import what_trains
 from vlmkit.planning.devices import Device, device_of
 from vlmkit.planning.estimate import planner_of
-from vlmkit.planning.host import USABLE_HOST_SHARE, offloaded_bytes
+from vlmkit.planning.host import held_bytes
 from vlmkit.planning.search import RECOMPUTE, RECOMPUTES, as_words
 from vlmkit.planning.work import assumed_rows
 
@@ -28,11 +29,12 @@ class Way(NamedTuple):
     overrides: list[str]
     peak_bytes: int
     keeps_result: bool
+    host_bytes: int = 0  # Of a node, if the way is to offload.
 
 
 def ways_to_fit(job: Job, device: Device, most_tensors: float = math.inf) -> list[Way]:
     """In the job's own layout. Those that keep the result come first, and in each kind the cheapest."""
-    ways = [Way(words, peak, True) for words, peak in _keeping(job, device, most_tensors)]
+    ways = list(_keeping(job, device, most_tensors))
     config, methods = job.config, _METHODS[_METHODS.index(job.config.peft.method) :] if job.task == Task.TRAIN else ()
     row = assumed_rows(config, job.architecture).row_tokens
     shorter = [_SHORTEST_ROW << power for power in reversed(range(row.bit_length())) if _SHORTEST_ROW << power < row]
@@ -41,13 +43,11 @@ def ways_to_fit(job: Job, device: Device, most_tensors: float = math.inf) -> lis
         if method in found or not (changed := _changed(job, method, tokens)):
             continue
         if cheapest := next(_keeping(changed[0], device, most_tensors, or_nothing=True), None):
-            found[method] = Way(changed[1] + cheapest[0], cheapest[1], False)
+            found[method] = cheapest._replace(overrides=changed[1] + cheapest.overrides, keeps_result=False)
     return ways + [way for method, way in found.items() if not (ways and method == config.peft.method)]
 
 
-def _keeping(
-    job: Job, device: Device, most_tensors: float, or_nothing: bool = False
-) -> Iterator[tuple[list[str], int]]:
+def _keeping(job: Job, device: Device, most_tensors: float, or_nothing: bool = False) -> Iterator[Way]:
     """Yield each set of changes that fits, unless a part of it does."""
     train, found = job.config.train, list[Mapping[str, Any]]()
     offloads = [{}, {"optim.offload": True}] if job.task == Task.TRAIN and not job.config.optim.offload else [{}]
@@ -63,7 +63,8 @@ def _keeping(
             planners[kind] = planner_of(replace(job, config=with_keys(job.config, batch | offload)), device)
         if (estimate := planners[kind].estimate(job.layout, recompute)).fits and estimate.tensors <= most_tensors:
             found.append(keys)
-            yield as_words(keys), round(estimate.peak)
+            on_host = held_bytes(planners[kind].job, device) if offload else 0
+            yield Way(as_words(keys), round(estimate.peak), True, round(on_host))
 
 
 def _changed(job: Job, method: str, tokens: int) -> tuple[Job, list[str]] | None:
@@ -73,6 +74,10 @@ def _changed(job: Job, method: str, tokens: int) -> tuple[Job, list[str]] | None
         keys["peft.method"] = method
         words.append(f"peft={method}" if config.peft.method == "none" else f"peft.method={method}")
         keys |= {key: True for key in ("freeze.vision", "freeze.projector") if key in config.chosen}
+    if method == "qlora":  # Its linears are not Transformer Engine's.
+        plain = {"model.backend": "torch"} if config.model.backend == "te" else {}
+        plain |= {"train.precision": "bf16"} if config.train.precision == "fp8" else {}
+        keys, words = keys | plain, words + as_words(plain)
     if tokens:
         shorter: dict[str, Any] = {"data.seq_length": tokens}
         if (config.data.max_image_tokens or tokens) > tokens // 2:
@@ -86,7 +91,8 @@ def _changed(job: Job, method: str, tokens: int) -> tuple[Job, list[str]] | None
         frozen, adapters = what_trains(config, job.architecture)
     except InputError:  # LoRA finds no target in what is left.
         return None
-    return replace(job, config=config, frozen=frozen, adapters=adapters), words
+    job = replace(job, config=config, frozen=frozen, adapters=adapters)
+    return job if keeps_second_model(job) else replace(job, second=None), words
 
 
 def way_lines(ways: list[Way]) -> list[str]:
@@ -94,16 +100,24 @@ def way_lines(ways: list[Way]) -> list[str]:
     for keeps, own in itertools.groupby(ways, lambda way: way.keeps_result):
         lines.append("To fit with the same result, add one of:" if keeps else "These fit, and change what is learned:")
         lines += [f"  {shlex.join(way.overrides)}" for way in own]
+    if on_host := next((way.host_bytes for way in ways if way.host_bytes), 0):
+        lines.append(f"The first with optim.offload needs {on_host / 2**30:,.0f} GiB of host memory.")
     return lines
 
 
 def ways_after_running_out(job: Job) -> list[str]:
     """The plan had it fit, so aim well below what that said."""
-    device = device_of(job.config)
-    estimate = planner_of(job, device).estimate(job.layout, job.config.train.recompute)
+    config, device = job.config, device_of(job.config)
+    estimate = planner_of(job, device).estimate(job.layout, config.train.recompute)
     ways = ways_to_fit(job, device, _AFTER_RUNNING_OUT * estimate.tensors)
-    state = offloaded_bytes(replace(job, config=with_keys(job.config, {"optim.offload": True})))
-    is_full = state > USABLE_HOST_SHARE * host_memory()
-    return way_lines(
-        [way for way in ways if not (is_full and way.keeps_result and "optim.offload=true" in way.overrides)]
-    )
+    ways = [way for way in ways if way.host_bytes <= host_memory()]
+    if not config.has_recipe:  # Or the command would choose these anew, and spend what the way has saved.
+        kept = {RECOMPUTE: config.train.recompute} | ({"optim.offload": True} if config.optim.offload else {})
+        ways = [way._replace(overrides=way.overrides + _untyped(kept, way.overrides)) for way in ways]
+    needs_new_run = job.run.can_resume and not all(way.keeps_result for way in ways)
+    return way_lines(ways) + ["A change in what is learned needs another run.dir too."] * needs_new_run
+
+
+def _untyped(keys: dict[str, Any], words: list[str]) -> list[str]:
+    typed = {word.partition("=")[0] for word in words}
+    return as_words({key: value for key, value in keys.items() if key not in typed})

@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from vlmkit.base.hardware import host_memory, usable_cores, visible_gpus
+from vlmkit.base.hardware import host_memory, usable_cores, visible_gpus, why_torch_cannot_use
 from vlmkit.cli.commands import add_command
 from vlmkit.config import files
 from vlmkit.config.compose import unresolved
@@ -70,7 +70,8 @@ def doctor(arguments: argparse.Namespace) -> int:
     _row("GPUs", ", ".join(f"{gpu.name} ({gpu.memory / 2**30:.0f} GiB)" for gpu in gpus) or "none, so runs use the CPU")
     print()
     training = _fault(_TRAINING) or (_fault(_CUDA) if gpus else None)
-    _row("backend torch", f"BROKEN: {training}. Reinstall with `make install`" if training else "ready")
+    training = f"{training}. Reinstall with `make install`" if training else why_torch_cannot_use(gpus)
+    _row("backend torch", f"BROKEN: {training}" if training else "ready")
     lacks = [lack for lack in (None if gpus else "there is no NVIDIA GPU", _fault(_TE)) if lack]
     _row("backend te", f"unavailable: {'; '.join(lacks)}" if lacks else "ready")
     if gpus and not training:
