@@ -204,8 +204,8 @@ def test_a_disk_that_takes_no_more_warns_once_and_still_serves(number, words, ca
 def test_the_bound_holds_over_towers_and_the_longest_unused_go_first(cache):
     said, rows = [], torch.arange(1000.0).view(10, 100)  # One block with its trailer.
 
-    def fill(tower, keys):
-        store = feature_store.FeatureStore(tower * 24, "a test", torch.float32, 3 * 4096, said.append)
+    def fill(tower, keys, blocks=3):
+        store = feature_store.FeatureStore(tower * 24, "a test", torch.float32, blocks * 4096, said.append)
         store.write({key * 8: rows for key in keys})
         store.wait()
         return store
@@ -219,6 +219,11 @@ def test_the_bound_holds_over_towers_and_the_longest_unused_go_first(cache):
     fill("b", "56")
     assert [path.name[0] for path in stored(cache)] == list("156") and len(said) == 1
     assert sum(entry.bytes for entry in entries()) <= 3 * 4096
+    for age, path in enumerate(stored(cache)):
+        os.utime(path, (age, age))
+    fill("c", "7", blocks=0)
+    fill("c", "8", blocks=1)  # A smaller bound takes only the room that it needs.
+    assert [path.name[0] for path in stored(cache)] == list("568")
 
 
 def test_it_leaves_half_of_the_disk(cache, monkeypatch):

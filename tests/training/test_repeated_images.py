@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.image_work import assert_same_losses, counted_run, write_shown
 from tests.support.measuring import KINDS, assert_equal, fine_tune, measured
+from vlmkit.data.encoding import visuals
 from vlmkit.data.repeats import Use, spans
 from vlmkit.engine.chat_data import ChatData
 from vlmkit.engine.steps import StepFunctions
@@ -26,6 +27,14 @@ def test_the_tower_takes_each_of_a_steps_images_once(checkpoint, tmp_path):
     alone = counted_run(*common, f"data.train={write_shown(tmp_path, ['a', 'b', 'c', *[''] * 5], 'once')}")
     assert shared.encoded == alone.encoded < each.encoded / 2
     assert_same_losses(shared, each)
+
+
+def test_a_read_that_fails_once_leaves_a_files_uses_equal(checkpoint, tmp_path, monkeypatch):
+    """Or this rank would encode more images than the others that share the tower's work."""
+    words = (*words_of(checkpoint("qwen3_vl"), write_shown(tmp_path, SHOWN)), "data.max_sample_length=null")
+    usual, failures, content = counted_run(*words), ["stale"], visuals._content
+    monkeypatch.setattr(visuals, "_content", lambda *media: failures.pop() if failures else content(*media))
+    assert counted_run(*words).encoded == usual.encoded
 
 
 @pytest.mark.parametrize(

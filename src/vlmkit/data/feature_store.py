@@ -111,7 +111,7 @@ def _checksum(key: str, *parts: bytes | memoryview) -> bytes:
 class _Room:
     """The bound on all towers' files together. Ranks and runs keep their sum in one file, which is also their lock.
 
-    What this run has used is never deleted for it: over shuffled epochs, each file would go before its next turn.
+    What this process has used is never deleted for it: over shuffled epochs, each file would go before its next turn.
     """
 
     def __init__(self, root: Path, most_bytes: float) -> None:
@@ -127,8 +127,10 @@ class _Room:
             try:
                 if self._unused is None and used + _on_disk(size) > self._limit(used):
                     used = self._count()  # A kill, or `vlmkit cache clear`, leaves the sum too high.
-                while used + _on_disk(size) > (limit := self._limit(used)):
-                    if not self._unused:
+                # What a run with a larger bound has stored is replaced, and not cut down to this one.
+                most = max(limit := self._limit(used), used)
+                while used + _on_disk(size) > most or _on_disk(size) > limit:
+                    if not self._unused or _on_disk(size) > limit:
                         bound = "train.feature_cache_gb" if limit == self._most else "half of the disk's free room"
                         raise OSError(f"it has reached {bound}, {limit / 1e9:.3g} GB")
                     used -= self._delete(self._unused.pop()[1])

@@ -120,11 +120,12 @@ def lot_of(content: bytes) -> int:
     return int.from_bytes(content[:4], "little")
 
 
-def code_digests(encoder: ChatTaskEncoder) -> list[str]:
+def code_digests(encoder: ChatTaskEncoder, *others: object) -> list[str]:
     """An upgrade, or an edit to a registered family, can change how a sample is read or counted."""
-    parts = filter(None, (encoder, encoder.video, encoder.architecture))
+    parts = [*filter(None, (encoder, encoder.video, encoder.architecture)), *others]
     classes = {each for part in parts for each in type(part).__mro__} - set(TaskEncoder.__mro__)
-    return [transformers.__version__, *sorted({_package_digest(each.__module__.split(".")[0]) for each in classes})]
+    packages = {each.__module__.split(".")[0] for each in classes} - {"torch", "megatron"}  # Too large to read.
+    return [transformers.__version__, *sorted(map(_package_digest, packages))]
 
 
 @functools.cache

@@ -99,6 +99,9 @@ class _Text(NamedTuple):
     pooled: list[list[Use]]  # Of each rank of the pool. They count samples whose text fails, as the others cannot tell.
 
 
+_Keys = Callable[[list[Visual]], Iterator[str]]
+
+
 class _Reader:
     """The work that is done in the workers, if there are any."""
 
@@ -110,15 +113,16 @@ class _Reader:
         self._readers: dict[int, Any] = {}  # By process, since forked workers would share a file position.
 
     def texts(self, rounds: list[Round], mapping: Callable[..., Iterator[str]] = map) -> list[_Text]:
-        return [self.text(each, mapping) for each in rounds]
+        key = functools.partial(key_of, known={})
+        return [self.text(each, functools.partial(mapping, key)) for each in rounds]
 
     def texts_with_threads(self, rounds: list[Round]) -> list[_Text]:
         with ThreadPoolExecutor(_KEY_THREADS) as threads:
             return self.texts(rounds, threads.map)
 
-    def text(self, round_: Round, mapping: Callable[..., Iterator[str]] = map) -> _Text:
+    def text(self, round_: Round, keys_of: _Keys) -> _Text:
         samples = [{number: self.sample(number) for row in rows for number in row} for rows in round_]
-        of_ranks = [self._uses(rows, own, mapping) for rows, own in zip(round_, samples, strict=True)]
+        of_ranks = [self._uses(rows, own, keys_of) for rows, own in zip(round_, samples, strict=True)]
         place = self.mates.index(0)
         encoded: list[list[Any]] = [[] for _ in round_[place]]
         sources, failures = [], {}
@@ -157,12 +161,12 @@ class _Reader:
                     orders[place] = first if place == span.start else Order(), span
         return orders
 
-    def _uses(self, rows: Rows, samples: dict[int, Conversation], mapping: Callable[..., Iterator[str]]) -> list[Use]:
+    def _uses(self, rows: Rows, samples: dict[int, Conversation], keys_of: _Keys) -> list[Use]:
         found: list[tuple[int, int, Visual]] = []
         for number in (number for row in rows for number in row):
             with contextlib.suppress(SampleError):  # Its text fails too, and says why.
                 found += [(number, *each) for each in enumerate(self.encoder.visuals(samples[number]))]
-        keys = mapping(key_of, [visual for _, _, visual in found]) if self.sharing else itertools.repeat("")
+        keys = keys_of([visual for _, _, visual in found]) if self.sharing else itertools.repeat("")
         sizes = (self.encoder.size_of(visual) for _, _, visual in found)
         return [Use(key, *each[:2], *size) for each, key, size in zip(found, keys, sizes, strict=False)]
 
@@ -242,7 +246,7 @@ class StepBatch:
             del self.failures[number]
         for place, round_ in enumerate(self._rounds):
             if (kept := _without(round_, numbers)) != round_:
-                self._rounds[place], self._texts[place] = kept, self._reader.text(kept)
+                self._rounds[place], self._texts[place] = kept, self._reader.texts([kept])[0]
 
 
 @dataclass

@@ -24,7 +24,7 @@ from vlmkit.models.vision_language import VisionLanguageModel
 from vlmkit.nn.layers import trains
 from vlmkit.weights.four_bit import stored_tensors
 
-_PIXEL_PACKAGES = ("pillow", "torch", "torchvision")
+_PIXEL_PACKAGES = ("av", "pillow", "pillow-heif", "torch", "torchvision")
 
 
 def caches_features(data: ChatData, functions: StepFunctions) -> bool:
@@ -66,7 +66,7 @@ def _trains(job: Job, module: str) -> bool:
 def _repays(data: ChatData) -> bool:
     """It does if there are images, and either this run meets them again or a later one would find them all."""
     config, corpus, size = data.job.config, data.train_corpus, _gigabytes(data)
-    if not size or config.scale == "tiny":
+    if not (size and config.train.feature_cache_gb) or config.scale == "tiny":
         return False
     if size <= config.train.feature_cache_gb or not corpus:
         return size <= config.train.feature_cache_gb
@@ -96,7 +96,8 @@ def open_store(data: ChatData, model: VisionLanguageModel) -> FeatureStore | Non
         _weights_digests(model, [model.vision_model, *([model.projector] if is_projected else [])]),
         [str(parameter_dtype(job)), model.grid.device.type, config.model.backend],
         [type(data.encoder).__qualname__, data.encoder.media_settings(), config.data.fast_decode],
-        [*code_digests(data.encoder), *map(metadata.version, _PIXEL_PACKAGES)],
+        code_digests(data.encoder, model.vision_model, model.projector),
+        [each.version for name in _PIXEL_PACKAGES for each in metadata.distributions(name=name)],
     ]
     digest = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()
     what = f"image features of {config.model.vision_from or config.model.pretrained or config.name}"

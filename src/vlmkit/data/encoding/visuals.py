@@ -39,9 +39,20 @@ class Prompt(EncodedSample):
     shown: tuple[Decoded, ...] = ()
 
 
-def key_of(visual: Visual) -> str:
-    """A digest of its bytes, and of what its sample does to them."""
-    contents = [_content(media, visual.is_video and len(visual.media) == 1) for media in visual.media]
+def key_of(visual: Visual, known: dict[str, str] | None = None) -> str:
+    """A digest of its bytes, and of what its sample does to them.
+
+    A file that is `known` is not read again. So its uses stay equal on each rank, also if a read fails on one.
+    """
+    files, is_video = {} if known is None else known, visual.is_video and len(visual.media) == 1
+
+    def content(media: Media) -> str:
+        if isinstance(media, bytes):
+            return _content(media, is_video)
+        name = repr(media)  # Of two threads that read it at once, the first counts.
+        return files.get(name) or files.setdefault(name, _content(media, is_video))
+
+    contents = list(map(content, visual.media))
     described = json.dumps([contents, visual.is_video, visual.grids, visual.settings], sort_keys=True, default=int)
     return hashlib.sha256(described.encode()).hexdigest()[:40]
 
