@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from transformers import AutoProcessor
 
 from tests.support.commands import metrics, train_on_ranks
 from tests.support.exports import export, json_in
@@ -38,6 +39,18 @@ def test_the_bases_files_change_only_where_the_run_changed_something(tuned):
     before, after = (json_in(folder, "preprocessor_config.json") for folder in (base, out))
     assert after == before | {"size": before["size"] | {"longest_edge": 9000}}
     assert json_in(out, "config.json")["their_note"] == [1, 2]
+
+
+@pytest.mark.exhaustive
+def test_an_adapters_tokenizer_splits_words_as_the_run_did(checkpoint, chats):
+    """As published, Qwen3.5 names Qwen2's class, for which a vowel sign ends a word."""
+    base = Path(shutil.copytree(checkpoint("qwen3_5"), "base"))
+    assert json_in(base, "tokenizer_config.json")["tokenizer_class"] == "Qwen2Tokenizer"
+    train_on_ranks(*fine_tune(base, chats), "peft=lora", "train.steps=1", "run.dir=run")
+    export("run", "out", "--skip-logits", "--adapter")
+    for folder in ("base", "out"):
+        splitter = AutoProcessor.from_pretrained(folder).tokenizer.backend_tokenizer.pre_tokenizer
+        assert len(splitter.pre_tokenize_str("नमस्ते दुनिया")) == 2
 
 
 @pytest.mark.parametrize("options", [(), ("--adapter",)], ids=["merged", "adapter"])

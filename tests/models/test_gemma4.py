@@ -91,6 +91,24 @@ def test_tool_results_within_the_models_turn_are_not_supervised(checkpoint):
     assert "chats.jsonl:2" in str(problem) and "own text after its result" in str(problem)
 
 
+def test_each_result_is_named_after_its_own_call_and_a_thought_keeps_its_marks(checkpoint):
+    processor = hf.AutoProcessor.from_pretrained(checkpoint("gemma4"))
+    by_id = "(messages[1].tool_calls | selectattr('id', 'eq', turn.tool_call_id) | list)[-1].function.name"
+    template = ONE_TURN.replace("'<|channel>' ~ turn", f"'<|channel>' ~ {by_id} ~ turn")
+    processor.chat_template = template.replace("[0].function.name", " | join(attribute='function.name')")
+    processor.save_pretrained("named")
+    calls = [{"function": {"name": name, "arguments": {}}} for name in "fg"]
+    question, answer = chat("Why?", "So.")["messages"]
+    results = [{"role": "tool", "content": each} for each in "12"]
+    messages = [question, {"role": "assistant", "content": "", "tool_calls": calls}, *results, answer]
+    data = write_jsonl(Path("chats.jsonl"), [{"messages": messages}, chat("A?", "<think>Hm</think>a")])
+    encoder, corpus = open_data(*model_words(checkpoint("gemma4")), "model.processor=named", f"data.train={data}")
+    with_calls, reasoned = conversations(corpus)
+    shown = encoder.text_of(encoder.encode_sample(with_calls).tokens.tolist(), special_tokens=False)
+    assert shown.endswith("<|channel>f1<channel|><|channel>g2<channel|>So.\n")
+    assert any("not as a thought" in note for note in encoder.fit(reasoned)[0].notes)
+
+
 def test_a_model_that_is_asked_with_an_empty_thought_is_trained_with_one(checkpoint):
     processor = hf.AutoProcessor.from_pretrained(checkpoint("gemma4"))
     processor.chat_template += "{%- if add_generation_prompt -%}<|channel>x<channel|>{%- endif -%}"

@@ -8,6 +8,9 @@ from typing import TextIO
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+# What opens and closes a model's reasoning: tags in its text, and then the tokens of channels, as Gemma 4 has them.
+THOUGHT_MARKS = (("<think>", "</think>"), ("<|channel>", "<channel|>"))
+
 
 def shown(path: Path | str) -> str:
     """A path as short as it can be typed here."""

@@ -99,13 +99,16 @@ def respell_rotary(config: dict[str, Any], rotary: Rotary) -> None:
         vision["rope_theta"] = theta
 
 
-def write_processor(folder: Path, encoder: ChatTaskEncoder, stored: Path) -> None:
+def write_processor(folder: Path, encoder: ChatTaskEncoder, stored: Path, is_adapter: bool = False) -> None:
     """`stored` is the run's processor folder. What transformers saved there stands in where it has no originals."""
     for names in (TEXT_FILES, MEDIA_FILES):
         write_files(folder, read_files(stored / ORIGINALS, names) or read_files(stored, names))
+    processor = encoder.processor
+    if is_adapter and (file := folder / "tokenizer_config.json").is_file():
+        # Qwen3.5's names a class that splits words otherwise, which transformers corrects only beside a config.json.
+        update_json(file, read_json(file) | {"tokenizer_class": type(processor.tokenizer).__name__})
     respell_tokenizer(folder)
     respell_media(folder)
-    processor = encoder.processor
     if not any(folder.glob("chat_template.*")):  # A processor does not look in its tokenizer's config.
         write_files(folder, {"chat_template.jinja": encoder.template.encode()})
     _carry_changes(folder / "preprocessor_config.json", processor.image_processor)

@@ -57,6 +57,8 @@ def export(request: ExportRequest, job: Job, destination: Destination, console: 
         reason = getattr(error, "strerror", None) or error
         raise RunError(f"cannot write {destination.path} ({reason}); make room or mend the disk") from error
     except (MemoryError, RuntimeError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise RunError("the GPU is full, and a 4-bit base is rounded there; export once it has room") from error
         if not (isinstance(error, MemoryError) or "allocate memory" in str(error)):
             raise
         raise RunError("out of memory, and nothing was written; lower --shard-gb, or add --skip-logits") from error
@@ -198,7 +200,7 @@ class _Export:
             revision = source_of(self.job.config.model, "pretrained").revision
             trained_in = parameter_dtype(self.job)  # Our side rounds the base to that, and then to the export's.
             name, base = source, (_base_folder(self.job), snapshot.dtype if trained_in == torch.float32 else trained_in)
-        write_processor(self.folder, self.encoder, self.job.run.processor)
+        write_processor(self.folder, self.encoder, self.job.run.processor, is_adapter=True)
         write_adapter(self.folder, snapshot, plan, self.outline, name, revision)
         with safe_open(self.folder / ADAPTER_FILE, "pt") as written:
             for key, tensor in adapter_tensors(snapshot, plan, self.outline):

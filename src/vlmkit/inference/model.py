@@ -127,11 +127,11 @@ class Model:
     def _streamer(self, options: Options) -> Callable[[Completion], str]:
         """Return a function that gives the text that each step adds to an answer."""
         tokenizer = self.encoder.processor.tokenizer
-        decoder, decoded, shown = DecodeStream(skip_special_tokens=not options.special_tokens), "", 0
+        decoder, decoded, shown = DecodeStream(skip_special_tokens=False), "", 0
 
         def added(answer: Completion) -> str:
             nonlocal decoded, shown
-            if answer.is_live:
+            if answer.is_live and (options.special_tokens or answer.tokens[-1] not in self.encoder.chat.hidden_ids):
                 with contextlib.suppress(Exception):  # Bytes that are no UTF-8 can stop it. The rest comes at the end.
                     decoded += decoder.step(tokenizer.backend_tokenizer, answer.tokens[-1]) or ""
             text = decoded.removeprefix(self.encoder.chat.gap) if answer.is_live else self._text(answer, options)

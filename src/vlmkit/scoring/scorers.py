@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from vlmkit.base.text import THOUGHT_MARKS
 from vlmkit.config.targets import named_function
 from vlmkit.scoring import boxes, choices, fields, texts
 
 Scorer = Callable[..., Sequence[float | None]]  # None is for a sample to which it does not apply.
 
-_REASONING = re.compile(r"(?s)\A(.*(</think>|<channel\|>)\s*|\s*(<think>|<\|channel>).*)")
+_OPENS, _CLOSES = ("|".join(map(re.escape, marks)) for marks in zip(*THOUGHT_MARKS, strict=True))
+_REASONING = re.compile(rf"(?s)\A(.*({_CLOSES})\s*|\s*({_OPENS}).*)")
 
 
 def split_reasoning(text: str) -> tuple[str, str]:

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from vlmkit.base.errors import InputError
+from vlmkit.base.text import THOUGHT_MARKS
 from vlmkit.data.conversation import SampleError, Turn, TurnPart, is_supervised
 
 # Unicode noncharacters. One goes inside each special token's spelling in the user's text while the template renders.
@@ -21,7 +22,6 @@ _BREAK, _LITERAL = "\ufdd0", "\ufdd1"
 _TYPEABLE = re.compile(r"</?(think|tool_call|tool_response)>|<\|(box|quad|object_ref)_(start|end)\|>")
 _THINK = re.compile("</?think>")
 _REASONING = re.compile(r"(?s)\s*(<think>)?+\s*+(?!</think>).+</think>")
-_CHANNEL_END = "<channel|>"  # Of a thought, in Gemma 4.
 _RESULT = _BREAK * 2  # Stands in for a tool's JSON. No guarded text holds it.
 _OTHER_TEMPLATE = "write it into the text, or choose a template that does with model.processor"
 # Llama 3.2's template writes today's date unless it is given one, so a resumed run would see other tokens.
@@ -41,6 +41,10 @@ class ChatTokenizer:
     def __init__(self, tokenizer: Any, template: str) -> None:
         self._template, self._variables = template, {**tokenizer.special_tokens_map, "date_string": _DATE}
         self._special = {token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
+        marks = [mark for pair in THOUGHT_MARKS for mark in pair]
+        self.hidden_ids = {id_ for spelling, id_ in self._special.items() if spelling not in marks}  # From a reader.
+        # The token that ends a thought, if the model keeps those apart from the text of its answers.
+        self._channel_end = next((end for _, end in THOUGHT_MARKS[1:] if end in self._special), None)
         spellings = sorted(self._special, key=len, reverse=True)
         self._spelling = re.compile(f"({'|'.join(map(re.escape, spellings))})")
         self._plain = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
@@ -64,6 +68,8 @@ class ChatTokenizer:
     ) -> str:
         """`thinking` sets the switch that some templates have for their generation prompt."""
         messages, results = [self._message(turn) for turn in turns], []
+        if "tool_call_id" in self._template:
+            _number_calls(messages)
         for message in messages:  # Llama's templates encode every result as JSON, even one that already is.
             if self._quotes_results and message["role"] == "tool" and _is_json(message["content"]):
                 results.append(message["content"])
@@ -130,6 +136,10 @@ class ChatTokenizer:
         """Whether the template has a model reason first, and the last answer does not."""
         return self.reasons and is_supervised(turns[-1]) and not _REASONING.match(_text_of(turns[-1]))
 
+    def teaches_reasoning_as_text(self, turns: list[Turn]) -> bool:
+        answers = map(_text_of, filter(is_supervised, turns))
+        return bool(self._channel_end) and any(map(_REASONING.match, answers))
+
     @property
     def has_switch(self) -> bool:
         return "enable_thinking" in self._template
@@ -167,7 +177,7 @@ class ChatTokenizer:
                 ]
                 if text == self.render(without, tools):
                     raise SampleError(f"the chat template does not render a tool call; {_OTHER_TEMPLATE}")
-            if _CHANNEL_END in own and _CHANNEL_END in self._special:
+            if self._channel_end and self._channel_end in own:
                 raise SampleError("has a thought channel, which the chat template drops; put it between <think> tags")
             if any(answer.find("</think>") > answer.rfind(call["name"]) >= 0 for call in turn.get("calls", [])):
                 raise SampleError("the chat template would write a tool call's reasoning after the call; remove it")
@@ -277,7 +287,8 @@ class ChatTokenizer:
         self._header, self._opener, self._end_of_turn = header, opener[0], end_of_turn[0]
         self._results = self._results_within_turns()
         # Gemma 4's larger models are asked with an empty thought, which their templates write before no answer.
-        if self._begun[None].endswith(_CHANNEL_END) and _CHANNEL_END not in self.render([_QUESTION, _ANSWER]):
+        end = self._channel_end
+        if end and self._begun[None].endswith(end) and end not in self.render([_QUESTION, _ANSWER]):
             self._empty_thought = self._begun[None]
 
     def _results_within_turns(self) -> re.Pattern[str] | None:
@@ -288,6 +299,17 @@ class ChatTokenizer:
             return None
         opens, closes = map(re.escape, (self._spelling.findall(self._tried([_QUESTION, _CALL]))[-1], closing[-1]))
         return re.compile(f"(?s)({opens}).*?{closes}(?:{opens}.*?{closes})*")
+
+
+def _number_calls(messages: list[dict[str, Any]]) -> None:
+    """A template may name a result after the call with its id. Results come in the order of their calls."""
+    waiting: list[str] = []
+    for place, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            waiting = [f"call_{place}_{number}" for number in range(len(calls))]
+            message["tool_calls"] = [call | {"id": id_} for call, id_ in zip(calls, waiting, strict=True)]
+        elif message["role"] == "tool" and waiting:
+            message["tool_call_id"] = waiting.pop(0) if waiting[1:] else waiting[0]
 
 
 def _is_json(content: Any) -> bool:

@@ -285,7 +285,8 @@ class ChatTaskEncoder[Tower](TaskEncoder):
 
     def text_of(self, tokens: Sequence[int], special_tokens: bool = True) -> str:
         """Return an answer as its sample would have it."""
-        text = self.processor.tokenizer.backend_tokenizer.decode(list(tokens), skip_special_tokens=not special_tokens)
+        shown = [token for token in tokens if special_tokens or token not in self.chat.hidden_ids]
+        text = self.processor.tokenizer.backend_tokenizer.decode(shown, skip_special_tokens=False)
         return text.removeprefix(self.chat.gap)
 
     @stateless
@@ -408,6 +409,8 @@ class ChatTaskEncoder[Tower](TaskEncoder):
         is_learnt = self.wanted.kind != "prompts"
         if is_learnt and self.chat.teaches_no_reasoning(turns):
             sample.notes.append(_NO_REASONING)
+        if is_learnt and self.chat.teaches_reasoning_as_text(turns):
+            sample.notes.append("have reasoning, which this model will learn as text, and not as a thought")
         if "open" not in turns[-1] and (thinking := self.chat.thinking(text, turns)) is not None:
             sample.notes.append(_OTHER_MODE[thinking])
         grids, stills = self._grids(sample, sizes, sample.pixel_cap)
