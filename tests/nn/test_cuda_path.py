@@ -82,9 +82,9 @@ def test_a_step_stays_on_the_device_within_its_kernels_limits_and_waits_only_to_
         return gpu.calls, gpu.attention_heads, gpu.waits
 
     calls, heads, waits = on_fake_gpu(job, step)
-    to_images = {(text_head, False)} if job.architecture.decoder.cross_layers else set()
-    if any(attention.window for attention in job.architecture.decoder.attentions):  # It stands in for the flag.
-        to_images = {(text_head, False)}
+    decoder = job.architecture.decoder
+    sees_images_whole = decoder.cross_layers or any(each.two_way_images for each in decoder.attentions)
+    to_images = {(text_head, False)} if sees_images_whole else set()
     assert heads == {(text_head, True), (tower_head, False), *to_images}
     assert calls["_varlen_attn_backward"] >= 2 and calls["_fused_adamw_"]
     assert bool(calls["_grouped_mm"]) == bool(expert_layers)

@@ -28,6 +28,8 @@ LAYOUTS = {
 
 
 def lora(checkpoint, chats, kind, *words):
+    if kind == "qwen3_5_moe":  # With the usual adapters, two experts tie within 1e-6 in step 3, and rounding picks one.
+        words = ("train.seed=1", *words)
     return (*fine_tune(checkpoint(kind), chats), "peft=lora", "peft.rank=4", "model.router_loss=0", *words)
 
 

@@ -1,6 +1,7 @@
 """Export a run, and ask transformers about the result."""
 
 import json
+import re
 from pathlib import Path
 
 import torch
@@ -81,8 +82,8 @@ def their_loss(folder, chats):
             asked = processor.apply_chat_template(messages[:turn], tokenize=False, add_generation_prompt=True)
             # What follows the header is counted from the end, as a template may begin otherwise with a later image.
             header = asked.removeprefix(processor.apply_chat_template(messages[:turn], tokenize=False))
-            header, mark, thought = header.partition("<|channel>")  # Gemma's last answer is asked with an empty one.
-            rest = header.join(whole.split(header)[1 + turn // 2 :]).removeprefix(mark + thought)
+            header, *thought = re.split(r"(?s)((?:<\|channel>|<think>).*)", header)  # An empty one may be asked with.
+            rest = header.join(whole.split(header)[1 + turn // 2 :]).removeprefix("".join(thought))
             later = images[len(images) - sum(p["type"] == "image" for m in messages[turn:] for p in m["content"]) :]
             tail = processor(text=[rest], images=later or None, add_special_tokens=False)["input_ids"][0]
             start = len(ids) - sum(int(id_) != processor.tokenizer.bos_token_id for id_ in tail)  # mllama's adds one.

@@ -108,7 +108,8 @@ class FakeGpu(TorchDispatchMode):
             assert {query.dtype, key.dtype, value.dtype} == {torch.bfloat16}, "flash attention takes 16 bits"
             assert query.shape[2] in range(8, 257, 8), f"flash attention has no head size {query.shape[2]}"
             assert all((each.device, each.dtype) == (CUDA, torch.int32) for each in bounds)
-            self.attention_heads.add((query.shape[2], any(args[7:8])))
+            sees_no_later_key = any(args[7:8]) or any(window[1] == 0 for window in args[9:10] if window)
+            self.attention_heads.add((query.shape[2], sees_no_later_key))
         elif func is aten._grouped_mm.default:
             assert (args[2].device, args[2].dtype) == (CUDA, torch.int32)
             for matrix in args[:2]:
