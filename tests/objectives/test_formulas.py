@@ -90,6 +90,7 @@ def by_formula(job, folder, other_folder):
     samples = [cook_record(data.train_corpus.reader()[number]) for row in rows for number in row]
     assert any(sample.images for sample in samples) and len(samples) > len(rows)
     model, other = oracle.load_oracle(folder), oracle.load_oracle(other_folder).requires_grad_(False)
+    model.get_input_embeddings().padding_idx = None  # An answer may draw that token, whose row it would not train.
     matrices = oracle._merge_adapters(model, job)
     formula = {"dpo": dpo_loss, "distill": distill_loss, "grpo": grpo_loss}[job.config.objective["method"]]
     (loss := formula(model, other, data.encoder, samples, keys)).backward()
