@@ -160,7 +160,7 @@ def test_a_table_as_a_spreadsheet_saves_it_gives_the_cells_as_typed(saved):
         (b"image,text,Text\na.png,one,two\n", 1, "two columns named", True),
         (b"\xd0\xcf\x11\xe0\xa1\xb1", 1, "save it as .xlsx", True),
         (b"\x80\x04\x95", 1, "is a pickle", True),
-        (gzip.compress(b"image,text\na.png,A cat\n")[:-9], 1, "cut short", True),
+        (gzip.compress(b"image,text\na.png,A cat\n", mtime=0)[:-9], 1, "cut short", True),
     ],
 )
 def test_a_table_that_is_unclear_names_its_line(content, line, said, stops):
