@@ -34,6 +34,12 @@ def our_logits(job, model, rows):
     return model.eval()(dataclasses.replace(batch, labels=None))
 
 
+def in_fp64(model):
+    """In fp32, the rounding of transformers' own Qwen3.5 takes up the whole tolerance on some CPUs."""
+    model.set_experts_implementation("eager")  # The grouped product has no fp64.
+    return model.double()
+
+
 def assert_logits_match(job, reference=None):
     """Each sample alone, and all of them in two packed rows, against transformers on each sample alone."""
 
@@ -41,7 +47,7 @@ def assert_logits_match(job, reference=None):
     def check(grid):
         (model,) = build_chunks(job, grid, starting_weights(job))
         data = training_data(job)
-        samples, theirs = conversations(data), reference or oracle.load_oracle(job.config.model.pretrained)
+        samples, theirs = conversations(data), in_fp64(reference or oracle.load_oracle(job.config.model.pretrained))
         expected = [oracle.oracle_logits(theirs, data.encoder.processor, sample) for sample in samples]
         for sample, wanted in zip(samples, expected, strict=True):
             torch.testing.assert_close(our_logits(job, model, [[sample]]), wanted, atol=LOGIT_TOLERANCE, rtol=0)

@@ -11,7 +11,7 @@ import torch
 import transformers as hf
 from PIL import Image
 
-from tests.models.test_against_transformers import assert_logits_match, conversations
+from tests.models.test_against_transformers import assert_logits_match, conversations, in_fp64
 from tests.support.checkpoints import GEMMA
 from tests.support.commands import make_job, metrics, train_on_ranks, vlmkit
 from tests.support.exports import export, json_in, tensors_in, tiny
@@ -142,7 +142,7 @@ def test_a_decoder_gives_the_text_logits_of_its_own_class(decoder, joined, part)
             inputs = hf.AutoTokenizer.from_pretrained(part(decoder)).apply_chat_template(messages, return_tensors="pt")
             expected = hf.AutoModelForCausalLM.from_pretrained(part(decoder))(**inputs).logits[0]
         else:
-            theirs = oracle.load_oracle(part(decoder)), hf.AutoProcessor.from_pretrained(part(decoder))
+            theirs = in_fp64(oracle.load_oracle(part(decoder))), hf.AutoProcessor.from_pretrained(part(decoder))
             expected = oracle.oracle_logits(*theirs, sample)
         encoder, (model,) = task_encoder(job), build_chunks(job, grid, starting_weights(job))
         logits = model.eval()(dataclasses.replace(encoder.batch([[encoder.encode_sample(sample)]]), labels=None))
