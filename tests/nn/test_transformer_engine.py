@@ -105,12 +105,14 @@ def test_a_torch_checkpoint_loads_into_te_layers_and_is_saved_back_unchanged(kin
     def round_trip(grid):
         original = placed_parameters(build(job, grid, "torch", starting_weights(job)))
         save_checkpoint(tmp_path / "from_torch", weights_to_write(original, grid), {})
+        torch.distributed.barrier()  # Rank 0 moves the folder into place after the others have returned.
         chunks = build(job, grid, "te")
         classes = {type(module).__name__ for module in chunks[0].modules()}
         assert {"TELayerNormColumnParallelLinear", "TERowParallelLinear", "TEDotProductAttention"} <= classes
         assert ("TEGroupedMLP" in classes) == (kind not in DENSE) and "ColumnParallelLinear" not in classes
         load_tensors(tmp_path / "from_torch", placed_parameters(chunks))
         save_checkpoint(tmp_path / "from_te", weights_to_write(placed_parameters(chunks), grid), {})
+        torch.distributed.barrier()
         returned = placed_parameters(build(job, grid, "torch"))
         load_tensors(tmp_path / "from_te", returned)
         assert all(torch.equal(before.local, after.local) for before, after in zip(original, returned, strict=True))
@@ -130,7 +132,7 @@ def test_fp8_layers_build_with_the_same_tensors(checkpoint, chats):
 
 
 def _norm(module, hidden, weight, bias, rms):
-    width = hidden.shape[-1:]
+    width, weight = hidden.shape[-1:], 1 + weight if module.zero_centered_gamma else weight
     return (
         F.rms_norm(hidden, width, weight, module.eps) if rms else F.layer_norm(hidden, width, weight, bias, module.eps)
     )
@@ -211,6 +213,7 @@ def test_each_call_fits_the_real_signature_and_the_wiring_gives_the_torch_backen
                 loss = model(batch).cross_entropy()
                 loss.backward()
             parameters = adapter_parameters([model]) or placed_parameters([model])
+            parameters = [each for each in parameters if each.local.requires_grad]  # Gemma 4 also stores constants.
             gradients = [Placed(each.key, each.global_shape, each.local.grad, each.blocks) for each in parameters]
             for each in gradients:
                 torch.distributed.all_reduce(each.local)
