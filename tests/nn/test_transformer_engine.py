@@ -132,7 +132,9 @@ def test_fp8_layers_build_with_the_same_tensors(checkpoint, chats):
 
 
 def _norm(module, hidden, weight, bias, rms):
-    width, weight = hidden.shape[-1:], 1 + weight if module.zero_centered_gamma else weight
+    if module.zero_centered_gamma:
+        weight = 1 + weight
+    width = hidden.shape[-1:]
     return (
         F.rms_norm(hidden, width, weight, module.eps) if rms else F.layer_norm(hidden, width, weight, bias, module.eps)
     )
